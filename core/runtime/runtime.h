@@ -1,0 +1,53 @@
+/* A PJRT device: buffers, compiled programs and launches.
+ *
+ * Every function may be called from any thread, but no two may use one buffer or fence at once
+ * unless both only read it. Launches run in the order in which they were made. */
+#ifndef TT_RUNTIME_RUNTIME_H
+#define TT_RUNTIME_RUNTIME_H
+
+#include "base/dtype.h"
+#include "base/status.h"
+
+typedef struct Device Device;
+typedef struct PJRT_Buffer Buffer;
+typedef struct PJRT_Event Fence;
+typedef struct Executable Executable;
+
+TtStatus device_create(const TtOptions *options, Device **out_device);
+void device_release(Device *device);
+const TtDeviceInfo *device_info(const Device *device);
+
+/* The data is row-major, and is not needed after the call. */
+TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
+                       const void *data, Buffer **out_buffer);
+
+/* Waits for the buffer, then copies all of it, row-major. Reports the failure of its launch. */
+TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes);
+
+/* Also right for a buffer that was donated, or that a launch still uses. */
+void buffer_release(Device *device, Buffer *buffer);
+
+typedef enum Origin { ORIGIN_MEMORY, ORIGIN_DISK, ORIGIN_COMPILER } Origin;
+
+/* Gives a reference to the executable for this StableHLO text, compiling it only if no cache has
+ * it. The cache in memory is bounded, and drops what was used longest ago. */
+TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
+                           Origin *out_origin);
+void executable_release(Executable *executable);
+void device_clear_executables(Device *device);
+
+/* Queues a launch. The program's text says which inputs it takes as donations; the caller still
+ * releases those. After a failure there are no outputs, and buffer_is_alive tells which donations
+ * survived. */
+TtStatus executable_launch(Executable *executable, Buffer *const *inputs, int input_count,
+                           Buffer **out_outputs, Fence **out_done);
+bool buffer_is_alive(Device *device, Buffer *buffer);
+
+bool fence_is_ready(Device *device, Fence *fence);
+TtStatus fence_wait(Device *device, Fence *fence); /* reports the failure of its launch */
+void fence_release(Device *device, Fence *fence);
+
+/* Succeeds for the name of an offline TPU target, and otherwise lists the right ones. */
+TtStatus target_check(const char *name);
+
+#endif

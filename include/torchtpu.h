@@ -1,0 +1,399 @@
+/* The whole interface of the torchtpu core: storages, op calls, cuts and programs.
+ *
+ * There is one device in a process. Every function may be called from any thread. A function that
+ * returns a TtStatus returns NULL on success; the caller frees anything else. Results come last,
+ * as out_* arguments. Releasing NULL is harmless. */
+#ifndef TORCHTPU_H
+#define TORCHTPU_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TT_API __attribute__((visibility("default")))
+
+/* ---- Errors ---- */
+
+/* All but the last two name the exception that PyTorch raises for such a fault. */
+typedef enum TtCode {
+  TT_OK,
+  TT_RUNTIME_ERROR,
+  TT_VALUE_ERROR,
+  TT_TYPE_ERROR,
+  TT_INDEX_ERROR,
+  TT_NOT_IMPLEMENTED,
+  TT_LINALG_ERROR,
+  TT_OUT_OF_MEMORY,
+  TT_DECLINED, /* nothing happened, and the caller should compute this another way */
+  TT_INTERNAL, /* a fault of ours */
+} TtCode;
+
+typedef struct TtError *TtStatus;
+
+TT_API TtCode tt_status_code(TtStatus status);
+TT_API const char *tt_status_message(TtStatus status);
+TT_API void tt_status_free(TtStatus status);
+
+/* Frees text that the core returned. */
+TT_API void tt_text_free(char *text);
+
+/* ---- Element types ---- */
+
+enum { TT_MAX_RANK = 32 };
+
+/* X(name, bytes, kind, MLIR's name, PyTorch's name in messages) */
+#define TT_DTYPES(X)                                       \
+  X(BOOL, 1, BOOLEAN, "i1", "Bool")                        \
+  X(U8, 1, UNSIGNED, "ui8", "Byte")                        \
+  X(U16, 2, UNSIGNED, "ui16", "UInt16")                    \
+  X(U32, 4, UNSIGNED, "ui32", "UInt32")                    \
+  X(U64, 8, UNSIGNED, "ui64", "UInt64")                    \
+  X(I8, 1, SIGNED, "i8", "Char")                           \
+  X(I16, 2, SIGNED, "i16", "Short")                        \
+  X(I32, 4, SIGNED, "i32", "Int")                          \
+  X(I64, 8, SIGNED, "i64", "Long")                         \
+  X(F16, 2, FLOAT, "f16", "Half")                          \
+  X(BF16, 2, FLOAT, "bf16", "BFloat16")                    \
+  X(F32, 4, FLOAT, "f32", "Float")                         \
+  X(F64, 8, FLOAT, "f64", "Double")                        \
+  X(C64, 8, COMPLEX, "complex<f32>", "ComplexFloat")       \
+  X(C128, 16, COMPLEX, "complex<f64>", "ComplexDouble")    \
+  X(F8E5M2, 1, FLOAT, "f8E5M2", "Float8_e5m2")             \
+  X(F8E4M3FN, 1, FLOAT, "f8E4M3FN", "Float8_e4m3fn")       \
+  X(F8E5M2FNUZ, 1, FLOAT, "f8E5M2FNUZ", "Float8_e5m2fnuz") \
+  X(F8E4M3FNUZ, 1, FLOAT, "f8E4M3FNUZ", "Float8_e4m3fnuz") \
+  X(F8E8M0FNU, 1, FLOAT, "f8E8M0FNU", "Float8_e8m0fnu")
+
+#define TT_DTYPE_ENUMERATOR(name, ...) TT_##name,
+typedef enum TtDType { TT_NO_DTYPE, TT_DTYPES(TT_DTYPE_ENUMERATOR) TT_DTYPE_COUNT } TtDType;
+#undef TT_DTYPE_ENUMERATOR
+
+/* ---- The device ---- */
+
+typedef struct TtOptions {
+  const char *plugin_path; /* a PJRT plugin */
+  bool is_libtpu;          /* the plugin drives a TPU that is on this machine */
+} TtOptions;
+
+/* Opens the device. After a failure it may be called again; after a success it does nothing. */
+TT_API TtStatus tt_open(const TtOptions *options);
+TT_API bool tt_is_open(void);
+
+/* True in a child that was forked after tt_open. Releases do nothing there, and all else fails. */
+TT_API bool tt_is_forked(void);
+
+typedef struct TtDeviceInfo {
+  const char *platform; /* what really runs the programs: "tpu", "cpu", "cuda" */
+  const char *kind;     /* the plugin's name for the chip */
+  const char *version;  /* the plugin's build */
+  int api_major, api_minor;
+  int64_t memory_bytes; /* the host's, where the device computes in host memory */
+} TtDeviceInfo;
+
+/* The strings live as long as the process. */
+TT_API TtStatus tt_device_info(TtDeviceInfo *out_info);
+
+typedef struct TtChips {
+  int count;
+  const char *name; /* "v5e", "v6e" and so on; NULL when there is none */
+  int devices_per_chip;
+} TtChips;
+
+/* Looks for TPUs in a sysfs folder of PCI devices, the machine's own if NULL. Opens nothing. */
+TT_API TtChips tt_find_chips(const char *pci_folder);
+
+/* ---- Modes and cuts ---- */
+
+typedef enum TtMode { TT_MODE_DEBUG, TT_MODE_STRICT, TT_MODE_FUSED } TtMode;
+
+/* Both cut pending work when they change something, and may be called before tt_open. */
+TT_API TtStatus tt_set_mode(TtMode mode);
+TT_API TtStatus tt_set_check_nans(bool enabled); /* runs ops as Debug does, whatever the mode */
+TT_API TtMode tt_mode(void);
+TT_API bool tt_check_nans(void);
+
+/* X(name, label): why pending work became a program. */
+#define TT_CUTS(X)        \
+  X(OP, "op")             \
+  X(READ, "read")         \
+  X(SYNC, "sync")         \
+  X(STEP, "step")         \
+  X(BACKWARD, "backward") \
+  X(LOOP, "loop")         \
+  X(CAP, "cap")           \
+  X(MODE, "mode")         \
+  X(CAPTURE, "capture")
+
+#define TT_CUT_ENUMERATOR(name, label) TT_CUT_##name,
+typedef enum TtCut { TT_CUTS(TT_CUT_ENUMERATOR) TT_CUT_COUNT } TtCut;
+#undef TT_CUT_ENUMERATOR
+
+/* NULL from TT_CUT_COUNT on. */
+TT_API const char *tt_cut_label(TtCut cut);
+
+/* These three do nothing before tt_open. */
+TT_API TtStatus tt_end_step(void);       /* launches pending work; cheap when there is none */
+TT_API TtStatus tt_synchronize(void);    /* launches, waits, and reports failed device checks */
+TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has finished */
+
+/* Forgets the compiled programs that are in memory. */
+TT_API void tt_clear_programs(void);
+
+/* ---- Statistics and the log ---- */
+
+typedef struct TtStats {
+  int64_t ops, launches, compiles, memory_hits, disk_hits;
+  double compile_seconds;
+  int64_t cuts[TT_CUT_COUNT];
+} TtStats;
+
+TT_API void tt_stats(TtStats *out_stats);
+TT_API void tt_reset_stats(void);
+
+typedef struct TtGauge {
+  int64_t current, peak, added, removed;
+} TtGauge;
+
+typedef struct TtMemory {
+  TtGauge storages;      /* how many are alive */
+  TtGauge storage_bytes; /* their sizes, whether computed yet or not */
+  TtGauge buffer_bytes;  /* what the device really holds for them and for pending work */
+  int64_t out_of_memory_errors;
+} TtMemory;
+
+TT_API void tt_memory(TtMemory *out_memory);
+TT_API void tt_reset_memory_peaks(void);
+TT_API void tt_reset_memory_totals(void);
+
+enum { TT_LOG_COMPILES = 1, TT_LOG_CUTS = 2 };
+
+/* Runs on the thread whose call caused the event, before that call returns, with no lock held. */
+typedef void (*TtLogger)(int topic, const char *message);
+TT_API void tt_set_logger(int topics, TtLogger logger);
+
+/* ---- Storages ---- */
+
+/* A run of bytes. Its contents are an immutable, typed, shaped value, laid out row-major from byte
+ * zero; a write replaces that value. Bytes that were never written read as zero. */
+typedef struct TtStorage TtStorage;
+
+/* Touches no device memory. Returns NULL when the host has none left. */
+TT_API TtStorage *tt_storage_create(int64_t bytes);
+TT_API void tt_storage_release(TtStorage *storage);
+
+/* Stands for the storage's address: stable, never NULL, clear of the range of any other storage,
+ * and never to be dereferenced. A resize may move it. */
+TT_API void *tt_storage_address(const TtStorage *storage);
+TT_API int64_t tt_storage_bytes(const TtStorage *storage);
+
+/* Keeps the leading bytes. Resizing to zero frees the value. */
+TT_API TtStatus tt_storage_resize(TtStorage *storage, int64_t bytes);
+
+/* Gives target the value of source, which has the same size. Copies and launches nothing. */
+TT_API void tt_storage_share(TtStorage *target, const TtStorage *source);
+
+/* Replaces the whole value with row-major host data, which is copied before this returns. */
+TT_API TtStatus tt_storage_write(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
+                                 const void *data);
+
+/* Copies all tt_storage_bytes to the host. Cuts if they are pending, waits, and reports failed
+ * device checks. */
+TT_API TtStatus tt_storage_read(TtStorage *storage, void *out_data);
+
+/* Says what untyped bytes really are, as when a checkpoint is loaded. If the value is a computed,
+ * flat array of bytes of just this size, it is stored again with this type, so that programs need
+ * not reinterpret it. No byte changes. */
+TT_API TtStatus tt_storage_retype(TtStorage *storage, TtDType dtype, int rank,
+                                  const int64_t *sizes);
+
+/* ---- Op calls ---- */
+
+/* Geometry over a storage, in elements. */
+typedef struct TtTensor {
+  TtStorage *storage;
+  const int64_t *sizes, *strides;
+  int64_t offset;
+  int rank;
+  TtDType dtype;
+  bool is_conjugate, is_negative;
+} TtTensor;
+
+/* A value on the host. Booleans and integers are in `integer`, the rest in `real` and `imag`. */
+typedef struct TtScalar {
+  TtDType dtype;  /* for a number: BOOL, I64, U64, F64 or C128 */
+  bool is_number; /* a Python number, wrapped or not; otherwise a zero-dim CPU tensor */
+  int64_t integer;
+  double real, imag;
+} TtScalar;
+
+typedef enum TtArgKind {
+  TT_ARG_NONE,   /* None, an undefined tensor, or what the core has no use for: Device, Generator */
+  TT_ARG_TENSOR, /* on the device */
+  TT_ARG_SCALAR, /* Scalar, float, or a zero-dim CPU tensor */
+  TT_ARG_INT,    /* int, SymInt, bool, Layout, TtMemoryFormat, and ScalarType as a TtDType */
+  TT_ARG_INTS,   /* int[], SymInt[], bool[] */
+  TT_ARG_STRING,
+  TT_ARG_LIST, /* Tensor[], Tensor?[], Scalar[], float[]; its items are no lists */
+} TtArgKind;
+
+/* PyTorch's numbering. */
+typedef enum TtMemoryFormat {
+  TT_CONTIGUOUS,
+  TT_PRESERVE_FORMAT,
+  TT_CHANNELS_LAST,
+  TT_CHANNELS_LAST_3D
+} TtMemoryFormat;
+
+typedef struct TtArg {
+  TtArgKind kind;
+  int count; /* of ints, characters or items */
+  union {
+    TtTensor tensor;
+    TtScalar scalar;
+    int64_t integer;
+    const int64_t *ints;
+    const char *string;
+    const struct TtArg *items;
+  };
+} TtArg;
+
+typedef struct TtParameter {
+  const char *name;
+  bool is_written; /* Tensor(a!) */
+  bool is_out;     /* an out= argument */
+} TtParameter;
+
+typedef struct TtSchema {
+  const char *name;     /* with no namespace: "add_" */
+  const char *overload; /* "Tensor", or "" */
+  const TtParameter *parameters;
+  int parameter_count;
+  int return_count;
+  bool returns_list; /* one of the returns is a Tensor[] */
+} TtSchema;
+
+/* One overload of an ATen op, or any other function whose calls are traced. */
+typedef struct TtOp TtOp;
+
+/* Whether a rule in C covers ops of this name. One rule serves the functional, in-place and out=
+ * forms of every overload. */
+TT_API bool tt_has_rule(const char *name);
+
+/* Copies the schema. An op needs no rule, and needs no open device. */
+TT_API TtStatus tt_op_create(const TtSchema *schema, TtOp **out_op);
+TT_API void tt_op_release(TtOp *op);
+
+typedef enum TtPrecision {
+  TT_PRECISION_HIGHEST,
+  TT_PRECISION_HIGH,
+  TT_PRECISION_MEDIUM
+} TtPrecision;
+
+/* A generator's state. A random op reads it and advances the offset by a multiple of 4. */
+typedef struct TtRandom {
+  uint64_t seed, offset;
+} TtRandom;
+
+typedef struct TtCall {
+  TtOp *op;
+  const TtArg *args; /* one for each parameter */
+  TtDType default_dtype;
+  TtPrecision (*matmul_precision)(void); /* asked only where it matters, with the lock held */
+  TtRandom *random;                      /* the caller guards it; NULL if the op draws nothing */
+  bool in_backward;                      /* autograd is running; marks where steps end */
+} TtCall;
+
+typedef enum TtResultKind {
+  TT_RESULT_NONE,     /* an undefined tensor */
+  TT_RESULT_INT,      /* an int or a bool */
+  TT_RESULT_NEW,      /* a tensor over a new storage, which the caller now owns */
+  TT_RESULT_VIEW,     /* a tensor over the storage of the earlier result `index` */
+  TT_RESULT_ARG_VIEW, /* a tensor over the storage of tensor argument `index` */
+  TT_RESULT_ARG,      /* tensor argument `index` itself, as from an in-place or out= form */
+  TT_RESULT_RESIZE,   /* see TtResults.must_resize */
+} TtResultKind;
+
+/* Tensor arguments are numbered in order, list items included, counting only TT_ARG_TENSOR. */
+typedef struct TtResult {
+  TtResultKind kind;
+  int index;
+  int64_t integer;
+  TtTensor tensor; /* its storage is set only for TT_RESULT_NEW */
+} TtResult;
+
+/* The returns in order, with a list's items in its place. Valid until this thread next calls
+ * tt_call, so a caller takes what it needs before it runs anything else. */
+typedef struct TtResults {
+  const TtResult *items;
+  int count;
+  /* Nothing was recorded, because out= tensors have the wrong shape. Each TT_RESULT_RESIZE item
+   * gives the sizes and strides for tensor argument `index`. Resize those and call again. */
+  bool must_resize;
+} TtResults;
+
+/* Records one call, and launches as the mode demands. Bad arguments fail here and change nothing.
+ * TT_DECLINED means that neither a rule nor a trace covers these arguments; the message says why.
+ */
+TT_API TtStatus tt_call(const TtCall *call, TtResults *out_results);
+
+/* ---- Traces: teaching the core a call that no rule covers ----
+ *
+ * Between begin and end, this thread's calls are gathered, not run. The caller computes the op from
+ * other ops on stand-ins for its tensors, and tt_call then finds the outcome as one fragment.
+ * Scalars are baked in. Whatever needs a value, such as a read, fails with TT_DECLINED. Traces may
+ * nest. */
+typedef struct TtTrace TtTrace;
+
+/* Fills out_stand_ins with one storage for each tensor argument. Arguments that share a storage get
+ * the same pointer, and the caller owns each distinct one. `call` must outlive the trace. The
+ * caller must not hold a generator's lock: random ops in a trace leave their generator alone. */
+TT_API TtStatus tt_trace_begin(const TtCall *call, TtStorage **out_stand_ins, TtTrace **out_trace);
+
+/* Whether this thread is inside a trace. */
+TT_API bool tt_is_tracing(void);
+
+/* Ends the trace even on failure. Results are NONE, INT or TENSOR. The stand-ins must still be
+ * alive: what was written to them becomes a write to the arguments. TT_DECLINED means that the work
+ * cannot be one fragment, as when it was refused a read or it resized an argument. */
+TT_API TtStatus tt_trace_end(TtTrace *trace, const TtArg *results, int result_count);
+
+/* Ends the trace and keeps nothing. Returns whether it was refused something that needs a value. */
+TT_API bool tt_trace_abandon(TtTrace *trace);
+
+/* ---- Programs ---- */
+
+typedef struct TtProgram TtProgram;
+typedef struct TtCapture TtCapture;
+
+/* Both cut pending work. In between, the capture gains a program for each launch. */
+TT_API TtStatus tt_capture_begin(TtCapture **out_capture);
+TT_API TtStatus tt_capture_end(TtCapture *capture);
+TT_API int tt_capture_count(const TtCapture *capture);
+TT_API TtProgram *tt_capture_program(const TtCapture *capture, int index); /* the caller releases */
+TT_API void tt_capture_release(TtCapture *capture);
+TT_API void tt_program_release(TtProgram *program);
+
+/* StableHLO text, for the open device if target is NULL, else for a TPU such as "v6e-8". */
+TT_API TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text);
+
+/* The TPU compiler's figures for one device: estimates, never measurements. Negative is unknown. */
+typedef struct TtEstimate {
+  int64_t peak_bytes, argument_bytes, output_bytes, temporary_bytes;
+  int64_t memory_bytes; /* what one device of the target has */
+  double flops, bytes_accessed, cycles, seconds;
+} TtEstimate;
+
+/* Compiles StableHLO text for a target with libtpu. Needs no TPU and no open device. A program that
+ * does not fit fails with TT_OUT_OF_MEMORY. */
+TT_API TtStatus tt_compile_for(const char *text, const char *target, const char *libtpu_path,
+                               TtEstimate *out_estimate);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
