@@ -27,6 +27,14 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_subdirectory(core)
 if(TORCHTPU_BRIDGE)
   add_subdirectory(bridge)
+
+  # Under another PyTorch than the one named in this file, the package rebuilds the bridge from source.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "from importlib.metadata import version; print(version('torch').partition('+')[0])"
+    OUTPUT_FILE ${TORCHTPU_OUTPUT}/_C.torch-version COMMAND_ERROR_IS_FATAL ANY)
+  install(FILES ${TORCHTPU_OUTPUT}/_C.torch-version DESTINATION torch_tpu)
+  install(DIRECTORY bridge include DESTINATION torch_tpu/src FILES_MATCHING PATTERN *.cpp PATTERN *.h)
 endif()
 if(TORCHTPU_TESTS)
   enable_testing()

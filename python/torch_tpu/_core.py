@@ -1,0 +1,246 @@
+"""The parts of include/torchtpu.h that Python calls. A call releases the GIL."""
+
+import ctypes
+import functools
+import itertools
+import os
+from collections.abc import Callable
+from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+LIBRARY_PATH = Path(__file__).with_name("libtorchtpu.so")
+
+LOG_TOPICS = {"compiles": 1, "cuts": 2}
+_COUNTERS = ("ops", "launches", "compiles", "memory_hits", "disk_hits")
+
+# By TtCode. Any other code is a RuntimeError.
+_EXCEPTIONS: dict[int, type[Exception]] = {
+    2: ValueError,
+    3: TypeError,
+    4: IndexError,
+    5: NotImplementedError,
+    6: torch.linalg.LinAlgError,
+    7: torch.OutOfMemoryError,
+    8: NotImplementedError,
+}
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (("plugin_path", c_char_p), ("is_libtpu", c_bool))
+
+
+class _DeviceInfo(ctypes.Structure):
+    _fields_ = (
+        *((name, c_char_p) for name in ("platform", "kind", "version")),
+        ("api_major", c_int),
+        ("api_minor", c_int),
+        ("memory_bytes", c_int64),
+    )
+
+
+class _Chips(ctypes.Structure):
+    _fields_ = (("count", c_int), ("name", c_char_p), ("devices_per_chip", c_int))
+
+
+class _Estimate(ctypes.Structure):
+    _fields_ = (
+        *(
+            (f"{name}_bytes", c_int64)
+            for name in ("peak", "argument", "output", "temporary", "memory")
+        ),
+        ("flops", c_double),
+        ("bytes_accessed", c_double),
+        ("estimated_cycles", c_double),
+        ("estimated_seconds", c_double),
+    )
+
+
+_Logger = ctypes.CFUNCTYPE(None, c_int, c_char_p)
+_STATUS = c_void_p
+_OUT_HANDLE = POINTER(c_void_p)
+
+# The result type, then the argument types.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "tt_status_code": (c_int, _STATUS),
+    "tt_status_message": (c_char_p, _STATUS),
+    "tt_status_free": (None, _STATUS),
+    "tt_text_free": (None, c_void_p),
+    "tt_open": (_STATUS, POINTER(_Options)),
+    "tt_is_forked": (c_bool,),
+    "tt_device_info": (_STATUS, POINTER(_DeviceInfo)),
+    "tt_find_chips": (_Chips, c_char_p),
+    "tt_set_mode": (_STATUS, c_int),
+    "tt_set_check_nans": (_STATUS, c_bool),
+    "tt_mode": (c_int,),
+    "tt_check_nans": (c_bool,),
+    "tt_cut_label": (c_char_p, c_int),
+    "tt_end_step": (_STATUS,),
+    "tt_synchronize": (_STATUS,),
+    "tt_poll": (_STATUS, POINTER(c_bool)),
+    "tt_clear_programs": (None,),
+    "tt_stats": (None, c_void_p),
+    "tt_reset_stats": (None,),
+    "tt_set_logger": (None, c_int, _Logger),
+    "tt_capture_begin": (_STATUS, _OUT_HANDLE),
+    "tt_capture_end": (_STATUS, c_void_p),
+    "tt_capture_count": (c_int, c_void_p),
+    "tt_capture_program": (c_void_p, c_void_p, c_int),
+    "tt_capture_release": (None, c_void_p),
+    "tt_program_release": (None, c_void_p),
+    "tt_program_text": (_STATUS, c_void_p, c_char_p, _OUT_HANDLE),
+    "tt_compile_for": (_STATUS, c_char_p, c_char_p, c_char_p, POINTER(_Estimate)),
+}
+
+_loggers: list[object] = []  # another thread may still be inside one that was replaced
+
+
+class DeviceInfo(NamedTuple):
+    platform: str
+    kind: str
+    version: str
+    api_version: tuple[int, int]
+    memory_bytes: int
+
+
+class Chips(NamedTuple):
+    """The TPUs of a machine."""
+
+    number: int
+    name: str | None
+    devices_per_chip: int
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(LIBRARY_PATH))
+    except OSError as error:
+        raise ImportError(
+            f"cannot load torchtpu's core: {error}. Reinstall, or in a checkout run `make build`."
+        ) from error
+
+
+@functools.cache
+def _function(name: str) -> Callable[..., Any]:
+    function = library()[name]
+    function.restype, *function.argtypes = _SIGNATURES[name]
+    return function
+
+
+def call(name: str, *args: object) -> Any:
+    """Calls a function that cannot fail."""
+    return _function(name)(*args)
+
+
+def check(name: str, *args: object) -> None:
+    """Calls a function that returns a TtStatus, and raises its failure."""
+    status = _function(name)(*args)
+    if status:
+        exception = _EXCEPTIONS.get(call("tt_status_code", status), RuntimeError)
+        message = _decode(call("tt_status_message", status))
+        call("tt_status_free", status)
+        raise exception(message)
+
+
+def _decode(text: bytes | None) -> str:
+    return (text or b"").decode(errors="replace")
+
+
+def open_device(plugin: Path, is_libtpu: bool) -> None:
+    check("tt_open", byref(_Options(os.fsencode(plugin), is_libtpu)))
+
+
+def is_forked() -> bool:
+    return bool(call("tt_is_forked"))
+
+
+def device_info() -> DeviceInfo:
+    info = _DeviceInfo()
+    check("tt_device_info", byref(info))
+    return DeviceInfo(
+        _decode(info.platform),
+        _decode(info.kind),
+        _decode(info.version),
+        (info.api_major, info.api_minor),
+        info.memory_bytes,
+    )
+
+
+def find_chips(pci_folder: Path | None) -> Chips:
+    chips = call("tt_find_chips", os.fsencode(pci_folder) if pci_folder else None)
+    return Chips(chips.count, _decode(chips.name) or None, chips.devices_per_chip)
+
+
+def poll() -> bool:
+    """Launches pending work, and tells whether all work has finished."""
+    is_idle = c_bool()
+    check("tt_poll", byref(is_idle))
+    return is_idle.value
+
+
+@functools.cache
+def _cut_labels() -> list[str]:
+    labels = map(_function("tt_cut_label"), itertools.count())
+    return [_decode(label) for label in itertools.takewhile(bool, labels)]
+
+
+@functools.cache
+def _stats_type() -> type[ctypes.Structure]:
+    class Stats(ctypes.Structure):
+        _fields_ = (
+            *((name, c_int64) for name in _COUNTERS),
+            ("compile_seconds", c_double),
+            ("cuts", c_int64 * len(_cut_labels())),
+        )
+
+    return Stats
+
+
+def stats() -> dict[str, Any]:
+    raw = _stats_type()()
+    call("tt_stats", byref(raw))
+    result = {name: getattr(raw, name) for name in (*_COUNTERS, "compile_seconds")}
+    result["cuts"] = {label: n for label, n in zip(_cut_labels(), raw.cuts, strict=True) if n}
+    return result
+
+
+def set_logger(topics: int, log: Callable[[str], None]) -> None:
+    logger = _Logger(lambda _topic, message: log(_decode(message)))
+    _loggers.append(logger)
+    call("tt_set_logger", topics, logger)
+
+
+def begin_capture() -> int:
+    capture = c_void_p()
+    check("tt_capture_begin", byref(capture))
+    return capture.value or 0
+
+
+def end_capture(capture: int) -> list[int]:
+    """Releases the capture, and returns its programs for the caller to release."""
+    try:
+        check("tt_capture_end", capture)
+        count = call("tt_capture_count", capture)
+        return [call("tt_capture_program", capture, index) for index in range(count)]
+    finally:
+        call("tt_capture_release", capture)
+
+
+def program_text(program: int, target: str | None) -> str:
+    text = c_void_p()
+    check("tt_program_text", program, None if target is None else target.encode(), byref(text))
+    try:
+        return _decode(ctypes.string_at(text))
+    finally:
+        call("tt_text_free", text)
+
+
+def compile_for(text: str, target: str, libtpu: Path) -> dict[str, Any]:
+    """The TPU compiler's figures by name, with None for those that it did not give."""
+    estimate = _Estimate()
+    check("tt_compile_for", text.encode(), target.encode(), os.fsencode(libtpu), byref(estimate))
+    figures = {field[0]: getattr(estimate, field[0]) for field in _Estimate._fields_}
+    return {name: None if value < 0 else value for name, value in figures.items()}

@@ -1,0 +1,85 @@
+"""Registers the device with PyTorch. Nothing here opens it."""
+
+import importlib.metadata
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+from torch_tpu import _bridge, _core, _platform, _settings
+
+_UNCLAIMED = "privateuseone"
+_SUBMODULES = ("amp", "memory", "random", "streams")
+
+
+def load(allow_xla_backend: bool | None = None) -> None:
+    """Registers the device, or raises ImportError. Safe to repeat.
+
+    The argument is Google's switch for running without a TPU, which is always allowed here.
+    """
+    if "torch.tpu" in sys.modules:
+        return
+    owner = torch._C._get_privateuse1_backend_name()
+    if owner not in (_UNCLAIMED, "tpu"):
+        raise ImportError(
+            f'PyTorch has room for one external device, and "{owner}" has taken it. To use "tpu", '
+            "set TORCH_DEVICE_BACKEND_AUTOLOAD=0 and import torch_tpu."
+        )
+    if any(Path(__file__).parent.parent.glob("torch_tpu-*.dist-info")):
+        warnings.warn(
+            "Google's torch-tpu is installed in the same folder as torchtpu, and their files are "
+            "mixed. `torchtpu info` says how to fix it.",
+            stacklevel=2,
+        )
+
+    # The rename cannot be undone, so whatever may fail comes before it.
+    _core.library()
+    bridge_path = _bridge.prepare()
+    torch.utils.rename_privateuse1_backend("tpu")
+    _bridge.initialize(bridge_path)
+
+    from torch_tpu import tpu
+
+    torch._register_device_module("tpu", tpu)  # type: ignore[no-untyped-call]
+    for name in _SUBMODULES:
+        sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.get_device_module.cache_clear()
+
+
+def autoload() -> None:
+    """Registers the device unless it would displace another one. Never raises."""
+    try:
+        if not _should_stand_aside():
+            load()
+            return
+    except Exception as error:
+        _settings.say(f'the "tpu" device is not available: {error}')
+    # Forgetting the package makes a later `import torch_tpu` run it again, as an opt-in.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "torch_tpu"]:
+        del sys.modules[name]
+
+
+def _should_stand_aside() -> bool:
+    if _settings.names_a_platform() or _platform.find_chips().number:
+        return False
+    return _has_other_accelerator() or _has_other_back_end()
+
+
+def _has_other_accelerator() -> bool:
+    # This is what PyTorch was built for, whether or not the machine has one.
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return False
+    if accelerator.type == torch._C._get_privateuse1_backend_name():
+        return accelerator.type != "tpu"
+    # Unlike is_available(), device_count() leaves CUDA usable in forked children.
+    with warnings.catch_warnings(action="ignore"):
+        return bool(getattr(torch, accelerator.type).device_count())
+
+
+def _has_other_back_end() -> bool:
+    """Whether another package autoloads too: it would fail `import torch` if we took its place."""
+    entries = importlib.metadata.entry_points(group="torch.backends")
+    return any(entry.module.partition(".")[0] != "torch_tpu" for entry in entries)

@@ -1,0 +1,52 @@
+"""Finds the line of the user's program that an op, a cut or an error belongs to."""
+
+import functools
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+import torch
+
+_OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_TRACEBACK_ENTRY = re.compile(r'\s*File "(.*)", line (\d+)')
+
+
+def user_location() -> str:
+    """The innermost line outside PyTorch, this package and the standard library."""
+    line = _innermost(_lines(sys._getframe()))
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return line or "an unknown line"
+
+    # Backward runs on a thread of its own, while the user's thread waits in backward().
+    line = line or _innermost(_lines(_frame_waiting_for_backward()))
+    place = f"{line}, in {node.name()}" if line else node.name()
+    entries = map(_TRACEBACK_ENTRY.match, reversed(node.metadata.get("traceback_", [])))
+    forward_line = _innermost((entry[1], int(entry[2])) for entry in entries if entry)
+    return f"{place}, the backward of {forward_line}" if forward_line else place
+
+
+def _lines(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    if frame is not None:
+        yield from ((outer.f_code.co_filename, line) for outer, line in traceback.walk_stack(frame))
+
+
+def _innermost(lines: Iterable[tuple[str, int]]) -> str | None:
+    return next((f"{file}:{line}" for file, line in lines if _is_users(file)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(file: str) -> bool:
+    if file.startswith((*_OUR_FOLDERS, "<frozen ")):
+        return False
+    return not file.startswith(_STANDARD_LIBRARY) or "-packages" in file
+
+
+def _frame_waiting_for_backward() -> FrameType | None:
+    frames = sys._current_frames().values()
+    return next((frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"), None)

@@ -1,0 +1,76 @@
+"""Opens the device on its first use, and applies the settings to it."""
+
+import atexit
+import threading
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torch_tpu import _core, _location, _platform, _settings
+
+_lock = threading.RLock()
+_is_configured = False
+_is_open = False
+
+
+def is_open() -> bool:
+    return _is_open and not _core.is_forked()
+
+
+def configure() -> None:
+    """Applies the environment's settings, once, so that they never undo the program's own."""
+    global _is_configured
+    if _is_configured:
+        return
+    with _lock:
+        if _is_configured:
+            return
+        _settings.validate()
+        _core.check("tt_set_mode", _settings.MODES.index(_settings.eager_mode()))
+        if _settings.check_nans():
+            _core.check("tt_set_check_nans", True)
+            keep_forward_tracebacks()
+        if topics := sum(_core.LOG_TOPICS.get(topic, 0) for topic in _settings.log_topics()):
+            _core.set_logger(topics, log)
+            atexit.register(_core.set_logger, 0, log)  # no calls into a dying interpreter
+        _is_configured = True
+
+
+def open_device() -> None:
+    """Does nothing if the device is open. After a failure it may be called again."""
+    global _is_open
+    if _core.is_forked():
+        raise RuntimeError(
+            'The "tpu" device cannot be used in a process that was forked after it was opened. '
+            "Start the process with multiprocessing's 'spawn' method."
+        )
+    if _is_open:
+        return
+    with _lock:
+        if _is_open:
+            return
+        configure()
+        _core.open_device(*_platform.choose_plugin())
+        register_optimizer_step_post_hook(_end_step)
+        _is_open = True
+        if _core.device_info().platform == "cpu" and _settings.platform() != "cpu":
+            _settings.say('the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
+
+
+def keep_forward_tracebacks() -> None:
+    """Has autograd note each node's forward line, which is where a NaN in backward is reported."""
+    if not torch.is_anomaly_enabled():
+        torch.set_anomaly_enabled(True, False)
+
+
+def log(message: str) -> None:
+    _settings.say(f"{message} [{_location.user_location()}]")
+
+
+def _end_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+    """Launches the step that an optimizer has just finished, so that each is the same program."""
+    if torch.compiler.is_compiling():
+        return
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if any(parameter.device.type == "tpu" for parameter in parameters) and is_open():
+        _core.check("tt_end_step")

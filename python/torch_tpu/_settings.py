@@ -1,0 +1,118 @@
+"""The environment variables. Each is read when it is needed, so a corrected value takes effect."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+_PLATFORMS = ("auto", "tpu", "cpu", "cuda")
+_LOG_TOPICS = ("compiles", "cuts", "fallbacks")
+_TRUTH = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+MODES = ("debug", "strict", "fused")  # in the order of TtMode
+_GOOGLE_MODES = {
+    "defer_never_and_launch_blocking": "debug",
+    "defer_never": "strict",
+    "defer_and_fuse": "fused",
+}
+
+
+def say(message: str) -> None:
+    """Tells the user something, on standard error."""
+    if sys.stderr is not None:
+        sys.stderr.write(f"torchtpu: {message}\n")
+
+
+def _tidy(text: str) -> str:
+    """Drops the blanks, quotes and line ends that .env files and job specs leave in a value."""
+    return text.strip(" \t\r\n\"'\N{NO-BREAK SPACE}")
+
+
+def _read(variable: str) -> str:
+    return _tidy(os.environ.get(variable, ""))
+
+
+def _fold(word: str) -> str:
+    return re.sub("[-_]", "", word.lower())
+
+
+def _choose(what: str, word: str, choices: Mapping[str, _T]) -> _T:
+    for name, value in choices.items():
+        if _fold(name) == _fold(word):
+            return value
+    raise ValueError(f"{what} cannot be {word!r}. Use one of: {', '.join(choices)}.")
+
+
+def _choose_name(what: str, word: str, names: tuple[str, ...]) -> str:
+    return _choose(what, word, {name: name for name in names})
+
+
+def _flag(variable: str) -> bool | None:
+    word = _read(variable)
+    return _choose(variable, word, _TRUTH) if word else None
+
+
+def _path(variable: str) -> Path | None:
+    text = _read(variable)
+    return Path(os.path.expanduser(text)).absolute() if text else None
+
+
+def parse_mode(word: str, what: str) -> str:
+    """One of MODES, from its own name or Google's."""
+    return _choose(what, _tidy(word), {name: name for name in MODES} | _GOOGLE_MODES)
+
+
+def platform() -> str:
+    return _choose_name("TORCH_TPU_PLATFORM", _read("TORCH_TPU_PLATFORM") or "auto", _PLATFORMS)
+
+
+def plugin() -> Path | None:
+    return _path("TORCH_TPU_PLUGIN")
+
+
+def libtpu() -> Path | None:
+    return _path("TPU_LIBRARY_PATH")
+
+
+def names_a_platform() -> bool:
+    """Whether the user has said where to run, rightly or wrongly."""
+    return _fold(_read("TORCH_TPU_PLATFORM")) not in ("", "auto") or plugin() is not None
+
+
+def eager_mode() -> str:
+    if word := _read("TORCH_TPU_EAGER_MODE"):
+        return parse_mode(word, "TORCH_TPU_EAGER_MODE")
+    if _flag("TORCH_TPU_LAUNCH_BLOCKING"):
+        return "debug"
+    return "strict" if _flag("TORCH_TPU_DEFER_AND_FUSE") is False else "fused"
+
+
+def check_nans() -> bool:
+    return bool(_flag("TORCH_TPU_CHECK_NANS"))
+
+
+def allows_fallback() -> bool:
+    word = _read("TORCH_TPU_FALLBACK") or "warn"
+    return _choose("TORCH_TPU_FALLBACK", word, {"warn": True, "error": False})
+
+
+def log_topics() -> set[str]:
+    words = map(_tidy, re.split(r"[,;\s]+", _read("TORCH_TPU_LOG")))
+    return {_choose_name("A topic in TORCH_TPU_LOG", word, _LOG_TOPICS) for word in words if word}
+
+
+def validate() -> None:
+    """Raises ValueError for the first variable that has a wrong value."""
+    for setting in (platform, eager_mode, check_nans, allows_fallback, log_topics):
+        setting()
+
+
+def user_cache_folder() -> Path:
+    return (_path("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_tpu"

@@ -1,0 +1,179 @@
+"""This package is `torch.tpu`: what torch.cuda has, and the controls of this back end."""
+
+import sys
+import types
+
+from torch_tpu import _core, _fallback, _runtime
+from torch_tpu.tpu import amp, devices, memory, random, streams
+from torch_tpu.tpu.amp import get_amp_supported_dtype
+from torch_tpu.tpu.counters import (
+    _clear_cache,
+    _get_cache_hits,
+    _get_cache_misses,
+    _get_cache_requests,
+    _get_cache_stats,
+    reset_stats,
+    stats,
+)
+from torch_tpu.tpu.devices import (
+    DeviceProperties,
+    _get_device_index,
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    is_tf32_supported,
+    platform,
+    set_device,
+    synchronize,
+)
+from torch_tpu.tpu.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    memory_stats_as_nested_dict,
+    memory_summary,
+    reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_peak_memory_stats,
+)
+from torch_tpu.tpu.modes import (
+    EagerMode,
+    Precision,
+    check_nans,
+    get_eager_mode,
+    precision,
+    set_eager_mode,
+)
+from torch_tpu.tpu.programs import Estimate, Program, capture
+from torch_tpu.tpu.random import (
+    default_generators,
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torch_tpu.tpu.streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    is_current_stream_capturing,
+    set_stream,
+    stream,
+)
+
+__all__ = [
+    "DeviceProperties",
+    "EagerMode",
+    "Estimate",
+    "Event",
+    "FallbackWarning",
+    "Precision",
+    "Program",
+    "Stream",
+    "StreamContext",
+    "_clear_cache",
+    "_get_cache_hits",
+    "_get_cache_misses",
+    "_get_cache_requests",
+    "_get_cache_stats",
+    "_get_device_index",
+    "amp",
+    "capture",
+    "check_nans",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_eager_mode",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_current_stream_capturing",
+    "is_initialized",
+    "is_tf32_supported",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "platform",
+    "precision",
+    "random",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_peak_memory_stats",
+    "reset_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_eager_mode",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stats",
+    "stream",
+    "streams",
+    "synchronize",
+]
+
+FallbackWarning = _fallback.FallbackWarning
+
+# The private names that PyTorch and Google's clients look up.
+_lazy_init = init
+_is_in_bad_fork = _core.is_forked
+_utils = devices
+_hbm_usage_summary = memory_summary
+
+
+class _DeviceModule(types.ModuleType):
+    """Gives this module the attributes that are not plain values."""
+
+    @property
+    def eager_mode(self) -> EagerMode:
+        return get_eager_mode()
+
+    @eager_mode.setter
+    def eager_mode(self, mode: EagerMode | str) -> None:
+        set_eager_mode(mode)
+
+    @property
+    def _initialized(self) -> bool:
+        """Activation checkpointing saves the generator's state only when this is true."""
+        return _runtime.is_open()
+
+
+sys.modules[__name__].__class__ = _DeviceModule

@@ -1,0 +1,73 @@
+"""The programs that the device launches, and what the TPU compiler makes of them."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import NoReturn
+
+from torch_tpu import _core, _platform, _runtime
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """The TPU compiler's figures for one device: never measurements. None is unknown."""
+
+    target: str
+    peak_bytes: int | None
+    argument_bytes: int | None
+    output_bytes: int | None
+    temporary_bytes: int | None
+    memory_bytes: int | None  # what one device of the target has
+    flops: float | None
+    bytes_accessed: float | None
+    estimated_cycles: float | None
+    estimated_seconds: float | None
+
+
+class Program:
+    """What one launch ran. Programs come from capture()."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+        weakref.finalize(self, _core.call, "tt_program_release", handle).atexit = False
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Program cannot be copied or pickled. Keep its stablehlo() instead.")
+
+    def stablehlo(self, target: str | None = None) -> str:
+        """The program's text, for this platform or as lowered for a TPU such as "v6e-8"."""
+        return _core.program_text(self._handle, None if target is None else _spell(target))
+
+    def compile_for(self, target: str) -> Estimate:
+        """Compiles with libtpu, which needs no TPU. Raises OutOfMemoryError if it does not fit."""
+        target = _spell(target)
+        text = self.stablehlo(target)
+        libtpu = _platform.find_libtpu()
+        if libtpu is None:
+            raise RuntimeError(
+                f"Compiling for {target} needs libtpu, which is not installed. "
+                "Run: pip install libtpu"
+            )
+        return Estimate(target, **_core.compile_for(text, target, libtpu))
+
+
+def _spell(target: str) -> str:
+    if not isinstance(target, str):
+        raise TypeError(f'A target is a name such as "v6e-8", not {target!r}.')
+    return target.strip().lower()
+
+
+@contextlib.contextmanager
+def capture() -> Iterator[list[Program]]:
+    """Gives a list that, after the block, has one Program for each launch in it, in order.
+
+    Pending work is cut on entry and on exit.
+    """
+    _runtime.open_device()
+    programs: list[Program] = []
+    handle = _core.begin_capture()
+    try:
+        yield programs
+    finally:
+        programs.extend(map(Program, _core.end_capture(handle)))

@@ -1,0 +1,69 @@
+"""Streams and events. All streams feed one queue, which runs in order."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Self
+
+import torch
+from torch.types import Device
+
+from torch_tpu.tpu.devices import check_device
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:
+        """A new stream; or, given stream_id, device_index and device_type, an existing one."""
+        if identity:
+            return super().__new__(cls, **identity)  # type: ignore[call-overload,no-any-return]
+        return super().__new__(cls, torch.device("tpu", check_device(device)), priority=priority)
+
+
+class Event(torch.Event):
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Self:
+        if interprocess:
+            raise NotImplementedError('Events of the "tpu" device cannot cross processes.')
+        return super().__new__(cls, "tpu", enable_timing=enable_timing, blocking=blocking)
+
+
+def _sibling(stream: torch.Stream, stream_id: int) -> Stream:
+    return Stream(
+        stream_id=stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+
+
+def current_stream(device: Device = None) -> Stream:
+    current = torch.accelerator.current_stream(check_device(device))
+    return _sibling(current, current.stream_id)
+
+
+def default_stream(device: Device = None) -> Stream:
+    return _sibling(current_stream(device), 0)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+@contextlib.contextmanager
+def stream(stream: torch.Stream | None) -> Iterator[None]:
+    """Selects a stream inside a `with`. None changes nothing."""
+    if stream is None:
+        yield
+        return
+    previous = current_stream()
+    set_stream(stream)
+    try:
+        yield
+    finally:
+        set_stream(previous)
+
+
+def is_current_stream_capturing() -> bool:
+    """Always false: this asks about CUDA-style graph capture, which the device has no need of."""
+    return False
+
+
+StreamContext = stream

@@ -1,0 +1,51 @@
+"""What every test shares: no CPU fallback, the three modes, and scripts in a fresh process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import torch_tpu  # noqa: F401 (opts in on a machine that has another accelerator)
+
+os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
+
+
+@pytest.fixture(params=["debug", "strict", "fused"])
+def mode(request):
+    """Runs the test in each eager mode."""
+    with torch.tpu.set_eager_mode(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def allow_fallback(monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Runs source text as script.py in a new process, and returns the CompletedProcess.
+
+    Keyword arguments are environment variables; None unsets one. The script must succeed unless
+    `check` is false.
+    """
+
+    def run(source, *, check=True, timeout=300, **variables):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source).lstrip("\n"))
+        environment = os.environ | variables
+        result = subprocess.run(
+            [sys.executable, script],
+            env={name: str(value) for name, value in environment.items() if value is not None},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert not check or result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return run
