@@ -1,0 +1,10 @@
+"""Runs PyTorch's op_db, module_db and optim_db on the device and compares with the CPU."""
+
+import gc
+
+# Importing PyTorch's databases makes millions of objects, and none of them is garbage.
+gc.disable()
+
+from .command import main  # noqa: E402
+
+raise SystemExit(main())

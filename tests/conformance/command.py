@@ -1,0 +1,184 @@
+"""The command line of `python -m tests.conformance`."""
+
+import argparse
+import collections
+import dataclasses
+import gc
+import importlib
+import os
+import pathlib
+import re
+import time
+import warnings
+
+import torch
+
+from . import results
+from .compare import describe_error
+from .execute import Settings, run_subject
+from .pool import WorkerLost, run_tasks
+from .subject import CHECKS, dtype_name
+
+_DATABASES = ("ops", "modules", "optimizers")
+_DTYPES = (
+    *("float32", "bfloat16", "int64", "bool", "float64", "float16", "complex64", "complex128"),
+    *("int32", "int16", "int8", "uint8"),
+)
+
+# Each program runs once on a few numbers, so optimising its machine code is time lost.
+_QUICK_COMPILE_FLAGS = "--xla_backend_optimization_level=0"
+
+
+def _names_from(choices):
+    def parse(text):
+        names = choices if text == "all" else text.split(",")
+        if unknown := set(names) - set(choices):
+            raise argparse.ArgumentTypeError(f"{unknown} not among all, {', '.join(choices)}")
+        return tuple(name for name in choices if name in names)
+
+    return parse
+
+
+def _parse_arguments(argv):
+    parser = argparse.ArgumentParser(
+        "python -m tests.conformance",
+        description="Compares the device with the CPU on PyTorch's own samples.",
+    )
+    add = parser.add_argument
+    add("entries", nargs="*", help="names, with their variants, or regular expressions for names")
+
+    def add_list(short, name, choices, default):
+        text = f"all, or a comma list of {', '.join(choices)} (default: {','.join(default)})"
+        add(short, name, type=_names_from(choices), default=default, metavar="LIST", help=text)
+
+    add_list("-b", "--databases", _DATABASES, ("ops",))
+    add_list("-d", "--dtypes", _DTYPES, ("float32",))
+    add_list("-c", "--checks", CHECKS, CHECKS[:-1])
+    add("-n", "--samples", type=int, help="pick this many samples of each entry at random")
+    add("-i", "--index", type=int, action="append", default=[], help="pick the sample #INDEX")
+    add("--seed", type=int, default=0, help="of the samples' values, and of the picking")
+    add("--part", default="1/1", metavar="K/N", help="take every Nth entry, from the Kth")
+    add("-j", "--workers", type=int, default=1)
+    add("--timeout", type=float, default=300, help="seconds for one entry in one dtype")
+    add("--stop-after", type=float, metavar="SECONDS", help="end early, to be resumed")
+    add("--save", type=pathlib.Path, metavar="FILE", help="add the outcomes to this file")
+    add("--resume", action="store_true", help="leave out what that file already holds")
+    add("--report", type=pathlib.Path, nargs="+", metavar="FILE", help="only sum up saved files")
+    add("--list", action="store_true", help="only print the entries' names")
+    add("--optimize", action="store_true", help="compile with XLA's usual flags, which is slower")
+    add("--device", default="tpu", help="cpu tests the harness itself")
+    add("-v", "--verbose", action="store_true", help="show more faults, and the known ones")
+    options = parser.parse_args(argv)
+    if options.resume and not options.save:
+        parser.error("--resume needs --save")
+    return options
+
+
+def _is_named(subject, pattern):
+    variant_of = subject.name.rpartition(".")[0]
+    is_variant = pattern == variant_of and pattern not in ("nn", "linalg", "special", "masked")
+    short_name = subject.name.removeprefix("nn.functional.").removeprefix("nn.")
+    return is_variant or any(re.fullmatch(pattern, name) for name in (subject.name, short_name))
+
+
+def _choose_subjects(options):
+    chosen = [
+        (database, subject)
+        for database in options.databases
+        for subject in importlib.import_module(f".{database}", __package__).subjects()
+        if not options.entries or any(_is_named(subject, each) for each in options.entries)
+    ]
+    for pattern in options.entries:
+        if not any(_is_named(subject, pattern) for _, subject in chosen):
+            print(f"No entry is named {pattern}; see --list.")
+    part, parts = map(int, options.part.split("/"))
+    return chosen[part - 1 :: parts]
+
+
+def _make_tasks(options, subjects, done):
+    common = Settings("", (), options.device, options.samples, tuple(options.index), options.seed)
+    return [
+        (subject, dtype, dataclasses.replace(common, database=database, checks=options.checks))
+        for dtype in (getattr(torch, name) for name in options.dtypes)
+        for database, subject in subjects
+        if dtype in subject.dtypes
+        and any((database, subject.name, dtype_name(dtype), c) not in done for c in options.checks)
+    ]
+
+
+def _lost(task, error):
+    subject, dtype, settings = task
+    key = settings.database, subject.name, dtype_name(dtype)
+    outcomes = [results.Outcome(*key, check) for check in settings.checks]
+    outcomes[0].add("", describe_error(error))
+    return outcomes
+
+
+def _run_task(task):
+    try:
+        return run_subject(*task)
+    except Exception as error:
+        return _lost(task, error)
+
+
+def _print_lines(lines):
+    for line in lines:
+        print(line, flush=True)
+
+
+def _sweep(options, subjects):
+    """Returns the outcomes, and whether all tasks have run."""
+    resumes = options.resume and options.save.exists()
+    done = results.load([options.save]) if resumes else {}
+    tasks = _make_tasks(options, subjects, done)
+    started, left = time.monotonic(), len(tasks)
+    for task, found in run_tasks(_run_task, tasks, options.workers, options.timeout):
+        outcomes = _lost(task, found) if isinstance(found, WorkerLost) else found
+        _print_lines(results.news(outcomes, options.verbose))
+        if options.save:
+            results.append(options.save, outcomes)
+        done.update((outcome.key, outcome) for outcome in outcomes)
+        left -= 1
+        if left and options.stop_after and time.monotonic() - started > options.stop_after:
+            print(f"Stopped with {left} of {len(tasks)} left; go on with --resume.")
+            break
+    return list(done.values()), left == 0
+
+
+def _report(options):
+    outcomes = list(results.load(options.report).values())
+    by_task = collections.defaultdict(list)
+    for outcome in outcomes:
+        by_task[outcome.key[:3]].append(outcome)
+    for group in by_task.values():
+        _print_lines(results.news(group, options.verbose))
+    return outcomes
+
+
+def _prepare_process(options):
+    if not options.optimize:
+        os.environ["XLA_FLAGS"] = f"{_QUICK_COMPILE_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    gc.freeze()
+    gc.enable()
+
+
+def main(argv=None):
+    """Returns 0 if all is as expected, 1 if not, and 3 if it stopped early with all well so far."""
+    options = _parse_arguments(argv)
+    if options.report:
+        outcomes, is_complete = _report(options), True
+    else:
+        subjects = _choose_subjects(options)
+        if options.list:
+            print(*(subject.name for _, subject in subjects))
+            return 0
+        _prepare_process(options)
+        outcomes, is_complete = _sweep(options, subjects)
+    if options.report or not options.entries:
+        _print_lines(results.summary(outcomes))
+    print(results.totals(outcomes))
+    if not outcomes or any(each.is_new_failure or each.is_new_pass for each in outcomes):
+        return 1
+    return 0 if is_complete else 3

@@ -1,0 +1,29 @@
+"""Every check that is known to fail, with its cause. One that passes fails the run."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """Each field is a list of names with spaces between, or "*" for all."""
+
+    entries: str
+    dtypes: str
+    checks: str
+    cause: str
+    database: str = "ops"
+
+
+KNOWN_FAILURES = (
+    Known("chalf", "*", "forward noncontiguous grad", "XLA has no complex32."),
+)
+
+
+def known_cause(database, entry, dtype, check):
+    for known in KNOWN_FAILURES:
+        fields = (known.entries, entry), (known.dtypes, dtype), (known.checks, check)
+        if known.database == database and all(
+            names == "*" or name in names.split() for names, name in fields
+        ):
+            return known.cause
+    return None
