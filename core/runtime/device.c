@@ -1,0 +1,133 @@
+#include "runtime/device.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/host.h"
+
+static TtStatus create_client(Device *device, const PJRT_NamedValue *options, size_t count) {
+  PJRT_ARGS(Client_Create, args, .create_options = options, .num_options = count);
+  TRY(PJRT_CALL(device->api, Client_Create, &args));
+  device->client = args.client;
+  return NULL;
+}
+
+static TtStatus create_tpu_client(Device *device) {
+  /* By default libtpu lets one launch be in flight, so the host could not run ahead. */
+  PJRT_NamedValue options[] = {named_int("max_inflight_computations", 32),
+                               named_string("ml_framework_name", "torchtpu")};
+  return create_client(device, options, COUNT_OF(options));
+}
+
+/* Nothing tells a plugin's platform before it has a client. The CPU plugin makes four devices
+ * unless told otherwise, and other plugins refuse that option by name. */
+static TtStatus create_other_client(Device *device) {
+  PJRT_NamedValue one_device = named_int("cpu_device_count", 1);
+  TtStatus status = create_client(device, &one_device, 1);
+  if (!strstr(tt_status_message(status), one_device.name)) return status;
+  tt_status_free(status);
+  return create_client(device, NULL, 0);
+}
+
+static TtStatus start_plugin(Device *device, const char *path, bool drives_tpu) {
+  TRY(plugin_load(path, &device->api));
+  return status_prefix(drives_tpu ? create_tpu_client(device) : create_other_client(device),
+                       "the PJRT plugin '%s' could not open its device", path);
+}
+
+/* XLA reads its log level once, as it starts. We take the variable back afterwards, so that it
+ * silences neither other libraries nor child processes. Failures reach us as errors anyway. */
+static TtStatus start_plugin_quietly(Device *device, const char *path, bool drives_tpu) {
+  static const char log_level[] = "TF_CPP_MIN_LOG_LEVEL";
+  bool is_ours = !getenv(log_level) && setenv(log_level, "3", 0) == 0;
+  TtStatus status = start_plugin(device, path, drives_tpu);
+  if (is_ours) unsetenv(log_level);
+  return status;
+}
+
+static TtStatus keep_string(Device *device, const char *bytes, size_t size, const char **out_copy) {
+  char *copy = arena_allocate(&device->strings, size + 1);
+  if (!copy) return status_no_memory();
+  if (size) memcpy(copy, bytes, size);
+  *out_copy = copy;
+  return NULL;
+}
+
+static TtStatus describe_platform(Device *device) {
+  TtDeviceInfo *info = &device->info;
+  info->api_major = device->api->pjrt_api_version.major_version;
+  info->api_minor = device->api->pjrt_api_version.minor_version;
+  PJRT_ARGS(Client_PlatformName, name, .client = device->client);
+  TRY(PJRT_CALL(device->api, Client_PlatformName, &name));
+  TRY(keep_string(device, name.platform_name, name.platform_name_size, &info->platform));
+  device->is_cpu = strcmp(info->platform, "cpu") == 0;
+  PJRT_ARGS(Client_PlatformVersion, build, .client = device->client);
+  TRY(PJRT_CALL(device->api, Client_PlatformVersion, &build));
+  return keep_string(device, build.platform_version, build.platform_version_size, &info->version);
+}
+
+static TtStatus take_first_device(Device *device) {
+  PJRT_ARGS(Client_AddressableDevices, all, .client = device->client);
+  TRY(PJRT_CALL(device->api, Client_AddressableDevices, &all));
+  if (!all.num_addressable_devices)
+    return status_create(TT_RUNTIME_ERROR, "the PJRT plugin found no device");
+  device->handle = all.addressable_devices[0];
+  PJRT_ARGS(Device_GetDescription, about, .device = device->handle);
+  TRY(PJRT_CALL(device->api, Device_GetDescription, &about));
+  PJRT_ARGS(DeviceDescription_Id, id, .device_description = about.device_description);
+  TRY(PJRT_CALL(device->api, DeviceDescription_Id, &id));
+  device->id = id.id;
+  PJRT_ARGS(DeviceDescription_Kind, kind, .device_description = about.device_description);
+  TRY(PJRT_CALL(device->api, DeviceDescription_Kind, &kind));
+  return keep_string(device, kind.device_kind, kind.device_kind_size, &device->info.kind);
+}
+
+/* Memory statistics are optional in PJRT. Zero is unknown. */
+static int64_t memory_limit(const Device *device) {
+  PJRT_ARGS(Device_MemoryStats, stats, .device = device->handle);
+  TtStatus status = PJRT_CALL(device->api, Device_MemoryStats, &stats);
+  bool is_known = !status && stats.bytes_limit_is_set;
+  tt_status_free(status);
+  if (is_known) return stats.bytes_limit;
+  return device->is_cpu ? host_memory_bytes() : 0;
+}
+
+static TtStatus open_device(Device *device, const TtOptions *options) {
+  bool is_libtpu;
+  TRY(plugin_inspect(options->plugin_path, &is_libtpu));
+  /* With no chip, libtpu would look for one on the network, and hang. */
+  if (is_libtpu && !tt_find_chips(NULL).count)
+    return status_create(TT_RUNTIME_ERROR,
+                         "the PJRT plugin '%s' is libtpu, but this machine has no TPU on its PCI "
+                         "bus; without one, libtpu can only compile for an offline target",
+                         options->plugin_path);
+  TRY(start_plugin_quietly(device, options->plugin_path, is_libtpu || options->is_libtpu));
+  TRY(describe_platform(device));
+  TRY(take_first_device(device));
+  device->info.memory_bytes = memory_limit(device);
+  return device_probe_raw_pointers(device);
+}
+
+TtStatus device_create(const TtOptions *options, Device **out_device) {
+  Device *device = memory_zeroed(sizeof *device);
+  if (!device) return status_no_memory();
+  pthread_mutex_init(&device->cache_lock, NULL);
+  TtStatus status = open_device(device, options);
+  if (status) {
+    device_release(device);
+    return status;
+  }
+  *out_device = device;
+  return NULL;
+}
+
+void device_release(Device *device) {
+  if (!device) return;
+  device_clear_executables(device);
+  if (device->client) PJRT_DESTROY(device->api, Client, client, device->client);
+  pthread_mutex_destroy(&device->cache_lock);
+  arena_deinitialize(&device->strings);
+  memory_free(device);
+}
+
+const TtDeviceInfo *device_info(const Device *device) { return &device->info; }

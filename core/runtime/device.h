@@ -1,0 +1,29 @@
+/* What the runtime's own files know of a device. */
+#ifndef TT_RUNTIME_DEVICE_H
+#define TT_RUNTIME_DEVICE_H
+
+#include <pthread.h>
+
+#include "base/map.h"
+#include "base/memory.h"
+#include "runtime/plugin.h"
+#include "runtime/runtime.h"
+
+struct Device {
+  const PJRT_Api *api;
+  PJRT_Client *client;
+  PJRT_Device *handle;
+  int id;
+  bool is_cpu;           /* XLA's CPU compiler makes the programs */
+  bool has_raw_pointers; /* buffers are row-major host memory that we may read in place */
+  TtDeviceInfo info;
+  Arena strings;
+
+  pthread_mutex_t cache_lock;
+  Map executables; /* by their text */
+};
+
+/* Sets has_raw_pointers by trying one. */
+TtStatus device_probe_raw_pointers(Device *device);
+
+#endif

@@ -1,0 +1,104 @@
+/* Compiled programs: their cache in memory, and their launches. */
+#include <stdatomic.h>
+#include <string.h>
+
+#include "runtime/device.h"
+#include "runtime/options.h"
+
+enum { MOST_EXECUTABLES = 1024, MOST_TEXT_BYTES = 16 << 20 };
+
+struct Executable {
+  atomic_int references;
+  const PJRT_Api *api;
+  PJRT_LoadedExecutable *loaded;
+};
+
+static Executable *retain(Executable *executable) {
+  if (executable) atomic_fetch_add(&executable->references, 1);
+  return executable;
+}
+
+void executable_release(Executable *executable) {
+  if (!executable || atomic_fetch_sub(&executable->references, 1) > 1) return;
+  if (executable->loaded)
+    PJRT_DESTROY(executable->api, LoadedExecutable, executable, executable->loaded);
+  memory_free(executable);
+}
+
+static TtStatus compile(Device *device, const char *text, size_t size,
+                        PJRT_LoadedExecutable **out_loaded) {
+  CompileOptions options;
+  TRY(options_encode(device->is_cpu, device->id, text, &options));
+  PJRT_Program program = program_from_text(text, size);
+  PJRT_ARGS(Client_Compile, args, .client = device->client, .program = &program,
+            .compile_options = options.bytes, .compile_options_size = options.size);
+  TtStatus status = PJRT_CALL(device->api, Client_Compile, &args);
+  memory_free(options.bytes);
+  if (!status) *out_loaded = args.executable;
+  return status_prefix(status, "XLA could not compile a program");
+}
+
+/* Makes what is not in memory. No lock is held, so other threads go on launching and compiling. */
+static TtStatus create(Device *device, const char *text, size_t size, Executable **out_executable,
+                       Origin *out_origin) {
+  Executable *executable = memory_allocate(sizeof *executable);
+  if (!executable) return status_no_memory();
+  *executable = (Executable){.references = 1, .api = device->api};
+  TtStatus status = compile(device, text, size, &executable->loaded);
+  if (status) {
+    executable_release(executable);
+    return status;
+  }
+  *out_executable = executable;
+  *out_origin = ORIGIN_COMPILER;
+  return NULL;
+}
+
+static Executable *recall(Device *device, const char *text, size_t size) {
+  pthread_mutex_lock(&device->cache_lock);
+  void **place = map_find(&device->executables, text, size);
+  Executable *executable = retain(place ? *place : NULL);
+  pthread_mutex_unlock(&device->cache_lock);
+  return executable;
+}
+
+/* Does nothing if memory is short, or if another thread compiled the same text meanwhile. */
+static void remember(Device *device, const char *text, size_t size, Executable *executable) {
+  Map *cache = &device->executables;
+  pthread_mutex_lock(&device->cache_lock);
+  void **place = map_insert(cache, text, size);
+  if (place && !*place) *place = retain(executable);
+  while (cache->count > MOST_EXECUTABLES ||
+         (cache->count > 1 && cache->key_bytes > MOST_TEXT_BYTES))
+    executable_release(map_remove_oldest(cache));
+  pthread_mutex_unlock(&device->cache_lock);
+}
+
+TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
+                           Origin *out_origin) {
+  size_t size = strlen(text);
+  *out_origin = ORIGIN_MEMORY;
+  *out_executable = recall(device, text, size);
+  if (*out_executable) return NULL;
+  TRY(create(device, text, size, out_executable, out_origin));
+  remember(device, text, size, *out_executable);
+  return NULL;
+}
+
+static void release_value(void *executable) { executable_release(executable); }
+
+void device_clear_executables(Device *device) {
+  pthread_mutex_lock(&device->cache_lock);
+  map_clear(&device->executables, release_value);
+  pthread_mutex_unlock(&device->cache_lock);
+}
+
+TtStatus executable_launch(Executable *executable, Buffer *const *inputs, int input_count,
+                           Buffer **out_outputs, Fence **out_done) {
+  PJRT_ExecuteOptions options = {.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE};
+  /* The executable knows its device. Naming it here would copy the compile options each time. */
+  PJRT_ARGS(LoadedExecutable_Execute, args, .executable = executable->loaded, .options = &options,
+            .argument_lists = &inputs, .num_devices = 1, .num_args = (size_t)input_count,
+            .output_lists = &out_outputs, .device_complete_events = out_done);
+  return PJRT_CALL(executable->api, LoadedExecutable_Execute, &args);
+}

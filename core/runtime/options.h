@@ -1,0 +1,16 @@
+/* What we ask of XLA's compilers. */
+#ifndef TT_RUNTIME_OPTIONS_H
+#define TT_RUNTIME_OPTIONS_H
+
+#include "base/status.h"
+
+/* A serialized CompileOptionsProto. */
+typedef struct CompileOptions {
+  char *bytes; /* for memory_free */
+  size_t size;
+} CompileOptions;
+
+/* The options for running this text on one device. They depend on nothing but the arguments. */
+TtStatus options_encode(bool is_cpu, int device_id, const char *text, CompileOptions *out_options);
+
+#endif
