@@ -109,7 +109,9 @@ class _Run:
         for trial in together:
             if not isinstance(trial.actual, Exception):
                 self._read(trial)
-        raised = [(each.case, each.actual) for each in together if isinstance(each.actual, Exception)]
+        raised = [
+            (each.case, each.actual) for each in together if isinstance(each.actual, Exception)
+        ]
         lone_failures = collections.Counter()
         for trial in trials:
             check = trial.case.check

@@ -14,9 +14,7 @@ class Known:
     database: str = "ops"
 
 
-KNOWN_FAILURES = (
-    Known("chalf", "*", "forward noncontiguous grad", "XLA has no complex32."),
-)
+KNOWN_FAILURES = (Known("chalf", "*", "forward noncontiguous grad", "XLA has no complex32."),)
 
 
 def known_cause(database, entry, dtype, check):
