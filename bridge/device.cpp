@@ -1,0 +1,192 @@
+// The device as PyTorch sees it: errors, the guard with its streams and events, and the hooks.
+#include "bridge.h"
+
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <atomic>
+#include <chrono>
+
+namespace torchtpu {
+
+std::string take_message(TtStatus status) {
+  std::string message = tt_status_message(status);
+  tt_status_free(status);
+  return message;
+}
+
+void raise(TtCode code, const std::string &message) {
+  switch (code) {
+    case TT_VALUE_ERROR: C10_THROW_ERROR(ValueError, message);
+    case TT_TYPE_ERROR: C10_THROW_ERROR(TypeError, message);
+    case TT_INDEX_ERROR: C10_THROW_ERROR(IndexError, message);
+    case TT_NOT_IMPLEMENTED: C10_THROW_ERROR(NotImplementedError, message);
+    case TT_LINALG_ERROR: C10_THROW_ERROR(LinAlgError, message);
+    case TT_OUT_OF_MEMORY: C10_THROW_ERROR(OutOfMemoryError, message);
+    default: C10_THROW_ERROR(Error, message);
+  }
+}
+
+void check(TtStatus status) {
+  if (status == nullptr) return;
+  const TtCode code = tt_status_code(status);
+  raise(code, take_message(status));
+}
+
+void check_device_index(c10::DeviceIndex index) {
+  TORCH_CHECK(index <= 0, "Invalid device tpu:", static_cast<int>(index),
+              ": a process has one TPU device, tpu:0");
+}
+
+void ensure_open() {
+  TORCH_CHECK(!tt_is_forked(),
+              "Cannot use the TPU device in a forked subprocess. To use it with multiprocessing, "
+              "choose the 'spawn' start method");
+  if (!tt_is_open()) hooks::lazy_init();
+}
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+struct Event {
+  std::optional<Clock::time_point> time;  // of a timing event, which is complete once recorded
+};
+
+bool is_complete(void *event) { return event == nullptr || static_cast<Event *>(event)->time; }
+
+bool is_idle() {
+  bool idle = true;
+  check(tt_poll(&idle));
+  return idle;
+}
+
+c10::Stream stream_of(c10::Device device, c10::StreamId id) {
+  check_device_index(device.index());
+  return c10::Stream(c10::Stream::UNSAFE, the_device(), id);
+}
+
+thread_local c10::StreamId current_stream = 0;
+
+// All streams name one in-order queue, so waiting for a stream or an event has nothing to do.
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kDeviceType; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::Device getDevice() const override { return the_device(); }
+  void setDevice(c10::Device device) const override { check_device_index(device.index()); }
+  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+
+  c10::Device exchangeDevice(c10::Device device) const override {
+    setDevice(device);
+    return the_device();
+  }
+
+  c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
+    c10::DeviceCapability capability;
+    uint64_t &bits = capability.capability_data.capability_bits;
+    bits = 0;
+    for (int dtype = TT_NO_DTYPE + 1; dtype < TT_DTYPE_COUNT; dtype++) {
+      bits |= uint64_t{1} << static_cast<int>(torch_dtype(static_cast<TtDType>(dtype)));
+    }
+    return capability;
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return stream_of(device, current_stream);
+  }
+
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream_of(device, 0); }
+
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    static std::atomic<c10::StreamId> last = 0;
+    return stream_of(device, ++last);
+  }
+
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*is_urgent*/) const override {
+    return getNewStream(device, 0);
+  }
+
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return stream_of(stream.device(), std::exchange(current_stream, stream.id()));
+  }
+
+  bool queryStream(const c10::Stream & /*stream*/) const override { return is_idle(); }
+  void synchronizeStream(const c10::Stream & /*stream*/) const override { check(tt_synchronize()); }
+
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    check_device_index(index);
+    check(tt_synchronize());
+  }
+
+  void record(void **event, const c10::Stream & /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag flag) const override {
+    if (*event == nullptr) *event = new Event;
+    const bool is_timing = flag == c10::EventFlag::BACKEND_DEFAULT;
+    if (!is_timing) return;
+    check(tt_synchronize());
+    static_cast<Event *>(*event)->time = Clock::now();
+  }
+
+  void destroyEvent(void *event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Event *>(event);
+  }
+
+  void block(void * /*event*/, const c10::Stream & /*stream*/) const override {}
+  bool queryEvent(void *event) const override { return is_complete(event) || is_idle(); }
+
+  void synchronizeEvent(void *event) const override {
+    if (!is_complete(event)) check(tt_synchronize());
+  }
+
+  // c10::Event has checked that both are timing events and were recorded.
+  double elapsedTime(void *start, void *end, c10::DeviceIndex /*index*/) const override {
+    const auto time = [](void *event) {
+      return static_cast<Event *>(event)->time.value_or(Clock::time_point());
+    };
+    return std::chrono::duration<double, std::milli>(time(end) - time(start)).count();
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return tt_is_open(); }
+  c10::DeviceIndex deviceCount() const override { return 1; }
+  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  void setCurrentDevice(c10::DeviceIndex index) const override { check_device_index(index); }
+
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
+    check_device_index(index);
+    return 0;
+  }
+
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
+    return exchangeDevice(index);
+  }
+
+  c10::Device getDeviceFromPtr(void * /*data*/) const override { return the_device(); }
+  bool isPinnedPtr(const void *data) const override { return is_pinned(data); }
+  c10::Allocator *getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+
+  const at::Generator &getDefaultGenerator(c10::DeviceIndex index) const override {
+    check_device_index(index);
+    return default_generator();
+  }
+
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    check_device_index(index);
+    return new_generator();
+  }
+
+  void resizePrivateUse1Bytes(const c10::Storage &storage, size_t bytes) const override {
+    resize_storage(storage, bytes);
+  }
+};
+
+[[gnu::constructor]] void register_device() {
+  c10::impl::registerDeviceGuard(kDeviceType, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+}
+
+}  // namespace
+}  // namespace torchtpu

@@ -1,0 +1,203 @@
+// The allocators of device storages and of pinned host memory.
+#include "bridge.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+namespace torchtpu {
+namespace {
+
+void release_storage(void *storage) { tt_storage_release(static_cast<TtStorage *>(storage)); }
+
+c10::DataPtr data_pointer(TtStorage *storage) {
+  return {tt_storage_address(storage), storage, release_storage, the_device()};
+}
+
+c10::CachingAllocator::StatArray statistic(const TtGauge &gauge) {
+  c10::CachingAllocator::StatArray pools;
+  auto &all = pools[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
+  all.current = gauge.current;
+  all.peak = gauge.peak;
+  all.allocated = gauge.added;
+  all.freed = gauge.removed;
+  return pools;
+}
+
+// PyTorch's users count on reserved >= allocated, but a storage has no buffer until it is computed.
+TtGauge reserved_bytes(const TtMemory &memory) {
+  TtGauge reserved = memory.storage_bytes;
+  reserved.current = std::max(reserved.current, memory.buffer_bytes.current);
+  reserved.peak = std::max(reserved.peak, memory.buffer_bytes.peak);
+  reserved.added += reserved.current - memory.storage_bytes.current;
+  return reserved;
+}
+
+TtMemory memory_of(c10::DeviceIndex index) {
+  check_device_index(index);
+  TtMemory memory;
+  tt_memory(&memory);
+  return memory;
+}
+
+struct DeviceAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    ensure_open();
+    TtStorage *storage =
+        bytes <= INT64_MAX ? tt_storage_create(static_cast<int64_t>(bytes)) : nullptr;
+    TORCH_CHECK_WITH(OutOfMemoryError, storage, "TPU out of memory: cannot make a storage of ",
+                     bytes, " bytes");
+    return data_pointer(storage);
+  }
+
+  void copy_data(void * /*target*/, const void * /*source*/, size_t /*bytes*/) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "TPU memory cannot be copied by its address");
+  }
+
+  bool initialized() override { return tt_is_open(); }
+
+  // The plugin gets each buffer back as soon as it dies, and there is one queue.
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr & /*data*/, c10::Stream /*stream*/) override {}
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const TtMemory memory = memory_of(index);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocation = stats.active = statistic(memory.storages);
+    stats.allocated_bytes = stats.active_bytes = stats.requested_bytes =
+        statistic(memory.storage_bytes);
+    stats.reserved_bytes = statistic(reserved_bytes(memory));
+    stats.num_ooms = memory.out_of_memory_errors;
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override { tt_reset_memory_totals(); }
+  void resetPeakStats(c10::DeviceIndex /*index*/) override { tt_reset_memory_peaks(); }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    ensure_open();
+    TtDeviceInfo info;
+    check(tt_device_info(&info));
+    const int64_t used = reserved_bytes(memory_of(index)).current;
+    return {std::max<int64_t>(info.memory_bytes - used, 0), info.memory_bytes};
+  }
+};
+
+// Ordinary memory that remembers it was pinned: a transfer is done with the host's bytes by the
+// time it returns.
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  static PinnedAllocator &instance() {
+    static auto *allocator = new PinnedAllocator;  // tensors may outlive static destructors
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void *data = c10::alloc_cpu(bytes);
+    if (data != nullptr) {
+      const std::scoped_lock lock(mutex_);
+      blocks_[static_cast<const char *>(data)] = bytes;
+      stats_.allocations.increase(1);
+      stats_.allocated_bytes.increase(bytes);
+    }
+    return {data, data, release, c10::kCPU};
+  }
+
+  bool contains(const char *address) {
+    const std::scoped_lock lock(mutex_);
+    auto block = blocks_.upper_bound(address);
+    if (block == blocks_.begin()) return false;
+    --block;
+    return address < block->first + block->second;
+  }
+
+  void copy_data(void *target, const void *source, size_t bytes) const override {
+    default_copy_data(target, source, bytes);
+  }
+
+  bool record_event(void * /*data*/, void * /*context*/, c10::Stream /*stream*/) override {
+    return true;
+  }
+
+  void empty_cache() override {}
+
+  at::HostStats get_stats() override {
+    const std::scoped_lock lock(mutex_);
+    at::HostStats stats = stats_;
+    stats.active_requests = stats.allocations;
+    stats.active_bytes = stats.allocated_bytes;
+    return stats;
+  }
+
+  void reset_accumulated_stats() override {
+    const std::scoped_lock lock(mutex_);
+    stats_.allocations.reset_accumulated();
+    stats_.allocated_bytes.reset_accumulated();
+  }
+
+  void reset_peak_stats() override {
+    const std::scoped_lock lock(mutex_);
+    stats_.allocations.reset_peak();
+    stats_.allocated_bytes.reset_peak();
+  }
+
+ private:
+  static void release(void *data) {
+    PinnedAllocator &self = instance();
+    const std::scoped_lock lock(self.mutex_);
+    self.stats_.allocations.decrease(1);
+    self.stats_.allocated_bytes.decrease(
+        self.blocks_.extract(static_cast<const char *>(data)).mapped());
+    c10::free_cpu(data);
+  }
+
+  std::mutex mutex_;
+  std::map<const char *, size_t> blocks_;
+  at::HostStats stats_;
+};
+
+[[gnu::constructor]] void register_allocators() {
+  c10::SetAllocator(kDeviceType, device_allocator());
+  at::setHostAllocator(kDeviceType, &PinnedAllocator::instance());
+}
+
+}  // namespace
+
+c10::Allocator *device_allocator() {
+  static auto *allocator = new DeviceAllocator;
+  return allocator;
+}
+
+c10::Allocator *pinned_allocator() { return &PinnedAllocator::instance(); }
+
+bool is_pinned(const void *address) {
+  return PinnedAllocator::instance().contains(static_cast<const char *>(address));
+}
+
+c10::Storage adopt_storage(TtStorage *storage) {
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(tt_storage_bytes(storage)),
+          data_pointer(storage), device_allocator(), /*resizable=*/true};
+}
+
+TtStorage *core_storage(const c10::Storage &storage) {
+  const c10::DataPtr &data = storage.data_ptr();
+  TORCH_CHECK(data.get_deleter() == release_storage,
+              "This TPU tensor was made from a raw address, as by DLPack or from_blob, but TPU "
+              "memory cannot be reached by address. Share the tensor itself, or go through .cpu()");
+  return static_cast<TtStorage *>(data.get_context());
+}
+
+void resize_storage(const c10::Storage &storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  TtStorage *core = core_storage(storage);
+  check(tt_storage_resize(core, static_cast<int64_t>(bytes)));
+  c10::DataPtr &data = storage.mutable_data_ptr();
+  data = data_pointer(static_cast<TtStorage *>(data.release_context()));  // the address may move
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace torchtpu

@@ -1,0 +1,269 @@
+// The one boxed kernel. It tries a rule or a known trace, then PyTorch's composite kernel, then a
+// decomposition, and last the CPU.
+#include "operator.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include <algorithm>
+
+namespace torchtpu {
+namespace {
+
+using c10::DispatchKey;
+using Cause = Refusal::Cause;
+
+// Ops that stand in for another have nothing to do with autograd, autocast or Python's modes, all
+// of which have seen the original.
+class PlainDispatch {
+ public:
+  PlainDispatch() { TorchFunction::set_disabled_state(at::impl::ALL_DISABLED); }
+  ~PlainDispatch() { TorchFunction::set_disabled_state(torch_function_); }
+  PlainDispatch(const PlainDispatch &) = delete;
+  PlainDispatch &operator=(const PlainDispatch &) = delete;
+
+ private:
+  using TorchFunction = at::impl::PythonTorchFunctionTLS;
+
+  at::impl::TorchFunctionDisabledState torch_function_ = TorchFunction::get_disabled_state();
+  c10::NoGradGuard no_grad_;
+  c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                               c10::autocast_dispatch_keyset | c10::python_ks};
+};
+
+// The ops that this thread is computing by one tier. One that comes back must take the next tier.
+class InProgress {
+ public:
+  // Returns false if the op is in progress already, or if `compute` does.
+  template <typename Compute>
+  bool attempt(const Operator &op, Compute compute) {
+    if (std::ranges::find(ops_, &op) != ops_.end()) return false;
+    ops_.push_back(&op);
+    const auto leave = c10::make_scope_exit([this] { ops_.pop_back(); });
+    return compute();
+  }
+
+ private:
+  std::vector<const Operator *> ops_;
+};
+
+thread_local InProgress in_composite, in_decomposition;
+thread_local bool trace_needs_host = false;
+
+// Their composite kernels end in stubs that only raise.
+bool is_convolution(const std::string &name) {
+  return name == "aten::convolution" || name == "aten::_convolution" ||
+         name == "aten::convolution_backward";
+}
+
+bool run_composite(const c10::OperatorHandle &handle, Stack &stack) {
+  if (is_convolution(handle.operator_name().name)) return false;
+  for (const DispatchKey key : {DispatchKey::CompositeExplicitAutogradNonFunctional,
+                                DispatchKey::CompositeExplicitAutograd}) {
+    if (!handle.hasKernelForDispatchKey(key)) continue;
+    handle.callBoxedForDispatchKey(key, stack);
+    return true;
+  }
+  return false;
+}
+
+bool aliases_an_argument(const at::Tensor &result, Arguments arguments) {
+  return std::ranges::any_of(arguments, [&](const c10::IValue &argument) {
+    if (argument.isList()) return aliases_an_argument(result, argument.toListRef());
+    return argument.isTensor() && argument.toTensor().has_storage() &&
+           argument.toTensor().is_alias_of(result);
+  });
+}
+
+std::optional<Results> evaluate(const Operator &op, const Decomposition &decomposition,
+                                Arguments arguments) {
+  const PlainDispatch plain;
+  std::optional<Results> results = decomposition(arguments);
+  if (!results || op.returns.empty()) return results ? Results() : results;
+
+  // A decomposition may hand back its input where the op promises a new tensor.
+  const auto is_new = [](const c10::Argument &result) {
+    return result.alias_info() == nullptr && item_kind(result.type()) != c10::TypeKind::AnyType;
+  };
+  if (!std::ranges::all_of(op.schema.returns(), is_new)) return results;
+  for (c10::IValue &result : *results) {
+    if (result.isTensor() && result.toTensor().has_storage() &&
+        aliases_an_argument(result.toTensor(), arguments)) {
+      result = result.toTensor().clone();
+    }
+  }
+  return results;
+}
+
+Stack make_stand_ins(Arguments arguments, c10::ArrayRef<TtStorage *> core_storages) {
+  ska::flat_hash_map<TtStorage *, c10::Storage> storages;
+  for (TtStorage *storage : core_storages) {
+    if (storages.count(storage) == 0) storages.emplace(storage, adopt_storage(storage));
+  }
+  Stack stand_ins;
+  const auto *next = core_storages.begin();
+  for (const c10::IValue &argument : arguments) {
+    stand_ins.push_back(map_tensors(argument, [&](const at::Tensor &tensor) {
+      return is_on_device(tensor) ? view_over(storages.at(*next++), tensor) : tensor;
+    }));
+  }
+  return stand_ins;
+}
+
+// Gives nothing if the core could not give such results again.
+std::optional<std::vector<TtArg>> core_results(const Results &results) {
+  std::vector<TtArg> args;
+  for (const c10::IValue &result : results) {
+    TtArg &arg = args.emplace_back();
+    if (result.isInt() || result.isBool()) {
+      arg.kind = TT_ARG_INT;
+      arg.integer = result.toScalar().toLong();
+    } else if (result.isTensor() && is_on_device(result.toTensor())) {
+      arg.kind = TT_ARG_TENSOR;
+      arg.tensor = core_tensor(result.toTensor());
+      if (arg.tensor.dtype == TT_NO_DTYPE) return std::nullopt;
+    } else if (!result.isNone()) {
+      return std::nullopt;
+    }
+  }
+  return args;
+}
+
+// False if the core declined.
+bool succeeds(TtStatus status) {
+  if (status == nullptr) return true;
+  if (tt_status_code(status) != TT_DECLINED) check(status);
+  tt_status_free(status);
+  return false;
+}
+
+enum class Trace : uint8_t { kLearned, kImpossible, kNotCovered };
+
+Trace trace(const Operator &op, const Decomposition &decomposition, Arguments arguments) {
+  const Call call(op, arguments);
+  std::vector<TtStorage *> storages(call.tensors.size());
+  TtTrace *core_trace = nullptr;
+  if (!succeeds(tt_trace_begin(&call.core, storages.data(), &core_trace))) {
+    return Trace::kImpossible;
+  }
+  const bool outer_needs_host = std::exchange(trace_needs_host, false);
+  const auto restore = c10::make_scope_exit([&] { trace_needs_host = outer_needs_host; });
+
+  Stack stand_ins;
+  std::optional<Results> results;
+  std::optional<std::vector<TtArg>> args;
+  try {
+    stand_ins = make_stand_ins(arguments, storages);
+    results = evaluate(op, decomposition, stand_ins);
+    if (results) args = core_results(*results);
+  } catch (...) {
+    if (tt_trace_abandon(core_trace) || trace_needs_host) return Trace::kImpossible;
+    throw;
+  }
+  if (!args || trace_needs_host) {
+    tt_trace_abandon(core_trace);
+    return results ? Trace::kImpossible : Trace::kNotCovered;
+  }
+  const bool learned =
+      succeeds(tt_trace_end(core_trace, args->data(), static_cast<int>(args->size())));
+  return learned ? Trace::kLearned : Trace::kImpossible;
+}
+
+// Two threads may both ask Python; a lock here could deadlock with the GIL.
+const Decomposition &decomposition_of(Operator &op) {
+  if (op.decomposition == nullptr) {
+    op.decomposition = new Decomposition(hooks::decomposition(op.schema));
+  }
+  return *op.decomposition;
+}
+
+void run_lower_tiers(const c10::OperatorHandle &handle, Operator &op, Stack &stack,
+                     const Refusal &refusal) {
+  if (in_composite.attempt(op, [&] { return run_composite(handle, stack); })) return;
+
+  // Only its author knows where another library's op wants its tensors.
+  TORCH_CHECK(refusal.cause != Cause::kMixedDevices || !op.schema.name().starts_with("aten::"),
+              refusal.reason, " (in ", op.schema.name(), ")");
+
+  const auto run_decomposition = [&] {
+    const Decomposition &decomposition = decomposition_of(op);
+    return decomposition && decompose(op, decomposition, refusal, stack);
+  };
+  if (refusal.cause == Cause::kDeclined && in_decomposition.attempt(op, run_decomposition)) return;
+  fall_back(handle, stack, refusal.reason);
+}
+
+void run(const c10::OperatorHandle &handle, Operator &op, Stack &stack) {
+  if (const auto refusal = record(op, stack)) run_lower_tiers(handle, op, stack, *refusal);
+}
+
+class RuleKernel final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle &handle, c10::DispatchKeySet /*keys*/, Stack *stack) {
+    if (op_ == nullptr) op_ = &Operator::of(handle);
+    run(handle, *op_, *stack);
+  }
+
+ private:
+  std::atomic<Operator *> op_ = nullptr;
+};
+
+void run_without_rule(const c10::OperatorHandle &handle, Stack *stack) {
+  run(handle, Operator::of(handle), *stack);
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<run_without_rule>());
+}
+
+}  // namespace
+
+void register_rules() {
+  static auto &library = *new MAKE_TORCH_LIBRARY_IMPL(aten, PrivateUse1);
+  constexpr std::string_view kAten = "aten::";
+  c10::Dispatcher &dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName &name : dispatcher.getAllOpNames()) {
+    if (!name.name.starts_with(kAten)) continue;
+    if (!tt_has_rule(name.name.c_str() + kAten.size()) && !is_convolution(name.name)) continue;
+    const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
+    if (!handle || handle->hasKernelForDispatchKey(DispatchKey::PrivateUse1) ||
+        handle->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
+      continue;
+    }
+    library.impl(c10::toString(name).c_str(),
+                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RuleKernel>()));
+  }
+}
+
+bool decompose(Operator &op, const Decomposition &decomposition, const Refusal &refusal,
+               Stack &stack) {
+  if (refusal.cause == Cause::kDeclined && op.is_traceable) {
+    const Trace outcome = trace(op, decomposition, op.arguments(stack));
+    if (outcome == Trace::kNotCovered) return false;
+    if (outcome == Trace::kLearned && !record(op, stack)) return true;
+    // An out= form fails to trace whenever it resizes, which says nothing about its next call.
+    if (!op.has_out) op.is_traceable = false;
+  }
+  std::optional<Results> results = evaluate(op, decomposition, op.arguments(stack));
+  if (results) finish(op, stack, *results);
+  return results.has_value();
+}
+
+void fall_back(const c10::OperatorHandle &handle, Stack &stack, const std::string &reason) {
+  const std::string name = c10::toString(handle.operator_name());
+  if (tt_is_tracing()) {
+    // The trace is given up, and the call comes here again with real tensors.
+    trace_needs_host = true;
+    raise(TT_DECLINED, name + " needs the CPU, and cannot be traced");
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(handle.hasComputedKernelForDispatchKey(DispatchKey::CPU) ||
+                                  handle.hasComputedKernelForDispatchKey(DispatchKey::SparseCPU),
+                              name, " runs neither on the TPU (", reason, ") nor on the CPU");
+  hooks::on_fallback(name, reason);
+  const PlainDispatch plain;
+  run_on_host(handle, Operator::of(handle), stack);
+}
+
+}  // namespace torchtpu

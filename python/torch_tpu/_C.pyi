@@ -1,0 +1,24 @@
+"""The bridge between PyTorch and the core. Importing it registers the device's kernels."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+torch_version: str
+"""The release of PyTorch that the bridge was built against, such as "2.13.0"."""
+
+def default_generator() -> torch.Generator: ...
+
+class Traced:
+    """A function that runs once for each signature, and from then on is a single op.
+
+    Numbers and zero-dim CPU tensors are part of the signature. Random ops draw from the default
+    generator. A function that cannot be traced, as when it reads a value, is called every time.
+    Autograd and autocast do not see inside it.
+    """
+
+    def __init__(self, name: str, function: Callable[..., object]) -> None: ...
+    def __call__(
+        self, arguments: Sequence[torch.Tensor | int | float | None], /
+    ) -> list[torch.Tensor | int | None]:
+        """Returns the results of `function(*arguments)`, flattened."""
