@@ -1,0 +1,159 @@
+#include "ops/lib/reducing.h"
+
+#include <math.h>
+
+#include "ops/lib/indices.h"
+
+int64_t reduced_count(Dims shape, Dims axes) { return dims_product(dims_pick(shape, axes)); }
+
+Value restore_axes(Builder *b, Value reduced, Dims axes) {
+  Dims shape = shape_of(b, reduced);
+  for (int i = 0; i < axes.count; i++) shape = dims_insert(shape, (int)axes.at[i], 1);
+  return ir_reshape(b, reduced, shape);
+}
+
+Value divide_by_count(Builder *b, Value x, double count) {
+  if (dtype_is(dtype_of(b, x), KIND_COMPLEX))
+    return ir_complex(b, divide_by_count(b, ir_real(b, x), count),
+                      divide_by_count(b, ir_imag(b, x), count));
+  int exponent;
+  Value divisor = ir_like(b, x, count), hidden = divisor;
+  if (frexp(count, &exponent) != 0.5) ir_barrier(b, &divisor, 1, &hidden);
+  return ir_div(b, x, hidden);
+}
+
+Value reduce_mean(Builder *b, Value x, Dims axes) {
+  int64_t count = reduced_count(shape_of(b, x), axes);
+  return divide_by_count(b, ir_reduce(b, PRIM_ADD, x, axes), (double)count);
+}
+
+Value count_true(Builder *b, Value mask, Dims axes) {
+  DType dtype = position_dtype(reduced_count(shape_of(b, mask), axes));
+  return ir_reduce(b, PRIM_ADD, ir_convert(b, mask, dtype), axes);
+}
+
+/* ---- Norms ---- */
+
+static Value squared_magnitude(Builder *b, Value x) {
+  if (!dtype_is(dtype_of(b, x), KIND_COMPLEX)) return ir_mul(b, x, x);
+  return ir_add(b, squared_magnitude(b, ir_real(b, x)), squared_magnitude(b, ir_imag(b, x)));
+}
+
+Value reduce_power_sum(Builder *b, Value x, double order, Dims axes) {
+  if (order == 2) return ir_reduce(b, PRIM_ADD, squared_magnitude(b, x), axes);
+  Value terms = ir_abs(b, x);
+  if (order != 1) terms = ir_pow(b, terms, ir_like(b, terms, order));
+  return ir_reduce(b, PRIM_ADD, terms, axes);
+}
+
+Value reduce_norm(Builder *b, Value x, double order, Dims axes) {
+  if (order == 0) {
+    Value count = count_true(b, ir_convert(b, x, TT_BOOL), axes);
+    return ir_convert(b, count, dtype_real(dtype_of(b, x)));
+  }
+  int64_t count = reduced_count(shape_of(b, x), axes);
+  /* A lone element is not raised to a power, which could overflow. */
+  if (count == 1 || (count == 0 && order == INFINITY))
+    return ir_reduce(b, PRIM_ADD, ir_abs(b, x), axes);
+  if (isinf(order)) return ir_reduce(b, order > 0 ? PRIM_MAX : PRIM_MIN, ir_abs(b, x), axes);
+  Value total = reduce_power_sum(b, x, order, axes);
+  if (order == 1) return total;
+  return order == 2 ? ir_sqrt(b, total) : ir_pow(b, total, ir_like(b, total, 1 / order));
+}
+
+Value limit_norm(Builder *b, Value x, double order, Dims axes, Value most) {
+  DType dtype = dtype_of(b, x);
+  Value norm = reduce_norm(b, ir_convert(b, x, dtype_opmath(dtype)), order, axes);
+  Value shrink = ir_div(b, most, ir_add(b, norm, ir_like(b, norm, 1e-7)));
+  Value factor = ir_select(b, ir_gt(b, norm, most), shrink, ir_like(b, norm, 1));
+  return ir_mul(b, x, restore_axes(b, ir_convert(b, factor, dtype), axes));
+}
+
+/* ---- Sums of exponentials ---- */
+
+/* What to subtract before exp: the peak, unless that would turn an infinity into NaN. */
+static Value exponent_shift(Builder *b, Value peak, DType dtype) {
+  return ir_convert(b, ir_select(b, ir_is_finite(b, peak), peak, ir_like(b, peak, 0)), dtype);
+}
+
+Value reduce_logsumexp(Builder *b, Value x, Dims axes) {
+  Value shift = exponent_shift(b, ir_reduce(b, PRIM_MAX, ir_real(b, x), axes), dtype_of(b, x));
+  Value terms = ir_exp(b, ir_sub(b, x, restore_axes(b, shift, axes)));
+  return ir_add(b, ir_log(b, ir_reduce(b, PRIM_ADD, terms, axes)), shift);
+}
+
+static Value log_add_exp_block(Builder *b, DType dtype) {
+  Value pair[2], block = ir_scalar_block(b, (DType[]){dtype, dtype}, 2, pair);
+  Value is_rising = ir_lt(b, ir_real(b, pair[0]), ir_real(b, pair[1]));
+  Value high = ir_select(b, is_rising, pair[1], pair[0]);
+  Value low = ir_select(b, is_rising, pair[0], pair[1]);
+  Value sum = ir_add(b, high, ir_log1p(b, ir_exp(b, ir_sub(b, low, high))));
+  Value peak = ir_real(b, high);
+  Value is_same_infinity =
+      ir_and(b, ir_eq(b, peak, ir_real(b, low)), ir_not(b, ir_is_finite(b, peak)));
+  sum = ir_select(b, is_same_infinity, high, sum);
+  return ir_block_end(b, block, &sum, 1);
+}
+
+/* ---- Extremes ---- */
+
+/* Picks one of two (value, position) pairs. `tie` compares positions. */
+static Value extreme_block(Builder *b, Prim combiner, Prim tie, DType dtype, DType position) {
+  Value in[4], block = ir_scalar_block(b, (DType[]){dtype, position, dtype, position}, 4, in);
+  Value wins = ir_binary(b, combiner == PRIM_MAX ? PRIM_GT : PRIM_LT, in[0], in[2]);
+  Value is_tied = ir_eq(b, in[0], in[2]);
+  if (dtype_is(dtype, KIND_FLOAT)) {
+    Value is_nan = ir_ne(b, in[0], in[0]);
+    wins = ir_or(b, wins, ir_and(b, is_nan, ir_eq(b, in[2], in[2])));
+    is_tied = ir_or(b, is_tied, ir_and(b, is_nan, ir_ne(b, in[2], in[2])));
+  }
+  wins = ir_or(b, wins, ir_and(b, is_tied, ir_binary(b, tie, in[1], in[3])));
+  Value picked[] = {ir_select(b, wins, in[0], in[2]), ir_select(b, wins, in[1], in[3])};
+  return ir_block_end(b, block, picked, 2);
+}
+
+Located reduce_extreme(Builder *b, Prim combiner, Value x, int axis) {
+  Value positions = axis_positions(b, shape_of(b, x), axis), found[2];
+  DType dtype = dtype_of(b, x), position = dtype_of(b, positions);
+  Value initial[] = {ir_identity(b, combiner, dtype), ir_identity(b, PRIM_MIN, position)};
+  Value body = extreme_block(b, combiner, PRIM_LT, dtype, position);
+  ir_reduce_many(b, (Value[]){x, positions}, initial, 2, DIMS(axis), body, found);
+  return (Located){found[0], found[1]};
+}
+
+/* ---- Scans ---- */
+
+/* Each window ends at its own element. XLA knows this form, and makes it a tree of short scans. */
+static Window prefix_window(Builder *b, Value x, int axis) {
+  int64_t length = size_of(b, x, axis) > 0 ? size_of(b, x, axis) : 1;
+  return (Window){.sizes = dims_replace(dims_filled(rank_of(b, x), 1), axis, length),
+                  .pad_low = dims_replace(dims_filled(rank_of(b, x), 0), axis, length - 1)};
+}
+
+Value scan(Builder *b, Prim combiner, Value x, int axis) {
+  if (size_of(b, x, axis) <= 1) return x;
+  Window window = prefix_window(b, x, axis);
+  return ir_reduce_window(b, combiner, x, &window);
+}
+
+Value running_count(Builder *b, Value mask, int axis) {
+  return scan(b, PRIM_ADD, ir_convert(b, mask, position_dtype(size_of(b, mask, axis))), axis);
+}
+
+Value scan_logsumexp(Builder *b, Value x, int axis) {
+  Window window = prefix_window(b, x, axis);
+  Value initial = ir_like(b, x, -INFINITY), scanned;
+  Value body = log_add_exp_block(b, dtype_of(b, x));
+  ir_reduce_window_many(b, &x, &initial, 1, &window, body, &scanned);
+  return scanned;
+}
+
+Located scan_extreme(Builder *b, Prim combiner, Value x, int axis) {
+  Window window = prefix_window(b, x, axis);
+  Value positions = axis_positions(b, shape_of(b, x), axis), found[2];
+  DType dtype = dtype_of(b, x), position = dtype_of(b, positions);
+  Value initial[] = {ir_identity(b, combiner, dtype), ir_int(b, position, -1)};
+  Value body = extreme_block(b, combiner, PRIM_GT, dtype, position);
+  ir_reduce_window_many(b, (Value[]){x, positions}, initial, 2, &window, body, found);
+  return (Located){found[0], found[1]};
+}
