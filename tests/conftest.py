@@ -49,3 +49,20 @@ def run_script(tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def mock_pci(tmp_path):
+    """Makes a sysfs folder of PCI devices from (vendor, device) pairs, and returns its path."""
+
+    def make(*devices):
+        folder = tmp_path / "pci"
+        folder.mkdir()
+        for slot, (vendor, device) in enumerate(devices):
+            entry = folder / f"0000:00:{slot:02x}.0"
+            entry.mkdir()
+            (entry / "vendor").write_text(f"{vendor:#06x}\n")
+            (entry / "device").write_text(f"{device:#06x}\n")
+        return folder
+
+    return make

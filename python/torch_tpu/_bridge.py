@@ -25,7 +25,7 @@ from torch_tpu import _core, _settings
 SUPPORTED_TORCH = ("2.13", "2.14")
 
 _PACKAGE = Path(__file__).parent
-_FILE_NAME = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
+_FILE_NAME = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
 _COMPILE_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden")
 _LIBRARIES = ("torchtpu", "c10", "torch_cpu", "torch_python")
 _MAX_PARALLEL_COMPILES = 4  # each takes about a gigabyte
@@ -123,7 +123,6 @@ def _build(compiler: list[str], files: list[Path], scratch: Path) -> Path:
     includes = [
         *sorted({file.parent for file in files}),
         torch_folder / "include",
-        torch_folder / "include/torch/csrc/api/include",
         Path(sysconfig.get_path("include")),
     ]
     flags = [*_COMPILE_FLAGS, *(f"-I{folder}" for folder in includes)]

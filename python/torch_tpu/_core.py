@@ -22,7 +22,7 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
     3: TypeError,
     4: IndexError,
     5: NotImplementedError,
-    6: torch.linalg.LinAlgError,
+    6: torch.linalg.LinAlgError,  # type: ignore[attr-defined]
     7: torch.OutOfMemoryError,
     8: NotImplementedError,
 }

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch.utils import backend_registration
 
 from torch_tpu import _bridge, _core, _platform, _settings
 
@@ -36,15 +37,15 @@ def load(allow_xla_backend: bool | None = None) -> None:
     # The rename cannot be undone, so whatever may fail comes before it.
     _core.library()
     bridge_path = _bridge.prepare()
-    torch.utils.rename_privateuse1_backend("tpu")
+    backend_registration.rename_privateuse1_backend("tpu")
     _bridge.initialize(bridge_path)
 
     from torch_tpu import tpu
 
-    torch._register_device_module("tpu", tpu)  # type: ignore[no-untyped-call]
+    torch._register_device_module("tpu", tpu)
     for name in _SUBMODULES:
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.get_device_module.cache_clear()
 
 

@@ -8,6 +8,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import cast
 
 import torch
 
@@ -26,7 +27,8 @@ def user_location() -> str:
     # Backward runs on a thread of its own, while the user's thread waits in backward().
     line = line or _innermost(_lines(_frame_waiting_for_backward()))
     place = f"{line}, in {node.name()}" if line else node.name()
-    entries = map(_TRACEBACK_ENTRY.match, reversed(node.metadata.get("traceback_", [])))
+    metadata = cast(dict[str, list[str]], node.metadata)  # PyTorch's stub calls it a method
+    entries = map(_TRACEBACK_ENTRY.match, reversed(metadata.get("traceback_", [])))
     forward_line = _innermost((entry[1], int(entry[2])) for entry in entries if entry)
     return f"{place}, the backward of {forward_line}" if forward_line else place
 

@@ -25,7 +25,6 @@ def configure() -> None:
     with _lock:
         if _is_configured:
             return
-        _settings.validate()
         _core.check("tt_set_mode", _settings.MODES.index(_settings.eager_mode()))
         if _settings.check_nans():
             _core.check("tt_set_check_nans", True)
@@ -49,6 +48,7 @@ def open_device() -> None:
     with _lock:
         if _is_open:
             return
+        _settings.validate()
         configure()
         _core.open_device(*_platform.choose_plugin())
         register_optimizer_step_post_hook(_end_step)

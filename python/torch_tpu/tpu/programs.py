@@ -37,12 +37,13 @@ class Program:
 
     def stablehlo(self, target: str | None = None) -> str:
         """The program's text, for this platform or as lowered for a TPU such as "v6e-8"."""
-        return _core.program_text(self._handle, None if target is None else _spell(target))
+        if not isinstance(target, str | None):
+            raise TypeError(f'A target is a name such as "v6e-8", not {target!r}.')
+        return _core.program_text(self._handle, target)
 
     def compile_for(self, target: str) -> Estimate:
         """Compiles with libtpu, which needs no TPU. Raises OutOfMemoryError if it does not fit."""
-        target = _spell(target)
-        text = self.stablehlo(target)
+        text = self.stablehlo(target or "")
         libtpu = _platform.find_libtpu()
         if libtpu is None:
             raise RuntimeError(
@@ -50,12 +51,6 @@ class Program:
                 "Run: pip install libtpu"
             )
         return Estimate(target, **_core.compile_for(text, target, libtpu))
-
-
-def _spell(target: str) -> str:
-    if not isinstance(target, str):
-        raise TypeError(f'A target is a name such as "v6e-8", not {target!r}.')
-    return target.strip().lower()
 
 
 @contextlib.contextmanager

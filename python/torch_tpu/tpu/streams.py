@@ -14,7 +14,7 @@ class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:
         """A new stream; or, given stream_id, device_index and device_type, an existing one."""
         if identity:
-            return super().__new__(cls, **identity)  # type: ignore[call-overload,no-any-return]
+            return super().__new__(cls, **identity)
         return super().__new__(cls, torch.device("tpu", check_device(device)), priority=priority)
 
 

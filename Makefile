@@ -1,0 +1,82 @@
+# Each target does its own set-up. Nothing is installed outside $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+WERROR ?= OFF
+JOBS ?= $(shell nproc)
+
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Installs the entry points and a path to python/. The libraries come from `make build`.
+LINK_CHECKOUT := $(PIP_INSTALL) --no-build-isolation --config-settings wheel.cmake=false \
+	--config-settings editable.mode=inplace --editable
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTORCHTPU_TESTS=ON \
+	-DTORCHTPU_WERROR=$(WERROR) -DPython_EXECUTABLE="$(abspath $(BIN))/python"
+PYTEST := $(BIN)/python -m pytest
+
+C_SOURCES = $(shell find bridge core tests -name '*.c' -o -name '*.cpp')
+C_HEADERS = $(shell find bridge core include tests -name '*.h')
+CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
+
+.PHONY: build demo test test-strict test-install sanitize lint format bench conformance clean
+.NOTPARALLEL:
+
+build: $(VENV)/.base
+	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release -DTORCHTPU_IN_PLACE=ON
+	$(BIN)/cmake --build build/release --parallel $(JOBS)
+
+demo: build $(VENV)/.extra-demo
+	$(BIN)/python examples/finetune.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+
+test: build $(VENV)/.extra-dev
+	$(BIN)/ctest --test-dir build/release --output-on-failure
+	$(PYTEST) $(ARGS)
+
+# The strict plugin wraps the CPU one, and behaves as a device with its own memory does.
+test-strict: build $(VENV)/.extra-dev
+	TORCH_TPU_PLUGIN="$(CURDIR)/python/torch_tpu/libstrict_plugin.so" \
+		STRICT_PLUGIN_INNER="$(abspath $(CPU_PLUGIN))" \
+		$(PYTEST) -m "not (not_strict or slow or install)" $(ARGS)
+
+test-install: build $(VENV)/.extra-dev
+	$(PYTEST) -m install tests/test_install.py $(ARGS)
+
+sanitize: $(VENV)/.base
+	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=Debug -DTORCHTPU_BRIDGE=OFF \
+		-DTORCHTPU_SANITIZE=address,undefined
+	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
+
+lint: build $(VENV)/.extra-dev
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(C_HEADERS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@printf '%s\n' $(C_SOURCES) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/release
+
+format: $(VENV)/.extra-dev
+	@$(BIN)/clang-format -i $(C_SOURCES) $(C_HEADERS)
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+bench: build $(VENV)/.extra-dev
+	$(BIN)/python -m bench $(ARGS)
+
+conformance: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.conformance $(ARGS)
+
+clean:
+	rm -rf build dist python/torch_tpu/*.so python/torch_tpu/_C.torch-version
+
+$(VENV)/.base: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) torch==2.13.0
+	$(PIP_INSTALL) cmake==4.5.1 ninja==1.13.2 scikit-build-core==1.2.1
+	$(LINK_CHECKOUT) .
+	@touch $@
+
+$(VENV)/.extra-%: $(VENV)/.base
+	$(LINK_CHECKOUT) ".[$*]"
+	@touch $@

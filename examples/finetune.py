@@ -1,0 +1,194 @@
+"""Fine-tunes distilgpt2 on a text. It is an ordinary PyTorch script, whose device is "tpu"."""
+
+import argparse
+import codecs
+import itertools
+import re
+import sys
+import time
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import torchtpu  # noqa: F401 (only needed on a machine that also has a GPU)
+
+MODEL = "distilbert/distilgpt2"
+MAX_CHARACTERS = 2_000_000
+MAX_HELD_OUT_BATCHES = 4
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+class InputError(Exception):
+    """Something that the user can put right."""
+
+
+def python_manual() -> str:
+    """The prose of the language reference that ships with Python, each paragraph once."""
+    paragraphs = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    return "\n".join(dict.fromkeys(part for part in paragraphs if part.endswith(".")))
+
+
+def guess_encoding(data: bytes) -> str:
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    even_zeros, odd_zeros = data[0::2].count(0), data[1::2].count(0)
+    if abs(even_zeros - odd_zeros) > len(data) / 20:  # the high bytes of blanks and Latin letters
+        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
+    if data.isascii() or not data.decode(errors="ignore").isascii():
+        return "utf-8"
+    # Western text has an accent here and there. Runs of high bytes are some other script.
+    return "utf-8" if re.search(rb"[\x80-\xff]{5}", data) else "cp1252"
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    try:
+        data = path.expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    chosen = encoding or guess_encoding(data)
+    try:
+        text = data.decode(chosen)
+    except LookupError:
+        raise InputError(f"there is no text encoding named {chosen}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"line {line} of {path} is not {chosen} text. If the file is plain text, name its "
+            "encoding with --encoding."
+        ) from None
+    text = text.replace("\ufeff", "").rstrip("\0\x1a")
+    if "\0" in text:
+        raise InputError(f"{path} is not a plain text file")
+    if not text.strip():
+        raise InputError(f"{path} has no text in it")
+    if chosen == "cp1252" and not encoding:
+        print(
+            f"Reading {path} as Latin-1 (Windows-1252); --encoding names another.", file=sys.stderr
+        )
+    lines = re.split(r"\r{0,2}\n|\r", unicodedata.normalize("NFC", text).rstrip())
+    return "".join(line.rstrip() + "\n" for line in lines)
+
+
+def split_tokens(tokens: list[int], batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of tokens to train on, and whole batches of rows from the text's end to hold out."""
+    rows = len(tokens) // length
+    if rows < 2 * batch:
+        raise InputError(
+            f"the text is too short: it has {len(tokens)} tokens, and a batch to train on and one "
+            f"to hold out need {2 * batch * length}. Use more text, or lower --batch or --length."
+        )
+    table = torch.tensor(tokens[: rows * length]).view(rows, length)
+    held_out = batch * min(max(rows // (10 * batch), 1), MAX_HELD_OUT_BATCHES)
+    return table[:-held_out], table[-held_out:]
+
+
+def load_model(device: torch.device, dropout: bool) -> transformers.PreTrainedModel:
+    rates = {} if dropout else {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False, **rates)
+    model.loss_type = "ForCausalLM"
+    return model.to(device)
+
+
+def train(
+    model: transformers.PreTrainedModel, rows: torch.Tensor, steps: int, batch: int
+) -> Iterator[float]:
+    """Takes the steps one at a time, and yields the loss of each."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, weight_decay=0.01)
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
+    order = torch.Generator().manual_seed(0)
+    loader = DataLoader(rows, batch, shuffle=True, drop_last=True, generator=order)
+    model.train()
+    for tokens in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
+        tokens = tokens.to(model.device)
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+@torch.no_grad()
+def evaluate(model: transformers.PreTrainedModel, rows: torch.Tensor, batch: int) -> float:
+    model.eval()
+    batches = (tokens.to(model.device) for tokens in rows.split(batch))
+    losses = [model(input_ids=tokens, labels=tokens).loss.item() for tokens in batches]
+    return sum(losses) / len(losses)
+
+
+def finetune(options: argparse.Namespace) -> None:
+    text = read_text(options.text, options.encoding) if options.text else python_manual()
+    if len(text) > MAX_CHARACTERS:
+        print(f"Using the first {MAX_CHARACTERS:,} characters of the text.")
+    torch.manual_seed(0)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        tokens = tokenizer(text[:MAX_CHARACTERS], verbose=False).input_ids
+        training, held_out = split_tokens(tokens, options.batch, options.length)
+        model = load_model(options.device, options.dropout)
+    except OSError as error:
+        raise InputError(f"cannot fetch {MODEL} from the Hugging Face hub: {error}") from None
+
+    source = options.text or "Python's language reference"
+    print(f"Fine-tuning {MODEL} on {source} ({len(tokens):,} tokens), device {model.device}")
+    before = evaluate(model, held_out, options.batch)
+    print(f"held-out loss {before:.4f}", flush=True)
+
+    losses = []
+    start = time.perf_counter()
+    for step, loss in enumerate(train(model, training, options.steps, options.batch), 1):
+        seconds, start = time.perf_counter() - start, time.perf_counter()
+        losses.append(loss)
+        print(f"step {step:3}/{options.steps}  loss {loss:.4f}  {seconds:5.2f} s", flush=True)
+
+    quarter = max(options.steps // 4, 1)
+    first, last = sum(losses[:quarter]) / quarter, sum(losses[-quarter:]) / quarter
+    print(f"training loss {first:.4f} -> {last:.4f} (means of the first and last {quarter} steps)")
+    print(f"held-out loss {before:.4f} -> {evaluate(model, held_out, options.batch):.4f}")
+    if options.device.type == "tpu":
+        counts = torch.tpu.stats()
+        print(
+            f"{counts['ops']:,} ops ran in {counts['launches']} launches of {counts['compiles']} "
+            f"programs on {torch.tpu.get_device_name()}; CPU fallbacks: {counts['fallbacks'] or 0}"
+        )
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="a text file (default: Python's reference)")
+    parser.add_argument("--encoding", help="the file's encoding (default: detect it)")
+    parser.add_argument("--device", default="tpu", help="default: tpu")
+    parser.add_argument("--steps", type=int, default=40, help="default: 40")
+    parser.add_argument("--batch", type=int, default=4, help="rows in a batch (default: 4)")
+    parser.add_argument("--length", type=int, default=64, help="tokens in a row (default: 64)")
+    parser.add_argument("--no-dropout", dest="dropout", action="store_false", help="dropout off")
+    options = parser.parse_args()
+    if options.steps < 1 or options.batch < 1 or not 2 <= options.length <= 1024:
+        parser.error("--steps and --batch must be at least 1, and --length from 2 to 1024")
+    try:
+        options.device = torch.device(options.device)
+    except RuntimeError:
+        parser.error(f"--device should be a device such as tpu or cpu, not {options.device!r}")
+    return options
+
+
+if __name__ == "__main__":
+    try:
+        finetune(parse_options())
+    except InputError as error:
+        sys.exit(f"error: {error}")
