@@ -147,6 +147,7 @@ double fixed_real(Op *op, Arg *scalar);
 double fixed_imag(Op *op, Arg *scalar);
 int64_t fixed_int(Op *op, Arg *scalar);
 double fixed_arg(Op *op, const char *name, double otherwise);
+int64_t fixed_difference(Op *op, Arg *first, Arg *second); /* of two integers; fixes neither */
 bool scalar_equals(Op *op, Arg *scalar, double number);
 bool scalar_within(Op *op, Arg *scalar, double low, double high);
 
@@ -201,6 +202,11 @@ void store_unmarked(Op *op, Arg *tensor, Value value);
 
 /* Lets this op write through an expanded tensor, as fill_ may. */
 void allow_self_overlap(Op *op);
+
+/* PyTorch's assert_no_overlap, against every other tensor argument, and assert_no_partial_overlap.
+ */
+void forbid_overlap(Op *op);
+void require_no_partial_overlap(Op *op, const Arg *target, const Arg *input);
 
 /* Tensor.suggest_memory_format. */
 TtMemoryFormat suggested_format(const Arg *tensor);

@@ -1,0 +1,68 @@
+#include "trace/batch.h"
+
+#include "trace/engine.h"
+
+static uint32_t gather_input(Batch *batch, Cell *cell) {
+  if (cell->stamp != engine.stamp) {
+    cell->stamp = engine.stamp;
+    cell->uses = 0;
+    cell->number = batch->inputs.count;
+    batch->inputs.items[batch->inputs.count++] = cell;
+  }
+  cell->uses++;
+  return cell->recording ? (uint32_t)cell->position : ~(uint32_t)cell->number;
+}
+
+static void gather_record(Batch *batch) {
+  const Recording *recording = batch->recording;
+  const Fragment *fragment = cursor_fragment(recording, batch->end);
+  Cursor *at = &batch->end;
+  batch->key.items[batch->key.count++] = fragment->id;
+  batch->has_checks |= fragment->checks.count > 0;
+  for (int i = 0; i < fragment->sources.count; i++) {
+    const Source *source = &fragment->sources.items[i];
+    if (source->kind == SOURCE_STORAGE) {
+      batch->key.items[batch->key.count++] =
+          gather_input(batch, recording->inputs.items[at->input++]);
+      continue;
+    }
+    uint64_t bits = source_bits(source, recording->scalars.items[at->scalar++]);
+    if (source->dtype == TT_F64)
+      batch->doubles.items[batch->doubles.count++] = bits;
+    else
+      batch->words.items[batch->words.count++] = (uint32_t)bits;
+  }
+  for (int i = 0; i < fragment->outputs.count; i++) {
+    Cell *cell = recording->outputs.items[at->output++];
+    cell->stamp = engine.stamp;
+    cell->uses = 1;
+  }
+  at->record++;
+}
+
+static bool is_held_elsewhere(const Cell *cell) {
+  return cell->references - cell->undo_references > cell->uses;
+}
+
+TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
+  int inputs = recording->inputs.count, scalars = recording->scalars.count;
+  if (!VECTOR_RESERVE(&batch->key, count + inputs) || !VECTOR_RESERVE(&batch->inputs, inputs) ||
+      !VECTOR_RESERVE(&batch->wishes, recording->outputs.count + inputs + 1) ||
+      !VECTOR_RESERVE(&batch->words, scalars) || !VECTOR_RESERVE(&batch->doubles, scalars))
+    return status_no_memory();
+  batch->key.count = batch->inputs.count = batch->wishes.count = 0;
+  batch->words.count = batch->doubles.count = 0;
+  batch->has_checks = batch->has_live_output = false;
+  batch->recording = recording;
+  batch->end = (Cursor){0};
+  engine.stamp++;
+  while (batch->end.record < count) gather_record(batch);
+  for (int i = 0; i < batch->end.output; i++) {
+    bool is_live = is_held_elsewhere(recording->outputs.items[i]);
+    batch->has_live_output |= is_live;
+    batch->wishes.items[batch->wishes.count++] = is_live;
+  }
+  for (int i = 0; i < batch->inputs.count; i++)
+    batch->wishes.items[batch->wishes.count++] = !is_held_elsewhere(batch->inputs.items[i]);
+  return NULL;
+}

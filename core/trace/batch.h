@@ -1,0 +1,28 @@
+/* The pending records that are about to become one launch, and what ties them to the rest. */
+#ifndef TT_TRACE_BATCH_H
+#define TT_TRACE_BATCH_H
+
+#include "trace/recording.h"
+
+/* Zero is empty, and one may be used for launch after launch. */
+typedef struct Batch {
+  const Recording *recording;
+  Cursor end;
+  VECTOR(uint32_t) key;  /* each record's fragment, and where each of its inputs comes from */
+  VECTOR(Cell *) inputs; /* computed cells, in order of first use; a cell's `number` is its index */
+
+  /* One flag for each output, whether anything else holds it, and then one for each input, whether
+   * nothing else does. */
+  VECTOR(bool) wishes;
+
+  /* Run-time scalars travel together, since each transfer to a TPU costs tens of microseconds.
+   * Doubles go apart, because a TPU cannot make them from words. */
+  VECTOR(uint32_t) words;
+  VECTOR(uint64_t) doubles;
+
+  bool has_checks, has_live_output;
+} Batch;
+
+TtStatus batch_gather(Batch *batch, const Recording *recording, int count);
+
+#endif

@@ -1,0 +1,74 @@
+#include "trace/capture.h"
+
+#include "trace/cut.h"
+#include "trace/engine.h"
+#include "trace/program.h"
+
+struct TtCapture {
+  TtCapture *next_open;
+  VECTOR(TtProgram *) programs;
+  bool is_incomplete;
+};
+
+static TtCapture *open_captures;
+
+void captures_add(TtProgram *program) {
+  for (TtCapture *capture = open_captures; capture; capture = capture->next_open) {
+    if (VECTOR_PUSH(&capture->programs, program))
+      program->references++;
+    else
+      capture->is_incomplete = true;
+  }
+}
+
+TtStatus tt_capture_begin(TtCapture **out_capture) {
+  TRY(engine_enter());
+  TtStatus status = cut_all(TT_CUT_CAPTURE);
+  TtCapture *capture = status ? NULL : memory_zeroed(sizeof *capture);
+  if (capture) {
+    capture->next_open = open_captures;
+    open_captures = *out_capture = capture;
+  }
+  engine_unlock();
+  return status || capture ? status : status_no_memory();
+}
+
+static void close_capture(const TtCapture *capture) {
+  TtCapture **link = &open_captures;
+  while (*link && *link != capture) link = &(*link)->next_open;
+  if (*link) *link = capture->next_open;
+}
+
+TtStatus tt_capture_end(TtCapture *capture) {
+  TRY(engine_enter());
+  TtStatus status = cut_all(TT_CUT_CAPTURE);
+  close_capture(capture);
+  engine_unlock();
+  return capture->is_incomplete ? status_first(status, status_no_memory()) : status;
+}
+
+int tt_capture_count(const TtCapture *capture) {
+  engine_lock();
+  int count = capture->programs.count;
+  engine_unlock();
+  return count;
+}
+
+TtProgram *tt_capture_program(const TtCapture *capture, int index) {
+  engine_lock();
+  TtProgram *program =
+      index >= 0 && index < capture->programs.count ? capture->programs.items[index] : NULL;
+  if (program) program->references++;
+  engine_unlock();
+  return program;
+}
+
+void tt_capture_release(TtCapture *capture) {
+  if (!capture) return;
+  engine_lock();
+  close_capture(capture);
+  engine_unlock();
+  for (int i = 0; i < capture->programs.count; i++) tt_program_release(capture->programs.items[i]);
+  VECTOR_FREE(&capture->programs);
+  memory_free(capture);
+}

@@ -1,0 +1,44 @@
+/* A cell is an immutable, typed, shaped value: pending in a recording, computed, or lost. */
+#ifndef TT_TRACE_CELL_H
+#define TT_TRACE_CELL_H
+
+#include "ops/fragment.h"
+#include "runtime/runtime.h"
+
+typedef struct Cell {
+  int references;
+  int undo_references; /* those of them that do not stand in the way of donation */
+
+  /* One of these three is set. */
+  const struct Recording *recording;
+  Buffer *buffer;
+  TtStatus loss; /* why it has no value */
+
+  int position; /* among its recording's outputs */
+  int64_t bytes;
+
+  /* Scratch for a walk with this stamp. */
+  uint64_t stamp;
+  int number, uses;
+
+  ValueType type;
+  int64_t sizes[];
+} Cell;
+
+/* With one reference and no state yet. NULL when memory is short. */
+Cell *cell_create(ValueType type);
+void cell_release(Cell *cell);
+
+static inline Cell *cell_retain(Cell *cell) {
+  if (cell) cell->references++;
+  return cell;
+}
+
+void cell_fill(Cell *cell, Buffer *buffer);
+void cell_empty(Cell *cell); /* for one that was donated, and that nothing will read again */
+void cell_lose(Cell *cell, TtStatus cause); /* copies the cause */
+
+/* The error for a use of a lost cell. */
+TtStatus cell_loss(const Cell *cell);
+
+#endif

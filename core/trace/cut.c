@@ -1,0 +1,165 @@
+#include "trace/cut.h"
+
+#include "trace/engine.h"
+#include "trace/faults.h"
+#include "trace/launch.h"
+#include "trace/loops.h"
+#include "trace/tracing.h"
+
+enum {
+  /* Above the step of the largest models, so that they stay one program. */
+  MOST_PENDING_OPS = 1 << 15,
+  /* Loops are looked for at this many pending ops, and at each doubling. */
+  FIRST_LOOP_SEARCH = 256,
+  /* A shorter pass is not worth a launch of its own. */
+  FEWEST_OPS_PER_BACKWARD = 32,
+  /* Each step in flight holds its outputs, so running further ahead only costs memory. */
+  MOST_STEPS_IN_FLIGHT = 2,
+  /* A failed program is halved until its faulty op is found, but not without end. */
+  MOST_SALVAGE_FAILURES = 24,
+};
+
+/* Pending work keeps its inputs alive, such as the batches of a loop that reads nothing. */
+static const int64_t most_pending_upload_bytes = (int64_t)1 << 30;
+
+static int backward_end; /* how many pending records precede the end of the last backward pass */
+static bool was_in_backward;
+static int64_t uploaded_bytes;
+
+const char *tt_cut_label(TtCut cut) {
+#define CUT_LABEL(name, label) label,
+  static const char *const labels[] = {TT_CUTS(CUT_LABEL)};
+  return cut < TT_CUT_COUNT ? labels[cut] : NULL;
+}
+
+/* Drops the records that need a lost value. */
+static void spread_losses(Recording *pending) {
+  for (Cursor at = {0}, next; at.record < pending->records.count; at = next) {
+    next = cursor_next(pending, at);
+    for (int i = at.input; i < next.input; i++)
+      if (pending->inputs.items[i]->loss)
+        recording_lose(pending, at, pending->inputs.items[i]->loss);
+  }
+  recording_compact(pending);
+}
+
+/* Runs as much as it can of the pending work, whose first `count` records failed together. Returns
+ * the first failure that it traced to one op, or else the original. */
+static TtStatus salvage(int count, TtStatus original) {
+  Recording *pending = &engine.pending;
+  TtStatus traced = NULL, failure = status_copy(original);
+  for (int failures = 1; pending->records.count; failures += failure != NULL) {
+    if (failures > MOST_SALVAGE_FAILURES) {
+      recording_deinitialize(pending, original);
+      break;
+    }
+    if (failure && count == 1) {
+      failure = status_prefix(failure, "%s", pending->records.items[0].fragment->description);
+      recording_lose(pending, (Cursor){0}, failure);
+      traced = status_first(traced, failure);
+      count = MOST_PENDING_OPS;
+    } else if (failure) {
+      tt_status_free(failure);
+      count -= count / 2;
+    }
+    spread_losses(pending);
+    if (count > pending->records.count) count = pending->records.count;
+    failure = count ? launch(count) : NULL;
+  }
+  tt_status_free(failure);
+  return status_first(traced, original);
+}
+
+static TtStatus cut(int count, TtCut reason) {
+  if (!count) return NULL;
+  engine.stats.cuts[reason]++;
+  engine.epoch++;
+  backward_end = backward_end > count ? backward_end - count : 0;
+  uploaded_bytes = 0;
+  log_event(TT_LOG_CUTS, "cut of %d op%s: %s", count, count == 1 ? "" : "s", tt_cut_label(reason));
+  TtStatus status = launch(count);
+  if (!status) return NULL;
+  engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
+  backward_end = 0;
+  return salvage(count, status);
+}
+
+TtStatus cut_all(TtCut reason) { return cut(engine.pending.records.count, reason); }
+
+/* For cuts after which the host goes on without waiting for a value. */
+static TtStatus cut_and_pace(int count, TtCut reason) {
+  if (!count) return NULL;
+  TRY(cut(count, reason));
+  return launches_wait(MOST_STEPS_IN_FLIGHT);
+}
+
+/* A second backward pass with no cut since the first means gradient accumulation, or an update
+ * written by hand. Cutting back at the end of the first makes each pass the same program. */
+TtStatus cut_before_call(bool in_backward) {
+  if (in_backward == was_in_backward) return NULL;
+  was_in_backward = in_backward;
+  if (!in_backward) backward_end = engine.pending.records.count;
+  if (!in_backward || backward_end < FEWEST_OPS_PER_BACKWARD) return NULL;
+  return cut_and_pace(backward_end, TT_CUT_BACKWARD);
+}
+
+/* The last pass stays pending, so that the variables which hold its values change no program. */
+static TtStatus cut_loop(void) {
+  const Recording *pending = &engine.pending;
+  Repetition loop = loops_find(pending->records.items, pending->records.count);
+  for (int count = loop.first_chunk; count && count + loop.period <= pending->records.count;
+       count = loop.chunk)
+    TRY(cut_and_pace(count, TT_CUT_LOOP));
+  return NULL;
+}
+
+static TtStatus wait_for_all(void) {
+  TtStatus status = launches_wait(0);
+  engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
+  return status_first(status, faults_report(faults_take()));
+}
+
+TtStatus cut_after_call(void) {
+  int count = engine.pending.records.count;
+  if (engine.mode != TT_MODE_FUSED || engine.check_nans) {
+    TRY(cut(count, TT_CUT_OP));
+    return engine_is_blocking() ? wait_for_all() : NULL;
+  }
+  if (count < FIRST_LOOP_SEARCH || (count & (count - 1))) return NULL;
+  TRY(cut_loop());
+  count = engine.pending.records.count;
+  return count < MOST_PENDING_OPS ? NULL : cut_and_pace(count, TT_CUT_CAP);
+}
+
+TtStatus cut_after_upload(int64_t bytes) {
+  if (engine.pending.records.count) uploaded_bytes += bytes;
+  if (uploaded_bytes <= most_pending_upload_bytes) return NULL;
+  return cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
+}
+
+TtStatus tt_end_step(void) {
+  if (!tt_is_open() || tt_is_forked() || trace_current()) return NULL;
+  engine_lock();
+  TtStatus status = cut_and_pace(engine.pending.records.count, TT_CUT_STEP);
+  engine_unlock();
+  return status;
+}
+
+TtStatus tt_synchronize(void) {
+  if (!tt_is_open()) return NULL;
+  TRY(engine_enter());
+  TtStatus status = cut_all(TT_CUT_SYNC);
+  if (!status) status = wait_for_all();
+  engine_unlock();
+  return status;
+}
+
+TtStatus tt_poll(bool *out_idle) {
+  *out_idle = true;
+  if (!tt_is_open()) return NULL;
+  TRY(engine_enter());
+  TtStatus status = cut_all(TT_CUT_SYNC);
+  *out_idle = launches_are_done();
+  engine_unlock();
+  return status;
+}

@@ -1,0 +1,178 @@
+/* Opening the device, the lock, the modes, statistics and the log. */
+#include "trace/engine.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "trace/cut.h"
+#include "trace/launch.h"
+
+Engine engine = {.mode = TT_MODE_FUSED};
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool is_open, is_forked;
+
+typedef struct Event {
+  int topic;
+  TtStatus message;
+} Event;
+
+typedef VECTOR(Event) Events;
+
+static Events events;
+static TtLogger logger;
+static int logged_topics;
+
+void engine_lock(void) { pthread_mutex_lock(&mutex); }
+
+void engine_unlock(void) {
+  if (!events.count) {
+    pthread_mutex_unlock(&mutex);
+    return;
+  }
+  Events taken = events;
+  TtLogger deliver = logger;
+  events = (Events){0};
+  pthread_mutex_unlock(&mutex);
+  for (int i = 0; i < taken.count; i++) {
+    deliver(taken.items[i].topic, tt_status_message(taken.items[i].message));
+    tt_status_free(taken.items[i].message);
+  }
+  VECTOR_FREE(&taken);
+}
+
+TtStatus engine_enter(void) {
+  if (is_forked)
+    return status_create(TT_RUNTIME_ERROR,
+                         "Cannot use the tpu device in a forked subprocess, because its parent had "
+                         "already opened it. Use the 'spawn' start method.");
+  if (!is_open) return status_create(TT_RUNTIME_ERROR, "the tpu device is not open");
+  engine_lock();
+  return NULL;
+}
+
+bool log_wants(int topic) { return (logged_topics & topic) != 0; }
+
+void log_event(int topic, const char *format, ...) {
+  if (!log_wants(topic)) return;
+  va_list arguments;
+  va_start(arguments, format);
+  TtStatus message = status_create_v(TT_OK, format, arguments);
+  va_end(arguments);
+  if (!VECTOR_PUSH(&events, (Event){topic, message})) tt_status_free(message);
+}
+
+void tt_set_logger(int topics, TtLogger new_logger) {
+  engine_lock();
+  logged_topics = new_logger ? topics : 0;
+  logger = new_logger;
+  engine_unlock();
+}
+
+/* The plugin's threads did not come along, and the lock's owner may not have. */
+static void after_fork_in_child(void) {
+  is_forked = true;
+  pthread_mutex_init(&mutex, NULL);
+}
+
+/* A launch that is still running would crash in the plugin's static destructors. */
+static void before_exit(void) {
+  if (is_forked || pthread_mutex_trylock(&mutex) != 0) return;
+  tt_status_free(launches_wait(0));
+  pthread_mutex_unlock(&mutex);
+}
+
+TtStatus tt_open(const TtOptions *options) {
+  if (is_forked) return engine_enter();
+  engine_lock();
+  TtStatus status = is_open ? NULL : device_create(options, &engine.device);
+  if (!is_open && !status) {
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+    (void)atexit(before_exit);
+    is_open = true;
+  }
+  engine_unlock();
+  return status;
+}
+
+bool tt_is_open(void) { return is_open; }
+
+bool tt_is_forked(void) { return is_forked; }
+
+TtStatus tt_device_info(TtDeviceInfo *out_info) {
+  TRY(engine_enter());
+  *out_info = *device_info(engine.device);
+  engine_unlock();
+  return NULL;
+}
+
+/* Changes the setting even if the pending work fails, so that a `with` block always restores it. */
+static TtStatus cut_for_setting(bool changes) {
+  return changes && !is_forked ? cut_all(TT_CUT_MODE) : NULL;
+}
+
+TtStatus tt_set_mode(TtMode mode) {
+  if (mode > TT_MODE_FUSED) return status_create(TT_VALUE_ERROR, "there is no mode %d", (int)mode);
+  engine_lock();
+  TtStatus status = cut_for_setting(mode != engine.mode);
+  engine.mode = mode;
+  engine_unlock();
+  return status;
+}
+
+TtStatus tt_set_check_nans(bool enabled) {
+  engine_lock();
+  TtStatus status = cut_for_setting(enabled != engine.check_nans);
+  engine.check_nans = enabled;
+  engine_unlock();
+  return status;
+}
+
+TtMode tt_mode(void) {
+  engine_lock();
+  TtMode mode = engine.mode;
+  engine_unlock();
+  return mode;
+}
+
+bool tt_check_nans(void) {
+  engine_lock();
+  bool enabled = engine.check_nans;
+  engine_unlock();
+  return enabled;
+}
+
+void tt_stats(TtStats *out_stats) {
+  engine_lock();
+  *out_stats = engine.stats;
+  engine_unlock();
+}
+
+void tt_reset_stats(void) {
+  engine_lock();
+  engine.stats = (TtStats){0};
+  engine_unlock();
+}
+
+void tt_memory(TtMemory *out_memory) {
+  engine_lock();
+  *out_memory = engine.memory;
+  engine_unlock();
+}
+
+static TtGauge *const gauges[] = {&engine.memory.storages, &engine.memory.storage_bytes,
+                                  &engine.memory.buffer_bytes};
+
+void tt_reset_memory_peaks(void) {
+  engine_lock();
+  for (int i = 0; i < COUNT_OF(gauges); i++) gauges[i]->peak = gauges[i]->current;
+  engine_unlock();
+}
+
+void tt_reset_memory_totals(void) {
+  engine_lock();
+  for (int i = 0; i < COUNT_OF(gauges); i++) gauges[i]->added = gauges[i]->removed = 0;
+  engine.memory.out_of_memory_errors = 0;
+  engine_unlock();
+}

@@ -1,0 +1,109 @@
+#include "trace/launch.h"
+
+#include <string.h>
+
+#include "trace/capture.h"
+#include "trace/engine.h"
+#include "trace/faults.h"
+#include "trace/plans.h"
+
+enum { TRACKED_LAUNCHES = 3 };
+
+static Batch batch;
+static VECTOR(Buffer *) buffers;
+static Fence *fences[TRACKED_LAUNCHES]; /* newest first */
+
+static TtStatus upload_scalars(Upload *upload, DType dtype, const void *scalars, int64_t count,
+                               Buffer **out_buffer) {
+  size_t bytes = (size_t)count * (size_t)dtype_bytes(dtype);
+  if (!upload->buffer || memcmp(upload->bytes, scalars, bytes) != 0) {
+    if (!upload->bytes) upload->bytes = memory_allocate(bytes);
+    if (!upload->bytes) return status_no_memory();
+    TRY(buffer_create(engine.device, dtype, 1, &count, scalars, out_buffer));
+    if (upload->buffer) buffer_release(engine.device, upload->buffer);
+    upload->buffer = *out_buffer;
+    memcpy(upload->bytes, scalars, bytes);
+  }
+  *out_buffer = upload->buffer;
+  return NULL;
+}
+
+static TtStatus find_argument(Plan *plan, int parameter, Buffer **out_buffer) {
+  switch (parameter) {
+    case PARAMETER_WORDS:
+      return upload_scalars(&plan->words, TT_U32, batch.words.items, batch.words.count, out_buffer);
+    case PARAMETER_DOUBLES:
+      return upload_scalars(&plan->doubles, TT_F64, batch.doubles.items, batch.doubles.count,
+                            out_buffer);
+    case PARAMETER_FAULT: return faults_input(out_buffer);
+    default: *out_buffer = batch.inputs.items[parameter]->buffer; return NULL;
+  }
+}
+
+static void lose_taken_inputs(const TtProgram *program, TtStatus failure) {
+  for (int i = 0; i < program->parameter_count; i++) {
+    if (program->donations[i] == NOT_DONATED) continue;
+    Cell *cell = batch.inputs.items[program->parameters[i]];
+    if (!buffer_is_alive(engine.device, cell->buffer)) cell_lose(cell, failure);
+  }
+}
+
+static void track(Fence *fence) {
+  if (fences[TRACKED_LAUNCHES - 1]) fence_release(engine.device, fences[TRACKED_LAUNCHES - 1]);
+  for (int i = TRACKED_LAUNCHES - 1; i > 0; i--) fences[i] = fences[i - 1];
+  fences[0] = fence;
+}
+
+/* Donated bytes leave the count before the outputs that took them over enter it. */
+static void distribute(const Plan *plan, Buffer **outputs) {
+  for (int i = 0; i < plan->program->parameter_count; i++)
+    if (plan->program->donations[i] != NOT_DONATED)
+      cell_empty(batch.inputs.items[plan->program->parameters[i]]);
+  for (int i = 0; i < batch.end.output; i++)
+    if (plan->wishes[i]) cell_fill(engine.pending.outputs.items[i], *outputs++);
+  if (batch.has_checks) faults_replace(*outputs);
+}
+
+static TtStatus execute(void) {
+  Plan *plan = NULL;
+  TRY(plans_obtain(&batch, &plan));
+  TtProgram *program = plan->program;
+  if (!VECTOR_RESERVE(&buffers, program->parameter_count + program->output_count))
+    return status_no_memory();
+  for (int i = 0; i < program->parameter_count; i++)
+    TRY(find_argument(plan, program->parameters[i], &buffers.items[i]));
+  Buffer **outputs = buffers.items + program->parameter_count;
+  Fence *fence = NULL;
+  TtStatus status =
+      executable_launch(plan->executable, buffers.items, program->parameter_count, outputs, &fence);
+  if (status) {
+    lose_taken_inputs(program, status);
+    return status;
+  }
+  engine.stats.launches++;
+  track(fence);
+  distribute(plan, outputs);
+  captures_add(program);
+  return NULL;
+}
+
+TtStatus launch(int count) {
+  TRY(batch_gather(&batch, &engine.pending, count));
+  if (batch.has_live_output || batch.has_checks) TRY(execute());
+  for (int i = 0; i < count; i++) engine.pending.records.items[i].is_finished = true;
+  recording_compact(&engine.pending);
+  return NULL;
+}
+
+TtStatus launches_wait(int most_in_flight) {
+  TtStatus status = NULL;
+  for (int i = TRACKED_LAUNCHES - 1; i >= most_in_flight; i--) {
+    if (!fences[i]) continue;
+    status = status_first(status, fence_wait(engine.device, fences[i]));
+    fence_release(engine.device, fences[i]);
+    fences[i] = NULL;
+  }
+  return status;
+}
+
+bool launches_are_done(void) { return !fences[0] || fence_is_ready(engine.device, fences[0]); }

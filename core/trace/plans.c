@@ -1,0 +1,150 @@
+#include "trace/plans.h"
+
+#include <string.h>
+#include <time.h>
+
+#include "base/map.h"
+#include "trace/engine.h"
+#include "trace/explain.h"
+
+enum {
+  MOST_PLANS = 2048,
+  MOST_NODES = 1 << 22,
+  MOST_PER_KEY = 16,
+  /* A plan may waste this much, in outputs that nobody holds and in donations that it misses,
+   * rather than have a stray tensor cost a compile. Each such buffer counts as at least the second.
+   */
+  MOST_WASTED_BYTES = 1 << 20,
+  LEAST_WASTE_PER_BUFFER = 1 << 16,
+};
+
+/* From a batch's key to a list of plans, oldest first. */
+static Map plans;
+static int64_t plan_count, node_count;
+
+static void release_upload(Upload *upload) {
+  if (upload->buffer) buffer_release(engine.device, upload->buffer);
+  memory_free(upload->bytes);
+}
+
+static void release_plan(Plan *plan) {
+  release_upload(&plan->words);
+  release_upload(&plan->doubles);
+  tt_program_release(plan->program);
+  executable_release(plan->executable);
+  memory_free(plan);
+}
+
+static void drop_list(void *first) {
+  for (Plan *plan = first, *next; plan; plan = next) {
+    next = plan->next;
+    plan_count--;
+    node_count -= graph_node_count(plan->program->graph);
+    release_plan(plan);
+  }
+}
+
+void tt_clear_programs(void) {
+  if (!tt_is_open() || tt_is_forked()) return;
+  engine_lock();
+  map_clear(&plans, drop_list);
+  device_clear_executables(engine.device);
+  engine_unlock();
+}
+
+static int64_t waste_of(const Cell *cell) {
+  return cell->bytes > LEAST_WASTE_PER_BUFFER ? cell->bytes : LEAST_WASTE_PER_BUFFER;
+}
+
+/* Whether the plan returns all that is live, takes only what dies, and wastes little. */
+static bool serves(const Plan *plan, const Batch *batch) {
+  int outputs = batch->end.output;
+  const bool *dies = batch->wishes.items + outputs;
+  int64_t waste = 0;
+  for (int i = 0; i < outputs; i++) {
+    if (plan->wishes[i] == batch->wishes.items[i]) continue;
+    if (!plan->wishes[i]) return false;
+    waste += waste_of(batch->recording->outputs.items[i]);
+  }
+  for (int i = 0; i < plan->program->parameter_count; i++) {
+    int input = plan->program->parameters[i];
+    if (input < 0) continue;
+    if (plan->program->donations[i] != NOT_DONATED && !dies[input]) return false;
+    if (dies[input] && !plan->wishes[outputs + input])
+      waste += waste_of(batch->inputs.items[input]);
+  }
+  return waste <= MOST_WASTED_BYTES;
+}
+
+static Plan *find(Plan *list, const Batch *batch) {
+  for (Plan *plan = list; plan; plan = plan->next)
+    if (memcmp(plan->wishes, batch->wishes.items, (size_t)batch->wishes.count) == 0) return plan;
+  while (list && !serves(list, batch)) list = list->next;
+  return list;
+}
+
+static double seconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static TtStatus build(Plan *plan, const Batch *batch) {
+  TRY(program_create(batch, plan->wishes, &plan->program));
+  char *text = NULL;
+  TRY(program_print(plan->program, &text));
+  Origin origin = ORIGIN_COMPILER;
+  double start = seconds_now();
+  TtStatus status = executable_obtain(engine.device, text, &plan->executable, &origin);
+  memory_free(text);
+  TRY(status);
+  engine.stats.memory_hits += origin == ORIGIN_MEMORY;
+  engine.stats.disk_hits += origin == ORIGIN_DISK;
+  if (origin != ORIGIN_COMPILER) return NULL;
+  double seconds = seconds_now() - start;
+  engine.stats.compiles++;
+  engine.stats.compile_seconds += seconds;
+  explain_compile(batch, seconds);
+  return NULL;
+}
+
+static void append(void **place, Plan *plan) {
+  int length = 1;
+  Plan *last = *place;
+  for (; last && last->next; last = last->next) length++;
+  if (last)
+    last->next = plan;
+  else
+    *place = plan;
+  plan_count++;
+  node_count += graph_node_count(plan->program->graph);
+  if (length < MOST_PER_KEY) return;
+  Plan *oldest = *place;
+  *place = oldest->next;
+  oldest->next = NULL;
+  drop_list(oldest);
+}
+
+TtStatus plans_obtain(const Batch *batch, Plan **out_plan) {
+  size_t key_bytes = (size_t)batch->key.count * sizeof *batch->key.items;
+  void **place = map_find(&plans, batch->key.items, key_bytes);
+  *out_plan = place ? find(*place, batch) : NULL;
+  if (*out_plan) {
+    engine.stats.memory_hits++;
+    return NULL;
+  }
+  Plan *plan = memory_zeroed(sizeof *plan + (size_t)batch->wishes.count);
+  if (!plan) return status_no_memory();
+  memcpy(plan->wishes, batch->wishes.items, (size_t)batch->wishes.count);
+  TtStatus status = build(plan, batch);
+  place = status ? NULL : map_insert(&plans, batch->key.items, key_bytes);
+  if (!place) {
+    release_plan(plan);
+    return status ? status : status_no_memory();
+  }
+  append(place, plan);
+  while (plans.count > 1 && (plan_count > MOST_PLANS || node_count > MOST_NODES))
+    drop_list(map_remove_oldest(&plans));
+  *out_plan = plan;
+  return NULL;
+}

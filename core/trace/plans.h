@@ -1,0 +1,25 @@
+/* The cache that takes a batch straight to its executable, with no IR and no text. */
+#ifndef TT_TRACE_PLANS_H
+#define TT_TRACE_PLANS_H
+
+#include "trace/program.h"
+
+/* Run-time scalars as they were last uploaded. Most steps of most loops repeat them. */
+typedef struct Upload {
+  Buffer *buffer;
+  void *bytes;
+} Upload;
+
+/* One way to launch the batches that have some key. */
+typedef struct Plan {
+  struct Plan *next;
+  TtProgram *program;
+  Executable *executable;
+  Upload words, doubles;
+  bool wishes[]; /* those that it was made for */
+} Plan;
+
+/* Borrowed from the cache. Compiles if it must. */
+TtStatus plans_obtain(const Batch *batch, Plan **out_plan);
+
+#endif

@@ -1,0 +1,182 @@
+#include "trace/program.h"
+
+#include <string.h>
+
+#include "base/map.h"
+#include "trace/engine.h"
+#include "trace/faults.h"
+
+/* Reusing a smaller buffer for an unrelated output saves nothing that matters. */
+enum { FEWEST_BYTES_TO_RECYCLE = 1 << 16 };
+
+/* The parameters are the batch's inputs and then these, in the order of program.h. */
+enum { EXTRA_PARAMETERS = 3 };
+
+typedef struct Assembly {
+  Builder *b;
+  const Batch *batch;
+  Value *inputs, *values;
+  Value words, doubles, fault;
+  int words_used, doubles_used;
+} Assembly;
+
+static Value element(Builder *b, Value vector, int position) {
+  return ir_reshape(b, ir_narrow(b, vector, 0, position, 1), NO_DIMS);
+}
+
+static Value supply(void *context, const Source *source, const Cell *cell, int scalar) {
+  Assembly *assembly = context;
+  Builder *b = assembly->b;
+  (void)scalar;
+  if (cell) return assembly->inputs[cell->number];
+  if (source->dtype == TT_F64) return element(b, assembly->doubles, assembly->doubles_used++);
+  Value word = element(b, assembly->words, assembly->words_used++);
+  return source->dtype == TT_U32 ? word : ir_bitcast(b, word, source->dtype);
+}
+
+static void declare_parameters(Assembly *assembly) {
+  Builder *b = assembly->b;
+  const Batch *batch = assembly->batch;
+  for (int i = 0; i < batch->inputs.count; i++) {
+    ValueType type = batch->inputs.items[i]->type;
+    assembly->inputs[i] = ir_parameter(b, type.dtype, dims_from(type.sizes, type.rank));
+  }
+  assembly->words = ir_parameter(b, TT_U32, DIMS(batch->words.count));
+  assembly->doubles = ir_parameter(b, TT_F64, DIMS(batch->doubles.count));
+  assembly->fault = ir_parameter(b, TT_U32, NO_DIMS);
+}
+
+static void emit_check(Assembly *assembly, const Check *check, Value passed) {
+  Builder *b = assembly->b;
+  builder_fail_with(b, faults_remember(check));
+  Value stands = ir_or(b, passed, ir_ne(b, assembly->fault, ir_int(b, TT_U32, 0)));
+  assembly->fault = ir_select(b, stands, assembly->fault, ir_int(b, TT_U32, check->id));
+}
+
+static void emit_records(Assembly *assembly) {
+  const Recording *recording = assembly->batch->recording;
+  for (Cursor at = {0}; at.record < assembly->batch->end.record; at = cursor_next(recording, at)) {
+    const Fragment *fragment = cursor_fragment(recording, at);
+    const Value *passed =
+        recording_emit(recording, at, assembly->b, assembly->values, supply, assembly);
+    if (!passed) return;
+    for (int i = 0; i < fragment->checks.count; i++)
+      emit_check(assembly, &fragment->checks.items[i], passed[i]);
+  }
+}
+
+/* For each output, one more than the number of the input that it is an update of, or zero. */
+static void find_ancestors(const Batch *batch, int *ancestors) {
+  const Recording *recording = batch->recording;
+  for (Cursor at = {0}; at.record < batch->end.record; at = cursor_next(recording, at)) {
+    const Fragment *fragment = cursor_fragment(recording, at);
+    for (int i = 0; i < fragment->outputs.count; i++) {
+      int replaces = fragment->outputs.items[i].replaces;
+      if (replaces < 0) continue;
+      const Cell *old = recording->inputs.items[at.input + replaces];
+      ancestors[at.output + i] = old->recording ? ancestors[old->position] : old->number + 1;
+    }
+  }
+}
+
+static bool same_type(ValueType first, ValueType second) {
+  return first.dtype == second.dtype &&
+         dims_equal(dims_from(first.sizes, first.rank), dims_from(second.sizes, second.rank));
+}
+
+/* How many outputs of the cell's type still have no donor. */
+static int *wanted_count(Builder *b, Map *wanted, const Cell *cell) {
+  Dims key = dims_append(dims_from(cell->type.sizes, cell->type.rank), cell->type.dtype);
+  void **place = map_insert(wanted, key.at, (size_t)key.count * sizeof *key.at);
+  if (place && !*place) *place = builder_scratch(b, sizeof(int));
+  return place ? *place : NULL;
+}
+
+/* An input that dies goes to the output that updates it, and otherwise to any of its type. */
+static void choose_donations(Builder *b, const Batch *batch, const bool *wishes, const bool *kept,
+                             int *donations) {
+  const bool *dies = wishes + batch->end.output;
+  int *ancestors = builder_scratch(b, (size_t)batch->end.output * sizeof *ancestors);
+  if (!ancestors) return;
+  find_ancestors(batch, ancestors);
+  Map wanted = {0};
+  for (int i = 0, output = 0; i < batch->end.output; output += wishes[i++]) {
+    const Cell *cell = batch->recording->outputs.items[i];
+    int input = ancestors[i] - 1;
+    if (!wishes[i]) continue;
+    if (input >= 0 && dies[input] && kept[input] && donations[input] == NOT_DONATED &&
+        same_type(cell->type, batch->inputs.items[input]->type)) {
+      donations[input] = output;
+    } else if (cell->bytes >= FEWEST_BYTES_TO_RECYCLE) {
+      int *count = wanted_count(b, &wanted, cell);
+      if (count) ++*count;
+    }
+  }
+  for (int i = 0; i < batch->inputs.count; i++) {
+    if (!dies[i] || !kept[i] || donations[i] != NOT_DONATED) continue;
+    int *count = wanted_count(b, &wanted, batch->inputs.items[i]);
+    if (count && (*count)-- > 0) donations[i] = DONATED_TO_ANY;
+  }
+  map_clear(&wanted, NULL);
+}
+
+static TtStatus assemble(Builder *b, const Batch *batch, const bool *wishes, TtProgram *program) {
+  int inputs = batch->inputs.count, outputs = batch->end.output;
+  Assembly assembly = {b, batch, builder_scratch(b, (size_t)inputs * sizeof(Value)),
+                       builder_scratch(b, ((size_t)outputs + 1) * sizeof(Value))};
+  bool *kept = builder_scratch(b, (size_t)inputs + EXTRA_PARAMETERS);
+  if (!assembly.inputs || !assembly.values || !kept) return status_no_memory();
+  declare_parameters(&assembly);
+  emit_records(&assembly);
+  for (int i = 0; i < outputs; i++)
+    if (wishes[i]) assembly.values[program->output_count++] = assembly.values[i];
+  if (batch->has_checks) assembly.values[program->output_count++] = assembly.fault;
+  TRY(builder_finish(b, assembly.values, program->output_count, kept, &program->graph));
+
+  for (int i = 0; i < inputs + EXTRA_PARAMETERS; i++) program->donations[i] = NOT_DONATED;
+  choose_donations(b, batch, wishes, kept, program->donations);
+  for (int i = 0; i < inputs + EXTRA_PARAMETERS; i++) {
+    if (!kept[i]) continue;
+    program->donations[program->parameter_count] = program->donations[i];
+    program->parameters[program->parameter_count++] =
+        i < inputs ? i : PARAMETER_WORDS - (i - inputs);
+  }
+  return graph_verify(program->graph);
+}
+
+TtStatus program_create(const Batch *batch, const bool *wishes, TtProgram **out_program) {
+  size_t most = (size_t)batch->inputs.count + EXTRA_PARAMETERS;
+  TtProgram *program = memory_zeroed(sizeof *program + 2 * most * sizeof(int));
+  if (!program) return status_no_memory();
+  program->references = 1;
+  program->parameters = (int *)(program + 1);
+  program->donations = program->parameters + most;
+  /* Each fragment's dots carry the precision that they were recorded with. */
+  Builder *b = builder_create(TT_PRECISION_HIGHEST);
+  TtStatus status = b ? assemble(b, batch, wishes, program) : status_no_memory();
+  builder_release(b);
+  if (status)
+    tt_program_release(program);
+  else
+    *out_program = program;
+  return status;
+}
+
+void tt_program_release(TtProgram *program) {
+  if (!program || --program->references) return;
+  graph_release(program->graph);
+  memory_free(program);
+}
+
+TtStatus program_print(const TtProgram *program, char **out_text) {
+  const char *platform = device_info(engine.device)->platform;
+  Backend backend = strcmp(platform, "tpu") == 0 ? BACKEND_TPU : BACKEND_OTHER;
+  if (strcmp(platform, "cpu") == 0) backend = BACKEND_CPU;
+  return graph_print(program->graph, backend, program->donations, out_text);
+}
+
+TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text) {
+  if (!target) return program_print(program, out_text);
+  TRY(target_check(target));
+  return graph_print(program->graph, BACKEND_TPU, program->donations, out_text);
+}

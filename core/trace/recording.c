@@ -1,0 +1,134 @@
+#include "trace/recording.h"
+
+#include "base/map.h"
+#include "trace/engine.h"
+#include "trace/storage.h"
+#include "trace/tracing.h"
+
+static const TtStorage *storage_of(const Operands *operands, const Source *source) {
+  return operands->tensors.items[source->index].tensor->storage;
+}
+
+static TtStatus check_inputs(const Recording *recording, const Fragment *fragment,
+                             const Operands *operands) {
+  for (int i = 0; i < fragment->sources.count; i++) {
+    const Source *source = &fragment->sources.items[i];
+    if (source->kind != SOURCE_STORAGE) continue;
+    const Cell *cell = storage_of(operands, source)->cell;
+    if (cell->loss) return cell_loss(cell);
+    if (cell->recording && cell->recording != recording) return trace_escape_error();
+  }
+  return NULL;
+}
+
+static bool add_outputs(Recording *recording, const Fragment *fragment) {
+  int first = recording->outputs.count;
+  for (int i = 0; i < fragment->outputs.count; i++) {
+    Cell *cell = cell_create(fragment->outputs.items[i].type);
+    if (!cell) {
+      while (i--) cell_release(recording->outputs.items[first + i]);
+      return false;
+    }
+    cell->recording = recording;
+    cell->position = first + i;
+    recording->outputs.items[first + i] = cell;
+  }
+  recording->outputs.count += fragment->outputs.count;
+  return true;
+}
+
+TtStatus recording_append(Recording *recording, Fragment *fragment, const Operands *operands,
+                          const TtRandom *random) {
+  TRY(check_inputs(recording, fragment, operands));
+  if (!VECTOR_RESERVE(&recording->records, recording->records.count + 1) ||
+      !VECTOR_RESERVE(&recording->inputs, recording->inputs.count + fragment->input_count) ||
+      !VECTOR_RESERVE(&recording->scalars, recording->scalars.count + fragment->sources.count) ||
+      !VECTOR_RESERVE(&recording->outputs, recording->outputs.count + fragment->outputs.count) ||
+      !add_outputs(recording, fragment))
+    return status_no_memory();
+  uint64_t habit = fragment->id;
+  for (int i = 0; i < fragment->sources.count; i++) {
+    const Source *source = &fragment->sources.items[i];
+    if (source->kind == SOURCE_STORAGE) {
+      const TtStorage *storage = storage_of(operands, source);
+      recording->inputs.items[recording->inputs.count++] = cell_retain(storage->cell);
+      if (storage->epoch < engine.epoch) habit = hash_combine(habit, storage->address);
+    } else {
+      recording->scalars.items[recording->scalars.count++] =
+          source_evaluate(source, operands, random);
+    }
+  }
+  fragment->references++;
+  recording->records.items[recording->records.count++] = (Record){fragment, (uint32_t)habit, false};
+  return NULL;
+}
+
+static void release_record(Recording *recording, Cursor from, Cursor to) {
+  for (int i = from.input; i < to.input; i++) cell_release(recording->inputs.items[i]);
+  for (int i = from.output; i < to.output; i++) cell_release(recording->outputs.items[i]);
+  fragment_release(recording->records.items[from.record].fragment);
+}
+
+static void move_record(Recording *recording, Cursor from, Cursor to, Cursor *end) {
+  recording->records.items[end->record++] = recording->records.items[from.record];
+  for (int i = from.input; i < to.input; i++)
+    recording->inputs.items[end->input++] = recording->inputs.items[i];
+  for (int i = from.scalar; i < to.scalar; i++)
+    recording->scalars.items[end->scalar++] = recording->scalars.items[i];
+  for (int i = from.output; i < to.output; i++) {
+    recording->outputs.items[i]->position = end->output;
+    recording->outputs.items[end->output++] = recording->outputs.items[i];
+  }
+}
+
+void recording_compact(Recording *recording) {
+  Cursor end = {0};
+  for (Cursor from = {0}, to; from.record < recording->records.count; from = to) {
+    to = cursor_next(recording, from);
+    if (recording->records.items[from.record].is_finished)
+      release_record(recording, from, to);
+    else
+      move_record(recording, from, to, &end);
+  }
+  recording->records.count = end.record;
+  recording->inputs.count = end.input;
+  recording->scalars.count = end.scalar;
+  recording->outputs.count = end.output;
+}
+
+void recording_lose(Recording *recording, Cursor cursor, TtStatus cause) {
+  int end = cursor_next(recording, cursor).output;
+  for (int i = cursor.output; i < end; i++) cell_lose(recording->outputs.items[i], cause);
+  recording->records.items[cursor.record].is_finished = true;
+}
+
+void recording_deinitialize(Recording *recording, TtStatus cause) {
+  for (Cursor at = {0}; at.record < recording->records.count; at = cursor_next(recording, at))
+    recording_lose(recording, at, cause);
+  recording_compact(recording);
+  VECTOR_FREE(&recording->records);
+  VECTOR_FREE(&recording->inputs);
+  VECTOR_FREE(&recording->scalars);
+  VECTOR_FREE(&recording->outputs);
+}
+
+const Value *recording_emit(const Recording *recording, Cursor cursor, Builder *b, Value *values,
+                            Supply supply, void *context) {
+  const Fragment *fragment = cursor_fragment(recording, cursor);
+  int count = fragment->sources.count + graph_output_count(fragment->graph);
+  Value *arguments = builder_scratch(b, (size_t)count * sizeof *arguments);
+  if (!arguments) return NULL;
+  Value *results = arguments + fragment->sources.count;
+  for (int i = 0; i < fragment->sources.count; i++) {
+    const Source *source = &fragment->sources.items[i];
+    const Cell *cell =
+        source->kind == SOURCE_STORAGE ? recording->inputs.items[cursor.input++] : NULL;
+    if (cell && cell->recording == recording && cell->position >= 0)
+      arguments[i] = values[cell->position];
+    else
+      arguments[i] = supply(context, source, cell, cell ? -1 : cursor.scalar++);
+  }
+  ir_inline(b, fragment->graph, arguments, results);
+  for (int i = 0; i < fragment->outputs.count; i++) values[cursor.output + i] = results[i];
+  return builder_failed(b) ? NULL : results + fragment->outputs.count;
+}

@@ -1,0 +1,60 @@
+/* Op calls that have not run yet, in order. */
+#ifndef TT_TRACE_RECORDING_H
+#define TT_TRACE_RECORDING_H
+
+#include "ir/builder.h"
+#include "trace/cell.h"
+
+/* Its inputs, scalars and outputs follow those of the record before; the fragment has the counts.
+ */
+typedef struct Record {
+  Fragment *fragment;
+  uint32_t habit; /* equal for the passes of a loop; see loops.h */
+  bool is_finished;
+} Record;
+
+/* Holds a reference to each fragment and cell that it lists. Zero is empty. */
+typedef struct Recording {
+  VECTOR(Record) records;
+  VECTOR(Cell *) inputs;
+  VECTOR(uint64_t) scalars;
+  VECTOR(Cell *) outputs;
+} Recording;
+
+/* A place between two records. Zero is the start. */
+typedef struct Cursor {
+  int record, input, scalar, output;
+} Cursor;
+
+static inline const Fragment *cursor_fragment(const Recording *recording, Cursor cursor) {
+  return recording->records.items[cursor.record].fragment;
+}
+
+static inline Cursor cursor_next(const Recording *recording, Cursor cursor) {
+  const Fragment *fragment = cursor_fragment(recording, cursor);
+  return (Cursor){cursor.record + 1, cursor.input + fragment->input_count,
+                  cursor.scalar + fragment->sources.count - fragment->input_count,
+                  cursor.output + fragment->outputs.count};
+}
+
+/* Appends a call, whose outputs are then the recording's last. A failure changes nothing. */
+TtStatus recording_append(Recording *recording, Fragment *fragment, const Operands *operands,
+                          const TtRandom *random);
+
+/* Removes the records that are marked as finished. */
+void recording_compact(Recording *recording);
+
+/* Marks a record as finished, and its outputs as lost. */
+void recording_lose(Recording *recording, Cursor cursor, TtStatus cause);
+void recording_deinitialize(Recording *recording, TtStatus cause);
+
+/* Emits the record at the cursor. `values` has a place for each of the recording's outputs, and
+ * gets this record's. The callback supplies each parameter that is not one of those: a cell from
+ * outside, or else the scalar at that position. */
+typedef Value (*Supply)(void *context, const Source *source, const Cell *cell, int scalar);
+
+/* Returns a boolean for each of the fragment's checks, or NULL with the builder failed. */
+const Value *recording_emit(const Recording *recording, Cursor cursor, Builder *b, Value *values,
+                            Supply supply, void *context);
+
+#endif

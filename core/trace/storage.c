@@ -1,0 +1,185 @@
+/* Storages, and their transfers to and from the host. */
+#include "trace/storage.h"
+
+#include <string.h>
+
+#include "trace/cut.h"
+#include "trace/engine.h"
+#include "trace/faults.h"
+#include "trace/tracing.h"
+
+/* Addresses come from a range that no process maps, so a stray dereference faults at once. */
+static uint64_t take_address(int64_t bytes) {
+  enum { ALIGNMENT = 512 };
+  static const uint64_t first = 1ULL << 60, end = 1ULL << 62;
+  static uint64_t used;
+  uint64_t span = ((uint64_t)bytes / ALIGNMENT + 1) * ALIGNMENT;
+  if (span > end - first - used) used = 0;
+  uint64_t address = first + used;
+  if (span <= end - first) used += span;
+  return address;
+}
+
+TtStorage *storage_create(int64_t bytes, uint64_t trace) {
+  TtStorage *storage = memory_allocate(sizeof *storage);
+  if (!storage) return NULL;
+  *storage = (TtStorage){NULL, bytes, take_address(bytes), engine.epoch, trace};
+  if (!trace) {
+    gauge_add(&engine.memory.storages, 1);
+    gauge_add(&engine.memory.storage_bytes, bytes);
+  }
+  return storage;
+}
+
+void storage_release(TtStorage *storage) {
+  if (!storage) return;
+  if (!storage->trace) {
+    gauge_remove(&engine.memory.storages, 1);
+    gauge_remove(&engine.memory.storage_bytes, storage->bytes);
+  }
+  cell_release(storage->cell);
+  memory_free(storage);
+}
+
+void storage_assign(TtStorage *storage, Cell *cell) {
+  cell_release(storage->cell);
+  storage->cell = cell;
+}
+
+TtStorage *tt_storage_create(int64_t bytes) {
+  engine_lock();
+  TtStorage *storage = storage_create(bytes, trace_id(trace_current()));
+  engine_unlock();
+  return storage;
+}
+
+void tt_storage_release(TtStorage *storage) {
+  if (tt_is_forked()) return;
+  engine_lock();
+  storage_release(storage);
+  engine_unlock();
+}
+
+void *tt_storage_address(const TtStorage *storage) {
+  return (void *)(uintptr_t)storage->address;  // NOLINT(performance-no-int-to-ptr)
+}
+
+int64_t tt_storage_bytes(const TtStorage *storage) { return storage->bytes; }
+
+TtStatus tt_storage_resize(TtStorage *storage, int64_t bytes) {
+  TRY(engine_enter());
+  TtStatus status = trace_admit(trace_current(), storage);
+  if (!status) {
+    if (!storage->trace) {
+      gauge_remove(&engine.memory.storage_bytes, storage->bytes);
+      gauge_add(&engine.memory.storage_bytes, bytes);
+    }
+    if (bytes > storage->bytes) storage->address = take_address(bytes);
+    if (!bytes) storage_assign(storage, NULL);
+    storage->bytes = bytes;
+  }
+  engine_unlock();
+  return status;
+}
+
+void tt_storage_share(TtStorage *target, const TtStorage *source) {
+  if (tt_is_forked()) return;
+  engine_lock();
+  TtTrace *trace = trace_current();
+  /* A trace remembers a refusal, and is declined at its end. */
+  TtStatus refusal = status_first(trace_admit(trace, target), trace_admit(trace, source));
+  if (!refusal) storage_assign(target, cell_retain(source->cell));
+  tt_status_free(refusal);
+  engine_unlock();
+}
+
+/* Runs without the lock, so that a large transfer holds up no other thread. */
+static TtStatus upload(TtStorage *storage, ValueType type, const void *data) {
+  Cell *cell = cell_create(type);
+  if (!cell) return status_no_memory();
+  Buffer *buffer = NULL;
+  TtStatus status = buffer_create(engine.device, type.dtype, type.rank, type.sizes, data, &buffer);
+  engine_lock();
+  if (status) {
+    engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
+    cell_release(cell);
+  } else {
+    cell_fill(cell, buffer);
+    storage_assign(storage, cell);
+    status = cut_after_upload(cell->bytes);
+  }
+  engine_unlock();
+  return status;
+}
+
+TtStatus tt_storage_write(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
+                          const void *data) {
+  ValueType type = {dtype, rank, sizes};
+  int64_t count = storage->bytes / dtype_bytes(dtype);
+  if (rank >= TT_MAX_RANK) type = (ValueType){dtype, 1, &count};
+  TtTrace *trace = trace_current();
+  TRY(engine_enter());
+  TtStatus status = trace ? trace_literal(trace, storage, type, data) : NULL;
+  engine_unlock();
+  return trace || !storage->bytes ? status : upload(storage, type, data);
+}
+
+static TtStatus download(const Cell *cell, void *out_data, size_t bytes) {
+  size_t held = cell ? (size_t)cell->bytes : 0;
+  if (held < bytes) memset((char *)out_data + held, 0, bytes - held);
+  if (!held || !bytes) return NULL;
+  if (held <= bytes) return buffer_read(engine.device, cell->buffer, out_data, held);
+  void *whole = memory_allocate(held);
+  TtStatus status =
+      whole ? buffer_read(engine.device, cell->buffer, whole, held) : status_no_memory();
+  if (!status) memcpy(out_data, whole, bytes);
+  memory_free(whole);
+  return status;
+}
+
+static TtStatus compute(const Cell *cell) {
+  if (trace_current()) return trace_refuse(trace_current(), "it reads a value");
+  if (!cell) return NULL;
+  if (cell->recording == &engine.pending) TRY(cut_all(TT_CUT_READ));
+  if (cell->loss) return cell_loss(cell);
+  return cell->buffer ? NULL : trace_escape_error();
+}
+
+TtStatus cell_read(Cell *cell, void *out_data, int64_t bytes) {
+  TRY(compute(cell));
+  /* The reference keeps another thread from donating the buffer meanwhile. */
+  cell_retain(cell);
+  Buffer *flag = faults_take();
+  engine_unlock();
+  TtStatus status = download(cell, out_data, (size_t)bytes);
+  engine_lock();
+  cell_release(cell);
+  status = status_first(faults_report(flag), status);
+  engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
+  return status;
+}
+
+TtStatus tt_storage_read(TtStorage *storage, void *out_data) {
+  TRY(engine_enter());
+  TtStatus status = cell_read(storage->cell, out_data, storage->bytes);
+  engine_unlock();
+  return status;
+}
+
+TtStatus tt_storage_retype(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes) {
+  TRY(engine_enter());
+  const Cell *cell = storage->cell;
+  int64_t bytes = dims_product(dims_append(dims_from(sizes, rank), dtype_bytes(dtype)));
+  bool is_raw = cell && cell->buffer && cell->type.dtype == TT_U8 && cell->type.rank == 1 &&
+                cell->bytes == bytes && storage->bytes == bytes && !trace_current();
+  engine_unlock();
+  if (!is_raw || rank >= TT_MAX_RANK || (dtype == TT_U8 && rank == 1)) return NULL;
+  uint8_t *data = memory_allocate((size_t)bytes);
+  if (!data) return status_no_memory();
+  TtStatus status = tt_storage_read(storage, data);
+  bool is_valid = !status;
+  for (int64_t i = 0; is_valid && dtype == TT_BOOL && i < bytes; i++) is_valid = data[i] <= 1;
+  if (is_valid) status = upload(storage, (ValueType){dtype, rank, sizes}, data);
+  memory_free(data);
+  return status;
+}

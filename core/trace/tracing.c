@@ -1,0 +1,280 @@
+#include "trace/tracing.h"
+
+#include <string.h>
+
+#include "ops/draft.h"
+#include "trace/engine.h"
+#include "trace/signature.h"
+#include "trace/storage.h"
+
+/* An upload above this is data, and does not belong in a program's text. */
+enum { MOST_LITERAL_BYTES = 1 << 20 };
+
+typedef struct StandIn {
+  TtStorage *storage; /* the caller's to release */
+  Cell *initial;      /* its position is -1 less the operand's number */
+} StandIn;
+
+struct TtTrace {
+  TtTrace *outer;
+  uint64_t id;
+  Signature signature;
+  Recording recording;
+  TtRandom random;
+  StandIn *stand_ins; /* for each operand; set for those that own their storage */
+  const char *refusal;
+};
+
+static _Thread_local TtTrace *current;
+
+TtTrace *trace_current(void) { return current; }
+bool tt_is_tracing(void) { return current != NULL; }
+uint64_t trace_id(const TtTrace *trace) { return trace ? trace->id : 0; }
+Recording *trace_recording(TtTrace *trace) { return &trace->recording; }
+TtRandom *trace_random(TtTrace *trace) { return &trace->random; }
+
+TtStatus trace_refuse(TtTrace *trace, const char *reason) {
+  if (!trace->refusal) trace->refusal = reason;
+  return status_create(TT_DECLINED, "it cannot be traced, because %s", trace->refusal);
+}
+
+TtStatus trace_admit(TtTrace *trace, const TtStorage *storage) {
+  if (!trace || storage->trace == trace->id) return NULL;
+  return trace_refuse(trace, "it uses a tensor that is not among its arguments");
+}
+
+TtStatus trace_escape_error(void) {
+  return status_create(TT_RUNTIME_ERROR,
+                       "this tensor only stood in for another while a function "
+                       "was traced, and has no value");
+}
+
+TtStatus trace_literal(TtTrace *trace, TtStorage *storage, ValueType type, const void *data) {
+  TRY(trace_admit(trace, storage));
+  if (storage->bytes > MOST_LITERAL_BYTES) return trace_refuse(trace, "it uploads a large tensor");
+  if (!storage->bytes) return NULL;
+  Operands none = {.call = trace->signature.operands.call};
+  Draft draft;
+  TRY(draft_initialize(&draft, &none));
+  draft_output(&draft, ir_literal(draft.b, type.dtype, dims_from(type.sizes, type.rank), data), -1);
+  Fragment *fragment = NULL;
+  TtStatus status = draft_finish(&draft, FRAGMENT_COMPLETE, &fragment);
+  draft_deinitialize(&draft);
+  Recording *recording = &trace->recording;
+  if (!status) status = recording_append(recording, fragment, &none, NULL);
+  fragment_release(fragment);
+  if (!status)
+    storage_assign(storage, cell_retain(recording->outputs.items[recording->outputs.count - 1]));
+  return status;
+}
+
+static void trace_release(TtTrace *trace) {
+  TtStatus escape = trace_escape_error();
+  recording_deinitialize(&trace->recording, escape);
+  for (int i = 0; trace->stand_ins && i < trace->signature.operands.tensors.count; i++) {
+    if (trace->stand_ins[i].initial) cell_lose(trace->stand_ins[i].initial, escape);
+    cell_release(trace->stand_ins[i].initial);
+  }
+  tt_status_free(escape);
+  signature_deinitialize(&trace->signature);
+  memory_free(trace->stand_ins);
+  memory_free(trace);
+}
+
+static bool make_stand_in(TtTrace *trace, int index) {
+  Operand *operand = &trace->signature.operands.tensors.items[index];
+  StandIn *stand_in = &trace->stand_ins[index];
+  stand_in->storage = storage_create(operand->storage_bytes, trace->id);
+  if (!stand_in->storage || !operand->stored.dtype) return stand_in->storage != NULL;
+  stand_in->initial = cell_create(operand->stored);
+  if (!stand_in->initial) return false;
+  stand_in->initial->recording = &trace->recording;
+  stand_in->initial->position = -1 - index;
+  stand_in->storage->cell = cell_retain(stand_in->initial);
+  operand->stored = stand_in->initial->type; /* the real cell may die before the trace ends */
+  return true;
+}
+
+static TtStatus prepare(TtTrace *trace, const TtCall *call, TtStorage **out_stand_ins) {
+  static uint64_t last_id;
+  trace->id = ++last_id;
+  TRY(signature_describe(&trace->signature, call));
+  const Operands *operands = &trace->signature.operands;
+  trace->stand_ins = memory_zeroed((size_t)operands->tensors.count * sizeof *trace->stand_ins);
+  if (!trace->stand_ins) return status_no_memory();
+  for (int i = 0; i < operands->tensors.count; i++) {
+    int owner = operands->tensors.items[i].owner;
+    if (owner == i && !make_stand_in(trace, i)) {
+      for (; i >= 0; i--) storage_release(trace->stand_ins[i].storage);
+      return status_no_memory();
+    }
+    out_stand_ins[i] = trace->stand_ins[owner].storage;
+  }
+  return NULL;
+}
+
+TtStatus tt_trace_begin(const TtCall *call, TtStorage **out_stand_ins, TtTrace **out_trace) {
+  TRY(engine_enter());
+  TtTrace *trace = memory_zeroed(sizeof *trace);
+  TtStatus status = trace ? prepare(trace, call, out_stand_ins) : status_no_memory();
+  if (!status) {
+    trace->outer = current;
+    current = *out_trace = trace;
+  } else if (trace) {
+    trace_release(trace);
+  }
+  engine_unlock();
+  return status;
+}
+
+/* Turning the recording into a fragment. */
+typedef struct Joining {
+  TtTrace *trace;
+  Draft draft;
+  Value *values; /* of the recording's outputs */
+} Joining;
+
+static Value value_of(Joining *joining, const Cell *cell) {
+  if (cell->position >= 0) return joining->values[cell->position];
+  return draft_parameter(&joining->draft, (Source){SOURCE_STORAGE, -1 - cell->position});
+}
+
+/* Scalars are baked in, but for the generator's state. */
+static Value supply(void *context, const Source *source, const Cell *cell, int scalar) {
+  Joining *joining = context;
+  if (cell) return value_of(joining, cell);
+  uint64_t evaluated = joining->trace->recording.scalars.items[scalar];
+  if (source->kind == SOURCE_SEED || source->kind == SOURCE_POSITION) {
+    Source shifted = *source;
+    shifted.number = (int64_t)evaluated;
+    return draft_parameter(&joining->draft, shifted);
+  }
+  uint64_t bits = source_bits(source, evaluated);
+  uint32_t word = (uint32_t)bits;
+  const void *data = source->dtype == TT_F64 ? (const void *)&bits : (const void *)&word;
+  return ir_literal(joining->draft.b, source->dtype, NO_DIMS, data);
+}
+
+static void join_records(Joining *joining) {
+  const Recording *recording = &joining->trace->recording;
+  Draft *draft = &joining->draft;
+  for (Cursor at = {0}; at.record < recording->records.count; at = cursor_next(recording, at)) {
+    const Fragment *fragment = cursor_fragment(recording, at);
+    const Value *passed = recording_emit(recording, at, draft->b, joining->values, supply, joining);
+    if (!passed) return;
+    for (int i = 0; i < fragment->checks.count; i++)
+      draft_check(draft, passed[i], fragment->checks.items[i].code,
+                  fragment->checks.items[i].message);
+  }
+}
+
+static TtStatus join_writes(Joining *joining) {
+  TtTrace *trace = joining->trace;
+  for (int i = 0; i < trace->signature.operands.tensors.count; i++) {
+    const StandIn *stand_in = &trace->stand_ins[i];
+    if (!stand_in->storage) continue;
+    const Cell *cell = stand_in->storage->cell;
+    if (stand_in->storage->bytes != trace->signature.operands.tensors.items[i].storage_bytes ||
+        (!cell && stand_in->initial))
+      return trace_refuse(trace, "it resizes an argument");
+    if (cell != stand_in->initial) draft_output(&joining->draft, value_of(joining, cell), i);
+  }
+  return NULL;
+}
+
+static bool same_view(const TtTensor *first, const TtTensor *second) {
+  size_t bytes = (size_t)first->rank * sizeof *first->sizes;
+  return first->rank == second->rank && first->dtype == second->dtype &&
+         first->offset == second->offset && first->is_conjugate == second->is_conjugate &&
+         first->is_negative == second->is_negative &&
+         (!bytes || (memcmp(first->sizes, second->sizes, bytes) == 0 &&
+                     memcmp(first->strides, second->strides, bytes) == 0));
+}
+
+/* A storage's stamp says that it has been met, and its number where: below zero, as an argument. */
+static void join_tensor(Joining *joining, const TtTensor *tensor, int position) {
+  TtStorage *storage = tensor->storage;
+  Result result = {{TT_RESULT_VIEW, storage->number, .tensor = *tensor}, -1};
+  if (storage->stamp != engine.stamp) {
+    storage->stamp = engine.stamp;
+    storage->number = position;
+    result.result.kind = TT_RESULT_NEW;
+    result.bytes = storage->bytes;
+    if (storage->cell)
+      result.output = draft_output(&joining->draft, value_of(joining, storage->cell), -1);
+  } else if (storage->number < 0) {
+    const Operands *operands = &joining->trace->signature.operands;
+    int owner = -1 - storage->number;
+    result.result = (TtResult){TT_RESULT_ARG_VIEW, owner, .tensor = *tensor};
+    /* The last match is the out= tensor, where that is an input too. */
+    for (int i = owner; i < operands->tensors.count; i++)
+      if (operands->tensors.items[i].owner == owner &&
+          same_view(tensor, operands->tensors.items[i].tensor))
+        result.result = (TtResult){TT_RESULT_ARG, i};
+  }
+  draft_result(&joining->draft, result);
+}
+
+static TtStatus join_results(Joining *joining, const TtArg *results, int count) {
+  TtTrace *trace = joining->trace;
+  engine.stamp++;
+  for (int i = 0; i < trace->signature.operands.tensors.count; i++) {
+    TtStorage *storage = trace->stand_ins[i].storage;
+    if (!storage) continue;
+    storage->stamp = engine.stamp;
+    storage->number = -1 - i;
+  }
+  for (int i = 0; i < count; i++) {
+    if (results[i].kind == TT_ARG_TENSOR) {
+      TRY(trace_admit(trace, results[i].tensor.storage));
+      join_tensor(joining, &results[i].tensor, i);
+    } else if (results[i].kind == TT_ARG_INT) {
+      draft_result(&joining->draft, (Result){{TT_RESULT_INT, .integer = results[i].integer}, -1});
+    } else if (results[i].kind == TT_ARG_NONE) {
+      draft_result(&joining->draft, (Result){{TT_RESULT_NONE}, -1});
+    } else {
+      return trace_refuse(trace, "it returns something other than device tensors and integers");
+    }
+  }
+  return NULL;
+}
+
+static TtStatus join(Joining *joining, const TtArg *results, int count) {
+  TtTrace *trace = joining->trace;
+  Draft *draft = &joining->draft;
+  if (trace->refusal) return trace_refuse(trace, trace->refusal);
+  joining->values =
+      builder_scratch(draft->b, (size_t)trace->recording.outputs.count * sizeof(Value));
+  if (!joining->values) return status_no_memory();
+  for (int i = 0; i < trace->signature.operands.scalars.count; i++) draft_fix_scalar(draft, i);
+  for (int i = 0; i < trace->signature.operands.tensors.count; i++) draft_fix_offset(draft, i);
+  draft->fragment->random_advance = trace->random.offset;
+  join_records(joining);
+  TRY(join_writes(joining));
+  TRY(join_results(joining, results, count));
+  Fragment *fragment = NULL;
+  TRY(draft_finish(draft, FRAGMENT_COMPLETE, &fragment));
+  return fragments_add(&trace->signature, fragment);
+}
+
+TtStatus tt_trace_end(TtTrace *trace, const TtArg *results, int result_count) {
+  engine_lock();
+  Joining joining = {trace};
+  TtStatus status = draft_initialize(&joining.draft, &trace->signature.operands);
+  if (!status) {
+    status = join(&joining, results, result_count);
+    draft_deinitialize(&joining.draft);
+  }
+  engine_unlock();
+  tt_trace_abandon(trace);
+  return status;
+}
+
+bool tt_trace_abandon(TtTrace *trace) {
+  bool was_refused = trace->refusal != NULL;
+  current = trace->outer;
+  engine_lock();
+  trace_release(trace);
+  engine_unlock();
+  return was_refused;
+}
