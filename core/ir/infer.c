@@ -373,7 +373,7 @@ static Unmet infer_case(const Node *nodes, const Node *node, Type *type) {
   return NULL;
 }
 
-Type result_type(const Node *nodes, const Node *node, int position) {
+Type node_result_type(const Node *nodes, const Node *node, int position) {
   if (node->prim == PRIM_CASE) {
     Node result = block_result(nodes, OPERAND(1), position);
     return type_of(&result);
@@ -393,7 +393,7 @@ Type result_type(const Node *nodes, const Node *node, int position) {
 static Unmet infer_result(const Node *nodes, const Node *node, Type *type) {
   int64_t position = node_number(node, 0);
   NEED(node->operand_count == 1 && position >= 0 && position < result_count(nodes, OPERAND(0)));
-  *type = result_type(nodes, OPERAND(0), (int)position);
+  *type = node_result_type(nodes, OPERAND(0), (int)position);
   return NULL;
 }
 

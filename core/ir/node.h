@@ -125,6 +125,6 @@ typedef struct Type {
 TtStatus infer_type(const Node *nodes, int count, const Node *node, Type *out_type);
 
 /* Of a node that has passed infer_type. */
-Type result_type(const Node *nodes, const Node *node, int position);
+Type node_result_type(const Node *nodes, const Node *node, int position);
 
 #endif

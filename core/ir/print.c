@@ -278,7 +278,7 @@ static void put_blocks(Printer *p, const Value *blocks, int count) {
 static void put_result_types(Printer *p, const Node *node, int count) {
   put(p, "(");
   for (int i = 0; i < count; i++) {
-    Type type = result_type(p->nodes, node, i);
+    Type type = node_result_type(p->nodes, node, i);
     put_comma(p, i);
     put_type(p, type.dtype, type.shape.at, type.shape.count);
   }

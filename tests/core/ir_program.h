@@ -17,7 +17,7 @@ typedef struct Program {
   Buffer *inputs[MOST_INPUTS];
   Value outputs[MOST_OUTPUTS];
   struct Expected {
-    char label[64];
+    char label[160];
     int count;
     double numbers[MOST_ELEMENTS];
   } expected[MOST_OUTPUTS];
