@@ -1,18 +1,18 @@
 """The second tier of ops: PyTorch's own decompositions, for what no rule in C covers.
 
 The bridge calls what `find` returns under a trace, once for each signature, and keeps the outcome
-as one fragment. A call that returns `NotImplemented` goes on to the CPU fallback.
+as one fragment. A call that returns `NotImplemented` goes on to the CPU fallback, and so does one
+that leads back to itself.
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 Kernel = Callable[..., Any]
 
@@ -35,16 +35,6 @@ _RENAMED_PRIMITIVES = frozenset(
         "special_zeta",
     }
 )
-
-
-class _Running(threading.local):
-    """The functional ops that this thread is in the middle of decomposing."""
-
-    def __init__(self) -> None:
-        self.ops: set[OpOverload] = set()
-
-
-_running = _Running()
 
 
 @functools.cache
@@ -92,22 +82,9 @@ def _inputs(op: OpOverload) -> list[tuple[str, str]]:
 
 
 def _decompose(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    # Decompositions are written for compilers, and some of them lead back to where they began.
-    if op in _running.ops or kwargs.get("generator") is not None:
-        return NotImplemented
-    _running.ops.add(op)
-    try:
-        results = decomposition_table[op](*args, **kwargs)
-    finally:
-        _running.ops.remove(op)
-    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    return tree_map_only(torch.Tensor, functools.partial(_unshared, inputs), results)
-
-
-def _unshared(inputs: list[torch.Tensor], result: torch.Tensor) -> torch.Tensor:
-    """A decomposition may hand back its input where the op itself makes a new tensor."""
-    is_shared = any(torch._C._is_alias_of(result, tensor) for tensor in inputs)
-    return result.clone() if is_shared else result
+    if kwargs.get("generator") is not None:
+        return NotImplemented  # PyTorch's decompositions draw from the default generator only.
+    return decomposition_table[op](*args, **kwargs)
 
 
 def _call_in_place(kernel: Kernel, target: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:

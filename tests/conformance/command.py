@@ -13,7 +13,7 @@ import warnings
 
 import torch
 
-from . import results
+from . import manual, results
 from .compare import describe_error
 from .execute import Settings, run_subject
 from .pool import WorkerLost, run_tasks
@@ -64,6 +64,7 @@ def _parse_arguments(argv):
     add("--save", type=pathlib.Path, metavar="FILE", help="add the outcomes to this file")
     add("--resume", action="store_true", help="leave out what that file already holds")
     add("--report", type=pathlib.Path, nargs="+", metavar="FILE", help="only sum up saved files")
+    add("--write-table", type=pathlib.Path, metavar="FILE", help="write the manual's op table")
     add("--list", action="store_true", help="only print the entries' names")
     add("--optimize", action="store_true", help="compile with XLA's usual flags, which is slower")
     add("--device", default="tpu", help="cpu tests the harness itself")
@@ -179,6 +180,8 @@ def main(argv=None):
     if options.report or not options.entries:
         _print_lines(results.summary(outcomes))
     print(results.totals(outcomes))
+    if options.write_table and is_complete:
+        options.write_table.write_text(manual.op_table(outcomes))
     if not outcomes or any(each.is_new_failure or each.is_new_pass for each in outcomes):
         return 1
     return 0 if is_complete else 3
