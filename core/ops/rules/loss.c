@@ -260,6 +260,135 @@ static void lower_nll_backward(Op *op) {
   result(op, keep_where(b, classes.is_target, ir_unsqueeze(b, grad, classes.axis)));
 }
 
+/* ---- Margin losses. Scores are [N, C], or one row of them. ---- */
+
+static void check_margin_scores(Op *op, Dims scores) {
+  REQUIRE(op, scores.count == 0 || (scores.count <= 2 && scores.at[scores.count - 1] > 0),
+          "Expected non-empty vector or matrix with optional 0-dim batch size, but got: %s",
+          dims_text(scores).text);
+  require_dtype(op, arg(op, "target"), TT_I64);
+}
+
+/* By how much each wrong class comes within the margin of the right one. */
+static void read_multi_margin(Op *op, Classes *classes, Value *out_violations) {
+  Builder *b = op->b;
+  Arg *scores = arg(op, "self"), *target = arg(op, "target"), *p = arg(op, "p");
+  *classes = (Classes){scores};
+  *out_violations = 0;
+  REQUIRE(op, scalar_equals(op, p, 1) || scalar_equals(op, p, 2),
+          "only p == 1 and p == 2 supported");
+  check_margin_scores(op, scores->shape);
+  int64_t rows = scores->shape.count == 2 ? scores->shape.at[0] : 1;
+  REQUIRE(op, target->shape.count <= 1 && dims_product(target->shape) == rows,
+          "inconsistent target size, expected %" PRId64 " but got %s", rows,
+          dims_text(target->shape).text);
+  read_classes(op, classes);
+  require_on_device(op, classes->is_valid, TT_RUNTIME_ERROR, "target out of range");
+  Value x = load_wide(op, scores);
+  Value right = ir_unsqueeze(b, target_scores(b, classes, x), classes->axis);
+  Value violations = ir_add(b, ir_sub(b, load_as(op, arg(op, "margin"), dtype_of(b, x)), right), x);
+  *out_violations = keep_where(
+      b, ir_and(b, ir_not(b, classes->is_target), is_above(b, violations, 0)), violations);
+}
+
+static void lower_multi_margin(Op *op) {
+  Builder *b = op->b;
+  Classes classes;
+  Value violations;
+  read_multi_margin(op, &classes, &violations);
+  if (scalar_equals(op, arg(op, "p"), 2)) violations = square_of(b, violations);
+  Value losses =
+      ir_mul(b, ir_squeeze(b, mean_keepdim(b, violations, DIMS(classes.axis)), classes.axis),
+             classes.weights);
+  losses = ir_reshape(b, losses, arg(op, "target")->shape);
+  result(op, ir_convert(b, reduce_losses(op, losses), classes.scores->dtype));
+}
+
+/* Scales each row's slopes by the gradient of its loss, a mean over the classes. */
+static void result_margin_grad(Op *op, Value slopes) {
+  Builder *b = op->b;
+  Arg *scores = arg(op, "self");
+  Value grad = unreduce_grad(op, dims_slice(shape_of(b, slopes), 0, rank_of(b, slopes) - 1),
+                             dtype_of(b, slopes));
+  grad = ir_mul(b, slopes,
+                ir_unsqueeze(b, over(b, grad, (double)size_of(b, slopes, -1)), rank_of(b, grad)));
+  result(op, ir_convert(b, ir_reshape(b, grad, scores->shape), scores->dtype));
+}
+
+static void lower_multi_margin_backward(Op *op) {
+  Builder *b = op->b;
+  Classes classes;
+  Value violations;
+  read_multi_margin(op, &classes, &violations);
+  Value slopes =
+      scalar_equals(op, arg(op, "p"), 2) ? times(b, violations, 2) : ir_sign(b, violations);
+  slopes = ir_select(b, classes.is_target, ir_neg(b, sum_keepdim(b, slopes, DIMS(classes.axis))),
+                     slopes);
+  result_margin_grad(op, ir_mul(b, slopes, ir_unsqueeze(b, classes.weights, classes.axis)));
+}
+
+/* How often each class is listed among a row's targets, which end at the first negative one. */
+static Value count_listed(Op *op, Dims shape, DType dtype) {
+  Builder *b = op->b;
+  Value targets = ir_reshape(b, load(op, arg(op, "target")), shape);
+  require_on_device(op, is_between(b, targets, -1, shape.at[1]), TT_RUNTIME_ERROR,
+                    "target is out of range");
+  targets = ir_convert(b, targets, TT_I32);
+  Value columns = ir_iota(b, TT_I32, shape, 1);
+  Value ends = ir_reduce_keepdim(
+      b, PRIM_MIN, replace_where(b, is_at_least(b, targets, 0), INT32_MAX, columns), DIMS(1));
+  Value listed = ir_unsqueeze(b, replace_where(b, ir_ge(b, columns, ends), -1, targets), 1);
+  return ir_reduce(b, PRIM_ADD, ir_convert(b, ir_eq(b, ir_unsqueeze(b, columns, 2), listed), dtype),
+                   DIMS(2));
+}
+
+/* The violations are [N, listed class, other class]. */
+static void read_multilabel_margin(Op *op, Value *out_counts, Value *out_violations) {
+  Builder *b = op->b;
+  Arg *scores = arg(op, "self"), *target = arg(op, "target");
+  *out_counts = *out_violations = 0;
+  check_margin_scores(op, scores->shape);
+  REQUIRE(op,
+          scores->shape.count == 2 ? dims_equal(target->shape, scores->shape)
+                                   : target->shape.count <= 1 &&
+                                         dims_product(target->shape) == dims_product(scores->shape),
+          "inconsistent target size: %s for input of size: %s", dims_text(target->shape).text,
+          dims_text(scores->shape).text);
+  REQUIRE_KIND(op, scores->dtype, KIND_FLOAT);
+  Dims shape = dims_concat(dims_filled(2 - scores->shape.count, 1), scores->shape);
+  Value x = ir_reshape(b, load_wide(op, scores), shape);
+  *out_counts = count_listed(op, shape, dtype_of(b, x));
+  Value is_listed = is_above(b, *out_counts, 0);
+  Value is_pair =
+      ir_and(b, ir_unsqueeze(b, is_listed, 2), ir_not(b, ir_unsqueeze(b, is_listed, 1)));
+  Value violations = ir_add(b, one_minus(b, ir_unsqueeze(b, x, 2)), ir_unsqueeze(b, x, 1));
+  *out_violations = keep_where(b, ir_and(b, is_pair, is_above(b, violations, 0)), violations);
+}
+
+static void lower_multilabel_margin(Op *op) {
+  Builder *b = op->b;
+  Arg *scores = arg(op, "self");
+  Value counts, violations;
+  read_multilabel_margin(op, &counts, &violations);
+  Value sums =
+      ir_reduce(b, PRIM_ADD, ir_mul(b, violations, ir_unsqueeze(b, counts, 2)), DIMS(1, 2));
+  Value losses = ir_reshape(b, over(b, sums, (double)size_of(b, counts, 1)),
+                            dims_slice(scores->shape, 0, scores->shape.count - 1));
+  result(op, ir_convert(b, reduce_losses(op, losses), scores->dtype));
+  result(op, ir_convert(b, ir_reshape(b, is_above(b, counts, 0), arg(op, "target")->shape),
+                        scores->dtype));
+}
+
+static void lower_multilabel_margin_backward(Op *op) {
+  Builder *b = op->b;
+  Value counts, violations;
+  read_multilabel_margin(op, &counts, &violations);
+  require_shape(op, arg(op, "is_target"), arg(op, "target")->shape);
+  Value active = ir_mul(b, ir_sign(b, violations), ir_unsqueeze(b, counts, 2));
+  result_margin_grad(op, ir_sub(b, ir_reduce(b, PRIM_ADD, active, DIMS(1)),
+                                ir_reduce(b, PRIM_ADD, active, DIMS(2))));
+}
+
 static const ElementLoss SQUARED_ERROR = {squared_error, squared_error_slope};
 static const ElementLoss HUBER = {huber, huber_slope};
 static const ElementLoss SMOOTH_L1 = {smooth_l1, smooth_l1_slope};
@@ -281,5 +410,9 @@ const Rule loss_rules[] = {
     {"nll_loss_backward", lower_nll_backward, NLL_ROWS},
     {"nll_loss2d_forward", lower_nll, NLL_IMAGES},
     {"nll_loss2d_backward", lower_nll_backward, NLL_IMAGES},
+    {"multi_margin_loss", lower_multi_margin},
+    {"multi_margin_loss_backward", lower_multi_margin_backward},
+    {"multilabel_margin_loss_forward", lower_multilabel_margin},
+    {"multilabel_margin_loss_backward", lower_multilabel_margin_backward},
     {0},
 };

@@ -1,0 +1,293 @@
+/* Quantised, grouped and trilinear products. */
+#include "ops/lib/layers.h"
+
+static const DotAxes MATRIX_AXES = {.left_contracted = {1, {1}}, .right_contracted = {1, {0}}};
+
+static void check_matrices(Op *op, Dims left, Dims right) {
+  REQUIRE(op, left.count == 2 && right.count == 2 && left.at[1] == right.at[0],
+          "%s: matrices of shapes %s and %s cannot be multiplied", op->rule->name,
+          dims_text(left).text, dims_text(right).text);
+}
+
+static void lower_int_mm(Op *op) {
+  Arg *left = arg(op, "self"), *right = arg(op, "mat2");
+  check_matrices(op, left->shape, right->shape);
+  if (left->dtype != TT_U8) require_dtype(op, left, TT_I8);
+  require_dtype(op, right, TT_I8);
+  DType common = left->dtype == TT_U8 ? TT_I32 : TT_I8;
+  result(op, ir_dot(op->b, load_as(op, left, common), load_as(op, right, common), &MATRIX_AXES,
+                    TT_I32));
+}
+
+static void lower_int8_weight_mm(Op *op) {
+  Builder *b = op->b;
+  Arg *input = arg(op, "self"), *weight = arg(op, "mat2"), *scales = arg(op, "scales");
+  REQUIRE(op, weight->shape.count == 2, "_weight_int8pack_mm: expect B to be 2D tensor.");
+  check_matrices(op, input->shape, dims_pick(weight->shape, DIMS(1, 0)));
+  REQUIRE(op, dtype_is(input->dtype, KIND_FLOAT) && dtype_opmath(input->dtype) == TT_F32,
+          "_weight_int8pack_mm: expect A to be either 32-bit or 16-bit float tensor.");
+  require_dtype(op, weight, TT_I8);
+  require_shape(op, scales, DIMS(weight->shape.at[0]));
+  DotAxes axes = {.left_contracted = DIMS(1), .right_contracted = DIMS(1)};
+  Value product = ir_dot(b, load(op, input), load_as(op, weight, input->dtype), &axes, TT_F32);
+  result(op, ir_convert(b, ir_mul(b, product, load_as(op, scales, TT_F32)), input->dtype));
+}
+
+/* ---- Float8. Every such number is a bfloat16, so that the product is exact on any chip. ---- */
+
+static bool is_float8(DType dtype) {
+  return dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1;
+}
+
+/* One scale for the whole tensor, or one for each row or column. */
+static Value load_scale(Op *op, const char *name, Dims line_shape) {
+  Arg *scale = arg(op, name);
+  if (scale->kind == TT_ARG_LIST && scale->count == 1) scale = scale->items;
+  bool is_single = dims_product(scale->shape) == 1;
+  if (scale->kind == TT_ARG_LIST || scale->dtype != TT_F32 ||
+      !(is_single || dims_equal(scale->shape, line_shape)))
+    return builder_fail(op->b, TT_RUNTIME_ERROR,
+                        "%s: `%s` must be one float32 tensor, of one element or of size %s",
+                        op->rule->name, name, dims_text(line_shape).text);
+  return ir_reshape(op->b, load(op, scale), is_single ? NO_DIMS : line_shape);
+}
+
+static void lower_scaled_mm(Op *op) {
+  Builder *b = op->b;
+  Arg *left = arg(op, "self"), *right = arg(op, "mat2"), *bias = arg(op, "bias");
+  ignore_args(op, "use_fast_accum scale_result recipe_a recipe_b swizzle_a swizzle_b");
+  check_matrices(op, left->shape, right->shape);
+  Dims contracted = ints_arg(op, "contraction_dim");
+  DECLINE_UNLESS(op, !contracted.count || dims_equal(contracted, DIMS(1, 0)),
+                 "only plain products");
+  REQUIRE(op, is_float8(left->dtype) && is_float8(right->dtype),
+          "Expected mat1 and mat2 to be Float8 matrices, got %s and %s", dtype_name(left->dtype),
+          dtype_name(right->dtype));
+  int64_t rows = left->shape.at[0], columns = right->shape.at[1];
+  REQUIRE(op, !is_given(bias) || dims_product(bias->shape) == columns,
+          "Bias must be size %" PRId64 " but got %s", columns, dims_text(bias->shape).text);
+  Value y =
+      ir_dot(b, load_as(op, left, TT_BF16), load_as(op, right, TT_BF16), &MATRIX_AXES, TT_F32);
+  y = ir_mul(b, y,
+             ir_mul(b, load_scale(op, "scale_a", DIMS(rows, 1)),
+                    load_scale(op, "scale_b", DIMS(1, columns))));
+  if (is_given(bias)) y = ir_add(b, y, ir_flatten(b, load_as(op, bias, TT_F32)));
+  DType dtype = (DType)int_arg(op, "out_dtype", left->dtype);
+  if (is_float8(dtype) && is_given(arg(op, "scale_result")))
+    y = ir_div(b, y, load_scale(op, "scale_result", NO_DIMS));
+  result(op, ir_convert(b, y, dtype));
+}
+
+/* ---- Grouped products ----
+ *
+ * Run-time offsets cut one axis into groups. A loop walks along it in tiles of a fixed size, each
+ * group starting a new one, so that the work is at most about twice what the offsets ask for. */
+
+enum { STACKED = -1 };
+
+/* Which axis of an operand is cut, or STACKED where it has a matrix for each group. */
+typedef struct Ragged {
+  int left, right, output;
+} Ragged;
+
+typedef struct Tile {
+  Value group, start;
+  Value is_member; /* [size] */
+  int64_t size;
+} Tile;
+
+static void tile_starts(Builder *b, const Tile *tile, int axis, Value *out_starts) {
+  for (int i = 0; i < 3; i++) out_starts[i] = ir_int(b, TT_I32, 0);
+  out_starts[axis == STACKED ? 0 : axis] = axis == STACKED ? tile->group : tile->start;
+}
+
+static Value read_tile(Builder *b, const Tile *tile, Value x, int axis) {
+  Value starts[3];
+  tile_starts(b, tile, axis, starts);
+  if (axis != STACKED)
+    return ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), axis, tile->size));
+  return ir_squeeze(b, ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), 0, 1)), 0);
+}
+
+static Value multiply_tile(Builder *b, const Tile *tile, Ragged ragged, Value left, Value right,
+                           Value output) {
+  Value starts[3], old = read_tile(b, tile, output, ragged.output);
+  tile_starts(b, tile, ragged.output, starts);
+  left = read_tile(b, tile, left, ragged.left);
+  right = read_tile(b, tile, right, ragged.right);
+  if (ragged.output == STACKED) {
+    left = keep_where(b, tile->is_member, left);
+    right = keep_where(b, vector_along(b, tile->is_member, 0, 2), right);
+    return ir_dynamic_update(
+        b, output, ir_unsqueeze(b, ir_add(b, old, ir_dot(b, left, right, &MATRIX_AXES, TT_F32)), 0),
+        starts);
+  }
+  Value product = ir_convert(b, ir_dot(b, left, right, &MATRIX_AXES, TT_F32), dtype_of(b, output));
+  return ir_dynamic_update(
+      b, output, ir_select(b, vector_along(b, tile->is_member, ragged.output, 2), product, old),
+      starts);
+}
+
+static Value ragged_product(Builder *b, Ragged ragged, Value left, Value right, Value offsets,
+                            Value zeros) {
+  enum { GROUP, CURSOR, OUTPUT, CARRIED, ALIGNMENT = 128 };
+  int64_t length = ragged.left == STACKED ? size_of(b, right, 1) : size_of(b, left, ragged.left);
+  int64_t groups = numel_of(b, offsets);
+  if (!length || !groups) return zeros;
+  Tile tile = {.size = (length / groups / ALIGNMENT + 1) * ALIGNMENT};
+  if (tile.size > length) tile.size = length;
+  Value initial[CARRIED] = {ir_int(b, TT_I32, 0), ir_int(b, TT_I32, 0), zeros}, state[CARRIED];
+
+  Value condition = ir_block(b, initial, CARRIED, state);
+  condition = ir_block_end(b, condition, (Value[]){is_below(b, state[GROUP], (double)groups)}, 1);
+
+  Value body = ir_block(b, initial, CARRIED, state), cursor = state[CURSOR];
+  tile.group = state[GROUP];
+  tile.start = at_most(b, cursor, (double)(length - tile.size));
+  Value end = ir_squeeze(b, ir_dynamic_slice(b, offsets, &tile.group, DIMS(1)), 0);
+  end = at_most(b, ir_max(b, end, cursor), (double)length);
+  Value places = ir_add(b, tile.start, ir_iota(b, TT_I32, DIMS(tile.size), 0));
+  tile.is_member = ir_and(b, ir_ge(b, places, cursor), ir_lt(b, places, end));
+  state[OUTPUT] = multiply_tile(b, &tile, ragged, left, right, state[OUTPUT]);
+  state[CURSOR] = ir_min(b, plus(b, cursor, (double)tile.size), end);
+  state[GROUP] = ir_add(b, tile.group, ir_convert(b, ir_eq(b, state[CURSOR], end), TT_I32));
+  body = ir_block_end(b, body, state, CARRIED);
+
+  ir_while(b, initial, CARRIED, condition, body, state);
+  return state[OUTPUT];
+}
+
+static void check_grouped(Op *op, const Arg *left, const Arg *right, const Arg *offsets) {
+  int left_rank = left->shape.count, right_rank = right->shape.count;
+  REQUIRE(op, left_rank == 2 || left_rank == 3, "mat_a has to be 2 or 3d");
+  REQUIRE(op, right_rank == 2 || right_rank == 3, "mat_b has to be 2 or 3d");
+  REQUIRE(op, left->dtype == TT_F32 || left->dtype == TT_BF16 || left->dtype == TT_F16,
+          "Expected mat_a to be Float32, BFloat16 or Float16 matrix, got %s",
+          dtype_name(left->dtype));
+  require_dtype(op, right, left->dtype);
+  REQUIRE(op, left->shape.at[left_rank - 1] == right->shape.at[right_rank - 2],
+          "contraction dimension of mat_a and mat_b must match");
+  REQUIRE(op, is_given(offsets) == (left_rank == 2 || right_rank == 2),
+          "Have to provide offsets if there is a 2d matrix, or no offset if both matrices are 3d");
+  REQUIRE(op, !is_given(offsets) || (offsets->shape.count == 1 && offsets->dtype == TT_I32),
+          "offs has to be 1D and int32");
+  REQUIRE(op, !is_given(arg(op, "bias")), "Bias not supported yet");
+  REQUIRE(op, int_arg(op, "out_dtype", left->dtype) == left->dtype,
+          "Grouped gemm output dtype must match `mat_a` dtype");
+  int64_t groups = (is_given(offsets) ? offsets : left)->shape.at[0];
+  REQUIRE(op,
+          (left_rank == 2 || left->shape.at[0] == groups) &&
+              (right_rank == 2 || right->shape.at[0] == groups),
+          "matrix batch sizes have to match");
+}
+
+static void lower_grouped_mm(Op *op) {
+  Builder *b = op->b;
+  Arg *first = arg(op, "self"), *second = arg(op, "mat2"), *offsets = arg(op, "offs");
+  check_grouped(op, first, second, offsets);
+  Value left = load(op, first), right = load(op, second), product;
+  Dims shape = DIMS(size_of(b, left, -2), size_of(b, right, -1));
+  if (!is_given(offsets)) {
+    product = ir_dot(b, left, right, &(DotAxes){DIMS(0), DIMS(0), DIMS(2), DIMS(1)}, TT_F32);
+  } else if (first->shape.count == second->shape.count) {
+    Value zeros = ir_full(b, TT_F32, dims_concat(offsets->shape, shape), 0);
+    product = ragged_product(b, (Ragged){1, 0, STACKED}, left, right, load(op, offsets), zeros);
+  } else {
+    Ragged ragged = first->shape.count == 2 ? (Ragged){0, STACKED, 0} : (Ragged){STACKED, 1, 1};
+    product = ragged_product(b, ragged, left, right, load(op, offsets),
+                             ir_full(b, first->dtype, shape, 0));
+  }
+  result(op, ir_convert(b, product, first->dtype));
+}
+
+/* ---- Trilinear: three tensors broadcast, multiplied and summed, as two contractions ---- */
+
+/* A value, and which axes of the broadcast shape it has. Those of size one are left out. */
+typedef struct Factor {
+  Value value;
+  Dims labels;
+} Factor;
+
+static Dims wrapped_axes(Op *op, const char *name, int rank) {
+  return arg(op, name)->count ? axes_arg(op, name, rank) : NO_DIMS;
+}
+
+static Factor load_factor(Op *op, const char *name, const char *expand_name, Dims *joint_shape) {
+  Arg *tensor = arg(op, name);
+  int rank = joint_shape->count;
+  Dims own = dims_complement(wrapped_axes(op, expand_name, rank), rank), sizes = NO_DIMS;
+  Factor factor = {0};
+  if (own.count != tensor->shape.count)
+    builder_fail(op->b, TT_RUNTIME_ERROR, "_trilinear: number of dimensions must match");
+  for (int i = 0; i < own.count; i++) {
+    int64_t size = tensor->shape.at[i], *joint = &joint_shape->at[own.at[i]];
+    if (size == 1) continue;
+    if (*joint != 1 && *joint != size)
+      builder_fail(op->b, TT_RUNTIME_ERROR, "_trilinear: non-broadcast dimensions must match");
+    *joint = size;
+    sizes = dims_append(sizes, size);
+    factor.labels = dims_append(factor.labels, own.at[i]);
+  }
+  factor.value = ir_reshape(op->b, load_wide(op, tensor), sizes);
+  return factor;
+}
+
+/* Where those of the wanted labels that the factor has are in it. */
+static Dims label_axes(Dims labels, Dims wanted) {
+  Dims axes = NO_DIMS;
+  for (int i = 0; i < wanted.count; i++)
+    for (int axis = 0; axis < labels.count; axis++)
+      if (labels.at[axis] == wanted.at[i]) axes = dims_append(axes, axis);
+  return axes;
+}
+
+static Dims labels_among(Dims labels, Dims others, bool is_among) {
+  Dims chosen = NO_DIMS;
+  for (int i = 0; i < labels.count; i++)
+    if (dims_contain(others, labels.at[i]) == is_among) chosen = dims_append(chosen, labels.at[i]);
+  return chosen;
+}
+
+/* Sums over the shared labels that are not needed afterwards. */
+static Factor multiply_factors(Builder *b, Factor left, Factor right, Dims needed) {
+  Dims shared = labels_among(left.labels, right.labels, true);
+  Dims batch = labels_among(shared, needed, true), summed = labels_among(shared, needed, false);
+  DotAxes axes = {label_axes(left.labels, batch), label_axes(right.labels, batch),
+                  label_axes(left.labels, summed), label_axes(right.labels, summed)};
+  Dims free = dims_concat(labels_among(left.labels, shared, false),
+                          labels_among(right.labels, shared, false));
+  return (Factor){ir_dot(b, left.value, right.value, &axes, dtype_of(b, left.value)),
+                  dims_concat(batch, free)};
+}
+
+static void lower_trilinear(Op *op) {
+  Builder *b = op->b;
+  DType dtype = arg(op, "i1")->dtype;
+  int rank = arg(op, "i1")->shape.count + arg(op, "expand1")->count;
+  DECLINE_UNLESS(op, rank < TT_MAX_RANK / 2, "too many dimensions");
+  int64_t unrolled = int_arg(op, "unroll_dim", 0);
+  REQUIRE(op, unrolled >= 0 && unrolled < rank, "unroll_dim must be in [0,%d]", rank - 1);
+  require_dtype(op, arg(op, "i2"), dtype);
+  require_dtype(op, arg(op, "i3"), dtype);
+  REQUIRE_KIND(op, dtype, KIND_NUMERIC);
+  Dims shape = dims_filled(rank, 1), kept = dims_complement(wrapped_axes(op, "sumdim", rank), rank);
+  Factor first = load_factor(op, "i1", "expand1", &shape);
+  Factor second = load_factor(op, "i2", "expand2", &shape);
+  Factor third = load_factor(op, "i3", "expand3", &shape);
+  Factor all = multiply_factors(
+      b, multiply_factors(b, first, second, dims_concat(kept, third.labels)), third, kept);
+  Value sums = ir_reduce(b, PRIM_ADD, all.value,
+                         label_axes(all.labels, labels_among(all.labels, kept, false)));
+  sums = ir_transpose(b, sums, label_axes(labels_among(all.labels, kept, true), kept));
+  result(op, ir_convert(b, ir_reshape(b, sums, dims_pick(shape, kept)), dtype));
+}
+
+const Rule matmul_special_rules[] = {
+    {"_int_mm", lower_int_mm},
+    {"_weight_int8pack_mm", lower_int8_weight_mm},
+    {"_scaled_mm", lower_scaled_mm},
+    {"_scaled_mm_v2", lower_scaled_mm},
+    {"_grouped_mm", lower_grouped_mm},
+    {"_trilinear", lower_trilinear},
+    {0},
+};
