@@ -5,13 +5,14 @@ import collections
 import dataclasses
 import gc
 import importlib
-import os
 import pathlib
 import re
 import time
 import warnings
 
 import torch
+
+from tests.quick_compiles import use_quick_compiles
 
 from . import manual, results
 from .compare import describe_error
@@ -24,9 +25,6 @@ _DTYPES = (
     *("float32", "bfloat16", "int64", "bool", "float64", "float16", "complex64", "complex128"),
     *("int32", "int16", "int8", "uint8"),
 )
-
-# Each program runs once on a few numbers, so optimising its machine code is time lost.
-_QUICK_COMPILE_FLAGS = "--xla_backend_optimization_level=0"
 
 
 def _names_from(choices):
@@ -158,7 +156,7 @@ def _report(options):
 
 def _prepare_process(options):
     if not options.optimize:
-        os.environ["XLA_FLAGS"] = f"{_QUICK_COMPILE_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+        use_quick_compiles()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     gc.freeze()
