@@ -65,6 +65,10 @@ Value log_sum_of_exps(Builder *b, Value x, Value y) {
   return ir_select(b, is_same_infinity, x, sum);
 }
 
+Value normal_quantile(Builder *b, Value share) {
+  return times(b, ir_erfinv(b, plus(b, times(b, share, 2), -1)), M_SQRT2);
+}
+
 Value polynomial(Builder *b, Value x, const double *coefficients, int count) {
   Value sum = ir_like(b, x, coefficients[count - 1]);
   for (int k = count - 2; k >= 0; k--) sum = plus(b, ir_mul(b, sum, x), coefficients[k]);

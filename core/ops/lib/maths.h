@@ -52,6 +52,9 @@ Value round_toward_zero(Builder *b, Value x);
 /* log(exp(x) + exp(y)), real or complex, without overflow. */
 Value log_sum_of_exps(Builder *b, Value x, Value y);
 
+/* The standard normal number with this share below it. Only as precise as 2 * share - 1 is. */
+Value normal_quantile(Builder *b, Value share);
+
 /* The sum of coefficients[k] * x^k. */
 Value polynomial(Builder *b, Value x, const double *coefficients, int count);
 

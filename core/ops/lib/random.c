@@ -91,8 +91,7 @@ Value random_open_uniform(Builder *b, RandomKey key, DType dtype, Dims shape) {
 }
 
 Value random_normal(Builder *b, RandomKey key, DType dtype, Dims shape) {
-  Value centred = plus(b, times(b, random_open_uniform(b, key, dtype, shape), 2), -1);
-  return times(b, ir_erfinv(b, centred), M_SQRT2);
+  return normal_quantile(b, random_open_uniform(b, key, dtype, shape));
 }
 
 /* With 31 bits, the threshold for a probability of one still fits a word. */

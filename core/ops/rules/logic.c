@@ -142,8 +142,6 @@ const Rule logic_rules[] = {
     BINARY_RULE("bitwise_right_shift", KIND_INTEGER, shift_right),
     BINARY_RULE("__lshift__", KIND_INTEGER, ir_shl),
     BINARY_RULE("__rshift__", KIND_INTEGER, shift_right),
-    BINARY_RULE("__ilshift__", KIND_INTEGER, ir_shl),
-    BINARY_RULE("__irshift__", KIND_INTEGER, shift_right),
     BINARY_RULE("maximum", ORDERED_AS_IT_IS, ir_max),
     BINARY_RULE("minimum", ORDERED_AS_IT_IS, ir_min),
     BINARY_RULE("fmax", ORDERED_AS_IT_IS, max_of_numbers),
