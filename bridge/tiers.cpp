@@ -59,7 +59,12 @@ bool is_convolution(const std::string &name) {
 }
 
 bool run_composite(const c10::OperatorHandle &handle, Stack &stack) {
-  if (is_convolution(handle.operator_name().name)) return false;
+  const std::string &name = handle.operator_name().name;
+  if (is_convolution(name)) return false;
+  if (name == "aten::_embedding_bag_backward") {  // its CPU kernel only calls other ops
+    handle.callBoxedForDispatchKey(DispatchKey::CPU, stack);
+    return true;
+  }
   for (const DispatchKey key : {DispatchKey::CompositeExplicitAutogradNonFunctional,
                                 DispatchKey::CompositeExplicitAutograd}) {
     if (!handle.hasKernelForDispatchKey(key)) continue;
@@ -69,31 +74,11 @@ bool run_composite(const c10::OperatorHandle &handle, Stack &stack) {
   return false;
 }
 
-bool aliases_an_argument(const at::Tensor &result, Arguments arguments) {
-  return std::ranges::any_of(arguments, [&](const c10::IValue &argument) {
-    if (argument.isList()) return aliases_an_argument(result, argument.toListRef());
-    return argument.isTensor() && argument.toTensor().has_storage() &&
-           argument.toTensor().is_alias_of(result);
-  });
-}
-
 std::optional<Results> evaluate(const Operator &op, const Decomposition &decomposition,
                                 Arguments arguments) {
   const PlainDispatch plain;
   std::optional<Results> results = decomposition(arguments);
-  if (!results || op.returns.empty()) return results ? Results() : results;
-
-  // A decomposition may hand back its input where the op promises a new tensor.
-  const auto is_new = [](const c10::Argument &result) {
-    return result.alias_info() == nullptr && item_kind(result.type()) != c10::TypeKind::AnyType;
-  };
-  if (!std::ranges::all_of(op.schema.returns(), is_new)) return results;
-  for (c10::IValue &result : *results) {
-    if (result.isTensor() && result.toTensor().has_storage() &&
-        aliases_an_argument(result.toTensor(), arguments)) {
-      result = result.toTensor().clone();
-    }
-  }
+  if (results && op.returns.empty()) results->clear();
   return results;
 }
 

@@ -1,0 +1,61 @@
+"""Sparse COO tensors, and embeddings trained with sparse gradients."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.testing import assert_close
+
+
+def sparse(device):
+    indices, values = torch.tensor([[2, 0, 2], [1, 3, 1]]), torch.arange(6.0).view(3, 2)
+    return torch.sparse_coo_tensor(indices, values, (3, 4, 2), check_invariants=False).to(device)
+
+
+def test_transfers():
+    moved = sparse("tpu")
+    assert moved.is_sparse and moved.device.type == "tpu" and not moved.is_coalesced()
+    assert_close(moved.cpu()._indices(), sparse("cpu")._indices())
+    assert_close(moved.cpu()._values(), sparse("cpu")._values())
+
+
+def test_arithmetic():
+    def program(device):
+        x, dense = sparse(device), torch.arange(24.0).view(3, 4, 2).to(device)
+        merged = x.coalesce()
+        results = [x, x * 2, x / 4, -x, x + x, merged - merged * 3, dense.sparse_mask(merged)]
+        return merged.indices(), dense.add(x, alpha=2), [result.to_dense() for result in results]
+
+    assert_close(program("tpu"), program("cpu"), check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore::torch_tpu._fallback.FallbackWarning")
+def test_other_ops_fall_back(allow_fallback):
+    def program(device):
+        matrix = torch.eye(3).to(device).to_sparse()
+        return torch.sparse.mm(matrix, torch.arange(6.0).view(3, 2).to(device)), matrix.sin_()
+
+    assert_close(program("tpu"), program("cpu"), check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize(
+    "optimizer_type",
+    [functools.partial(optim.SGD, momentum=0.9), optim.Adagrad, optim.SparseAdam],
+    ids=["SGD", "Adagrad", "SparseAdam"],
+)
+def test_training(layer, optimizer_type):
+    def train(device):
+        torch.manual_seed(0)
+        model = layer(6, 3, sparse=True).to(device)
+        optimizer = optimizer_type(model.parameters(), lr=0.1)
+        for batch in ([[1, 4], [4, 0]], [[5, 1], [2, 2]]):
+            optimizer.zero_grad()
+            model(torch.tensor(batch).to(device)).square().sum().backward()
+            optimizer.step()
+        assert model.weight.grad.is_sparse
+        return model.weight.detach().cpu()
+
+    assert_close(train("tpu"), train("cpu"))
