@@ -1,0 +1,182 @@
+/* Compiling for a TPU that is not here, with libtpu and no client. */
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "runtime/estimate.h"
+#include "runtime/options.h"
+#include "runtime/plugin.h"
+#include "runtime/target.h"
+
+extern char **environ;
+
+typedef struct Topology {
+  const PJRT_Api *api;
+  Target target;
+  const PJRT_TopologyDescription *description;
+} Topology;
+
+/* Like libtpu itself, topologies last as long as the process. */
+static struct {
+  pthread_mutex_t lock;
+  _Atomic pid_t process; /* the one that started libtpu */
+  bool is_isolated;
+  VECTOR(Topology) topologies;
+} offline = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void unset_with_prefix(const char *prefix) {
+  for (int i = 0; environ[i];) {
+    const char *entry = environ[i];
+    char *name =
+        strncmp(entry, prefix, strlen(prefix)) ? NULL : strndup(entry, strcspn(entry, "="));
+    if (name) unsetenv(name);
+    free(name);
+    if (environ[i] == entry) i++;
+  }
+}
+
+/* Keeps libtpu off the network, which it would ask for the machine's description, and out of the
+ * way of other processes. It may read these at any time, so they stay set. */
+static TtStatus isolate_libtpu(const Target *target) {
+  const struct {
+    const char *name, *value;
+    bool overrules_user;
+  } settings[] = {
+      {"TPU_SKIP_MDS_QUERY", "1", true},
+      {"TPU_ACCELERATOR_TYPE", target->name, true},
+      {"TPU_WORKER_HOSTNAMES", "localhost", true},
+      {"TPU_WORKER_ID", "0", true},
+      {"ALLOW_MULTIPLE_LIBTPU_LOAD", "1", true}, /* there is no chip for its lock file to guard */
+      /* No log files and nothing on stderr: failures reach us as errors. */
+      {"TPU_LOG_DIR", "disabled", false},
+      {"TPU_LOG_STARTUP_SUMMARY", "false", false},
+      {"TPU_MIN_LOG_LEVEL", "3", false},
+      {"TPU_STDERR_LOG_LEVEL", "3", false},
+  };
+  if (offline.is_isolated) return NULL;
+  for (int i = 0; i < COUNT_OF(settings); i++)
+    if (setenv(settings[i].name, settings[i].value, settings[i].overrules_user) != 0)
+      return status_no_memory();
+  unset_with_prefix("ENABLE_RUNTIME_UPTIME_TELEMETRY=");
+  unset_with_prefix("MEGASCALE_");
+  offline.is_isolated = true;
+  return NULL;
+}
+
+static TtStatus load_libtpu(const char *path, const Target *target, const PJRT_Api **out_api) {
+  bool is_libtpu;
+  TRY(plugin_inspect(path, &is_libtpu));
+  if (!is_libtpu) return status_create(TT_RUNTIME_ERROR, "'%s' is not libtpu", path);
+  /* A real TPU may be opened later, and needs the machine's own settings. */
+  if (!tt_find_chips(NULL).count) TRY(isolate_libtpu(target));
+  offline.process = getpid();
+  return plugin_load(path, out_api);
+}
+
+static TtStatus obtain_topology(const char *path, const Target *target, Topology *out_topology) {
+  const PJRT_Api *api = NULL;
+  TRY(load_libtpu(path, target, &api));
+  for (int i = 0; i < offline.topologies.count; i++) {
+    *out_topology = offline.topologies.items[i];
+    if (out_topology->api == api && !strcmp(out_topology->target.name, target->name)) return NULL;
+  }
+  if (!VECTOR_RESERVE(&offline.topologies, offline.topologies.count + 1)) return status_no_memory();
+  PJRT_NamedValue options[] = {named_string("chip_config_name", target->chip_config),
+                               named_ints("chips_per_host_bounds", target->chips_per_host,
+                                          COUNT_OF(target->chips_per_host))};
+  PJRT_ARGS(TopologyDescription_Create, args, .topology_name = target->topology,
+            .topology_name_size = strlen(target->topology), .create_options = options,
+            .num_options = COUNT_OF(options));
+  TRY(status_prefix(PJRT_CALL(api, TopologyDescription_Create, &args),
+                    "this libtpu cannot describe %s", target->name));
+  *out_topology = (Topology){api, *target, args.topology};
+  offline.topologies.items[offline.topologies.count++] = *out_topology;
+  return NULL;
+}
+
+static TtStatus compile(const Topology *topology, const char *text,
+                        PJRT_Executable **out_executable) {
+  CompileOptions options;
+  TRY(options_encode(false, 0, text, &options));
+  PJRT_Program program = program_from_text(text, strlen(text));
+  PJRT_ARGS(Compile, args, .topology = topology->description, .program = &program,
+            .compile_options = options.bytes, .compile_options_size = options.size);
+  TtStatus status = PJRT_CALL(topology->api, Compile, &args);
+  memory_free(options.bytes);
+  *out_executable = args.executable;
+  const char *verdict = tt_status_code(status) == TT_OUT_OF_MEMORY ? "fit on" : "compile for";
+  return status_prefix(status, "the program does not %s %s", verdict, topology->target.name);
+}
+
+static TtStatus read_memory(const Topology *topology, PJRT_Executable *executable,
+                            TtEstimate *estimate) {
+  PJRT_ARGS(Executable_GetCompiledMemoryStats, stats, .executable = executable);
+  TRY(PJRT_CALL(topology->api, Executable_GetCompiledMemoryStats, &stats));
+  const Chip *chip = topology->target.chip;
+  estimate->memory_bytes = ((int64_t)chip->memory_gibibytes << 30) / chip->devices;
+  estimate->argument_bytes = stats.argument_size_in_bytes;
+  estimate->output_bytes = stats.output_size_in_bytes;
+  estimate->temporary_bytes = stats.temp_size_in_bytes;
+  estimate->peak_bytes = stats.argument_size_in_bytes + stats.output_size_in_bytes -
+                         stats.alias_size_in_bytes + stats.temp_size_in_bytes +
+                         stats.generated_code_size_in_bytes;
+  if (estimate->peak_bytes <= estimate->memory_bytes) return NULL;
+  return status_create(TT_OUT_OF_MEMORY,
+                       "the program does not fit on %s: it needs %.2f GiB of %.2f GiB",
+                       topology->target.name, (double)estimate->peak_bytes / 0x1p30,
+                       (double)estimate->memory_bytes / 0x1p30);
+}
+
+static double cost_property(const PJRT_Executable_GetCostAnalysis_Args *analysis,
+                            const char *name) {
+  for (size_t i = 0; i < analysis->num_properties; i++) {
+    const PJRT_NamedValue *property = &analysis->properties[i];
+    if (property->type == PJRT_NamedValue_kFloat &&
+        bytes_equal((Bytes){property->name, property->name_size}, name))
+      return property->float_value;
+  }
+  return -1;
+}
+
+static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
+                          TtEstimate *estimate) {
+  PJRT_ARGS(Executable_GetCostAnalysis, analysis, .executable = executable);
+  TRY(PJRT_CALL(topology->api, Executable_GetCostAnalysis, &analysis));
+  estimate->flops = cost_property(&analysis, "flops");
+  estimate->bytes_accessed = cost_property(&analysis, "bytes accessed");
+  /* The first call gives the size, and the second the bytes. */
+  PJRT_Program program = {.struct_size = PJRT_Program_STRUCT_SIZE};
+  PJRT_ARGS(Executable_OptimizedProgram, args, .executable = executable, .program = &program);
+  TRY(PJRT_CALL(topology->api, Executable_OptimizedProgram, &args));
+  char *module = program.code = memory_allocate(program.code_size);
+  if (!module) return status_no_memory();
+  TtStatus status = PJRT_CALL(topology->api, Executable_OptimizedProgram, &args);
+  if (!status)
+    status = estimate_work((Bytes){module, program.code_size}, topology->target.chip, estimate);
+  memory_free(module);
+  return status;
+}
+
+TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
+                        TtEstimate *out_estimate) {
+  Target target;
+  TRY(target_parse(target_name, &target));
+  /* A child has none of libtpu's threads, and would wait for them for ever. */
+  if (offline.process && offline.process != getpid())
+    return status_create(TT_RUNTIME_ERROR,
+                         "cannot use libtpu in a process that was forked after it was loaded; use "
+                         "the 'spawn' start method");
+  Topology topology;
+  pthread_mutex_lock(&offline.lock);
+  TtStatus status = obtain_topology(libtpu_path, &target, &topology);
+  pthread_mutex_unlock(&offline.lock);
+  TRY(status);
+  PJRT_Executable *executable;
+  TRY(compile(&topology, text, &executable));
+  status = read_memory(&topology, executable, out_estimate);
+  if (!status) status = read_work(&topology, executable, out_estimate);
+  PJRT_DESTROY(topology.api, Executable, executable, executable);
+  return status;
+}
