@@ -209,7 +209,11 @@ Operator::Operator(c10::FunctionSchema function_schema, bool draws)
 // Keyed by the schema, because a library may drop an op and define another in its place.
 Operator &Operator::of(const c10::OperatorHandle &handle) {
   static std::mutex mutex;
-  static auto &operators = *new std::unordered_map<c10::FunctionSchema, Operator>;
+  // A schema's own hash throws on a default that is a list.
+  using NameHash = decltype([](const c10::FunctionSchema &schema) {
+    return std::hash<c10::OperatorName>()(schema.operator_name());
+  });
+  static auto &operators = *new std::unordered_map<c10::FunctionSchema, Operator, NameHash>;
   const bool draws = handle.hasTag(at::Tag::nondeterministic_seeded);
   const std::scoped_lock lock(mutex);
   return operators.try_emplace(handle.schema(), handle.schema(), draws).first->second;
