@@ -1,14 +1,13 @@
 #include "ops/lib/ordering.h"
 
-#include <math.h>
-
 #include "ops/lib/indices.h"
+#include "ops/lib/maths.h"
 
 /* Up to this many boundaries, comparing with all of them beats the gathers of a bisection. */
 enum { LONGEST_LINEAR_SEARCH = 128 };
 
 Value sorts_before(Builder *b, Value x, Value y) {
-  if (!dtype_is(dtype_of(b, x), KIND_FLOAT)) return ir_lt(b, x, y);
+  if (!has_kind(b, x, KIND_FLOAT)) return ir_lt(b, x, y);
   return ir_and(b, ir_not(b, ir_ge(b, x, y)), ir_eq(b, x, x));
 }
 
@@ -42,7 +41,7 @@ Located top_located(Builder *b, Value x, int axis, int64_t k, bool wants_largest
   int last = rank_of(b, x) - 1;
   Value keys = ir_move_axis(b, ir_convert(b, x, TT_F32), axis, last);
   /* XLA ranks a NaN whose sign bit is set below everything. */
-  keys = ir_select(b, ir_eq(b, keys, keys), keys, ir_like(b, keys, NAN));
+  keys = replace_where(b, is_nan(b, keys), NAN, keys);
   Located top;
   ir_top_k(b, keys, k, &top.values, &top.positions);
   return (Located){ir_convert(b, ir_move_axis(b, top.values, last, axis), dtype),
@@ -51,9 +50,7 @@ Located top_located(Builder *b, Value x, int axis, int64_t k, bool wants_largest
 
 /* A NaN value goes after everything, as on the CPU. */
 static Value goes_after(Builder *b, Value value, Value boundary, bool is_right) {
-  Value is_after = ir_binary(b, is_right ? PRIM_GE : PRIM_GT, value, boundary);
-  return dtype_is(dtype_of(b, value), KIND_FLOAT) ? ir_or(b, is_after, ir_ne(b, value, value))
-                                                  : is_after;
+  return ir_or(b, ir_binary(b, is_right ? PRIM_GE : PRIM_GT, value, boundary), is_nan(b, value));
 }
 
 static Value bisect(Builder *b, Value sorted, Value values, bool is_right) {

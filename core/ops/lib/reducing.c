@@ -1,8 +1,7 @@
 #include "ops/lib/reducing.h"
 
-#include <math.h>
-
 #include "ops/lib/indices.h"
+#include "ops/lib/maths.h"
 
 int64_t reduced_count(Dims shape, Dims axes) { return dims_product(dims_pick(shape, axes)); }
 
@@ -13,7 +12,7 @@ Value restore_axes(Builder *b, Value reduced, Dims axes) {
 }
 
 Value divide_by_count(Builder *b, Value x, double count) {
-  if (dtype_is(dtype_of(b, x), KIND_COMPLEX))
+  if (has_kind(b, x, KIND_COMPLEX))
     return ir_complex(b, divide_by_count(b, ir_real(b, x), count),
                       divide_by_count(b, ir_imag(b, x), count));
   int exponent;
@@ -35,7 +34,7 @@ Value count_true(Builder *b, Value mask, Dims axes) {
 /* ---- Norms ---- */
 
 static Value squared_magnitude(Builder *b, Value x) {
-  if (!dtype_is(dtype_of(b, x), KIND_COMPLEX)) return ir_mul(b, x, x);
+  if (!has_kind(b, x, KIND_COMPLEX)) return ir_mul(b, x, x);
   return ir_add(b, squared_magnitude(b, ir_real(b, x)), squared_magnitude(b, ir_imag(b, x)));
 }
 
@@ -64,7 +63,7 @@ Value reduce_norm(Builder *b, Value x, double order, Dims axes) {
 Value limit_norm(Builder *b, Value x, double order, Dims axes, Value most) {
   DType dtype = dtype_of(b, x);
   Value norm = reduce_norm(b, ir_convert(b, x, dtype_opmath(dtype)), order, axes);
-  Value shrink = ir_div(b, most, ir_add(b, norm, ir_like(b, norm, 1e-7)));
+  Value shrink = ir_div(b, most, plus(b, norm, 1e-7));
   Value factor = ir_select(b, ir_gt(b, norm, most), shrink, ir_like(b, norm, 1));
   return ir_mul(b, x, restore_axes(b, ir_convert(b, factor, dtype), axes));
 }
@@ -73,7 +72,7 @@ Value limit_norm(Builder *b, Value x, double order, Dims axes, Value most) {
 
 /* What to subtract before exp: the peak, unless that would turn an infinity into NaN. */
 static Value exponent_shift(Builder *b, Value peak, DType dtype) {
-  return ir_convert(b, ir_select(b, ir_is_finite(b, peak), peak, ir_like(b, peak, 0)), dtype);
+  return ir_convert(b, keep_where(b, ir_is_finite(b, peak), peak), dtype);
 }
 
 Value reduce_logsumexp(Builder *b, Value x, Dims axes) {
@@ -84,14 +83,7 @@ Value reduce_logsumexp(Builder *b, Value x, Dims axes) {
 
 static Value log_add_exp_block(Builder *b, DType dtype) {
   Value pair[2], block = ir_scalar_block(b, (DType[]){dtype, dtype}, 2, pair);
-  Value is_rising = ir_lt(b, ir_real(b, pair[0]), ir_real(b, pair[1]));
-  Value high = ir_select(b, is_rising, pair[1], pair[0]);
-  Value low = ir_select(b, is_rising, pair[0], pair[1]);
-  Value sum = ir_add(b, high, ir_log1p(b, ir_exp(b, ir_sub(b, low, high))));
-  Value peak = ir_real(b, high);
-  Value is_same_infinity =
-      ir_and(b, ir_eq(b, peak, ir_real(b, low)), ir_not(b, ir_is_finite(b, peak)));
-  sum = ir_select(b, is_same_infinity, high, sum);
+  Value sum = log_sum_of_exps(b, pair[0], pair[1]);
   return ir_block_end(b, block, &sum, 1);
 }
 
@@ -103,9 +95,9 @@ static Value extreme_block(Builder *b, Prim combiner, Prim tie, DType dtype, DTy
   Value wins = ir_binary(b, combiner == PRIM_MAX ? PRIM_GT : PRIM_LT, in[0], in[2]);
   Value is_tied = ir_eq(b, in[0], in[2]);
   if (dtype_is(dtype, KIND_FLOAT)) {
-    Value is_nan = ir_ne(b, in[0], in[0]);
-    wins = ir_or(b, wins, ir_and(b, is_nan, ir_eq(b, in[2], in[2])));
-    is_tied = ir_or(b, is_tied, ir_and(b, is_nan, ir_ne(b, in[2], in[2])));
+    Value first_is_nan = is_nan(b, in[0]), second_is_nan = is_nan(b, in[2]);
+    wins = ir_or(b, wins, ir_and(b, first_is_nan, ir_not(b, second_is_nan)));
+    is_tied = ir_or(b, is_tied, ir_and(b, first_is_nan, second_is_nan));
   }
   wins = ir_or(b, wins, ir_and(b, is_tied, ir_binary(b, tie, in[1], in[3])));
   Value picked[] = {ir_select(b, wins, in[0], in[2]), ir_select(b, wins, in[1], in[3])};

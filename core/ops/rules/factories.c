@@ -81,7 +81,7 @@ static void require_progress(Op *op, double span, double step) {
 static void arange_whole(Op *op, Arg *start, Arg *end, DType dtype) {
   Builder *b = op->b;
   bool starts_at_zero = !is_given(start) || scalar_equals(op, start, 0);
-  int64_t span = starts_at_zero ? fixed_int(op, end) : fixed_int(op, end) - fixed_int(op, start);
+  int64_t span = starts_at_zero ? fixed_int(op, end) : fixed_difference(op, end, start);
   int64_t step = is_given(arg(op, "step")) ? fixed_int(op, arg(op, "step")) : 1;
   require_progress(op, (double)span, (double)step);
   if (builder_failed(b)) return;

@@ -85,6 +85,7 @@ static void lower_gather(Op *op) {
   Arg *self = arg(op, "self"), *index = arg(op, "index");
   int axis = axis_arg(op, "dim", self->shape.count);
   ignore_args(op, "sparse_grad");
+  forbid_overlap(op);
   if (dims_product(index->shape) == 0) {
     result(op, ir_full(b, self->dtype, index->shape, 0));
     return;
@@ -121,6 +122,7 @@ static void lower_index_select(Op *op) {
           "index_select(): self indexing axis dim should be positive");
   Value positions = ir_flatten(b, load_positions(op, self, axis, index));
   Value picked = ir_take(b, at_least_1d(b, load(op, self)), axis, positions);
+  forbid_overlap(op);
   result(op, ir_reshape(b, picked, dims_replace(self->shape, axis, count)));
 }
 
@@ -135,6 +137,7 @@ static Value load_flat_positions(Op *op, const Arg *self, Arg *index) {
 static void lower_take(Op *op) {
   Arg *self = arg(op, "self");
   Value positions = load_flat_positions(op, self, arg(op, "index"));
+  forbid_overlap(op);
   result(op, ir_take(op->b, ir_flatten(op->b, load(op, self)), 0, positions));
 }
 

@@ -30,6 +30,7 @@ static void result_joined(Op *op, Arg *tensors, int axis, bool adds_axis) {
     Value part = load_as(op, items[i], dtype);
     parts[count++] = adds_axis ? ir_unsqueeze(b, part, axis) : part;
   }
+  forbid_overlap(op);
   Value joined = count ? ir_concat(b, parts, count, axis) : ir_full(b, dtype, DIMS(0), 0);
   result_formatted(op, joined, common_format(tensors));
 }

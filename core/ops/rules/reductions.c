@@ -1,7 +1,6 @@
 /* Reductions and scans. */
-#include <math.h>
-
 #include "ops/lib/indices.h"
+#include "ops/lib/maths.h"
 #include "ops/lib/reducing.h"
 
 static Dims reduced_axes(Op *op, const Arg *self) { return axes_arg(op, "dim", self->shape.count); }
@@ -48,7 +47,7 @@ static void lower_nansum(Op *op) {
   DType dtype = total_dtype(op, self);
   Dims axes = reduced_axes(op, self);
   Value x = load(op, self);
-  x = ir_convert(b, ir_select(b, ir_eq(b, x, x), x, ir_like(b, x, 0)), dtype);
+  x = ir_convert(b, replace_where(b, is_nan(b, x), 0, x), dtype);
   result_reduced(op, ir_reduce(b, PRIM_ADD, ir_convert(b, x, dtype_opmath(dtype)), axes), axes,
                  dtype);
 }
@@ -214,14 +213,14 @@ static void lower_assert_async(Op *op) {
 
 /* The second term removes the rounding error of the mean, so that equal numbers give just zero. */
 static Value squared_deviations(Builder *b, Value x, Dims axes) {
-  if (dtype_is(dtype_of(b, x), KIND_COMPLEX))
+  if (has_kind(b, x, KIND_COMPLEX))
     return ir_add(b, squared_deviations(b, ir_real(b, x), axes),
                   squared_deviations(b, ir_imag(b, x), axes));
   Value deviations = ir_sub(b, x, restore_axes(b, reduce_mean(b, x, axes), axes));
   Value squares = reduce_power_sum(b, deviations, 2, axes);
   Value excess =
       ir_mul(b, reduce_mean(b, deviations, axes), ir_reduce(b, PRIM_ADD, deviations, axes));
-  return ir_max(b, ir_sub(b, squares, excess), ir_like(b, x, 0));
+  return at_least(b, ir_sub(b, squares, excess), 0);
 }
 
 enum { TAKES_ROOT = 1, GIVES_MEAN = 2 };

@@ -68,6 +68,7 @@ static void lower_kthvalue(Op *op) {
   Value x = load_sortable(op, self);
   REQUIRE(op, k >= 1 && k <= size_of(b, x, axis),
           "kthvalue(): selected number k out of range for dimension %d", axis);
+  forbid_overlap(op);
   Located sorted = sort_located(b, x, axis, false);
   result_statistic(op, self, axis,
                    (Located){ir_narrow(b, sorted.values, axis, k - 1, 1),

@@ -1,4 +1,5 @@
 /* NumPy's advanced indexing, x[i, :, j], and selection by masks. */
+#include "ops/geometry.h"
 #include "ops/lib/indices.h"
 #include "ops/lib/reducing.h"
 
@@ -107,6 +108,23 @@ static Value coordinates_of(Builder *b, const Subscripts *subscripts, const Arg 
   return ir_concat(b, columns, subscripts->axes.count, subscripts->shape.count);
 }
 
+/* As TensorIterator lays it out: the strides of self and of the indices order the axes. */
+static Dims selection_strides(const Subscripts *subscripts, const Arg *self, const Arg *indices) {
+  Dims rest = dims_pick(self->strides, dims_complement(subscripts->axes, self->shape.count));
+  Dims tail = dims_slice(rest, subscripts->first, rest.count),
+       zeros = dims_filled(subscripts->shape.count, 0);
+  Dims head = dims_concat(dims_slice(rest, 0, subscripts->first), zeros);
+  Geometry inputs[TT_MAX_RANK + 1] = {{subscripts->selected, dims_concat(head, tail)}};
+  int count = 1;
+  for (int i = 0; i < indices->count; i++) {
+    const Arg *index = &indices->items[i];
+    if (!is_given(index) || is_mask(index)) continue;
+    inputs[count++] = (Geometry){dims_concat(index->shape, dims_filled(tail.count, 1)),
+                                 dims_concat(index->strides, dims_filled(tail.count, 0))};
+  }
+  return strides_for_elementwise(subscripts->selected, inputs, count);
+}
+
 static void lower_index(Op *op) {
   Builder *b = op->b;
   Arg *self = arg(op, "self"), *indices = arg(op, "indices");
@@ -120,7 +138,8 @@ static void lower_index(Op *op) {
       dims_product(subscripts.selected) == 0
           ? ir_full(b, self->dtype, subscripts.selected, 0)
           : ir_gather(b, load(op, self), coordinates_of(b, &subscripts, self), &indexing, slice);
-  result(op, selection);
+  forbid_overlap(op);
+  result_strided(op, selection, selection_strides(&subscripts, self, indices));
 }
 
 /* The axis at which the only index starts, if that is a mask. Otherwise negative. */
@@ -210,6 +229,7 @@ static void lower_masked_select(Op *op) {
   Dims shape = BROADCAST_SHAPE(op, mask, self);
   Value is_selected = ir_expand(b, load(op, mask), shape);
   Value positions = true_positions(b, is_selected, read_true_count(op, is_selected));
+  forbid_overlap(op);
   result(op, ir_take(b, ir_flatten(b, ir_expand(b, load(op, self), shape)), 0, positions));
 }
 
