@@ -101,6 +101,13 @@ static Value convolve(Builder *b, Value left, Value right, const Convolution *co
   return ir_convolution(b, left, right, convolution, dtype_opmath(dtype_of(b, left)));
 }
 
+static Dims overhangs(const Sliding *sliding) {
+  Dims high = NO_DIMS;
+  for (int i = 0; i < sliding->input.count; i++)
+    high = dims_append(high, sliding_overhang(sliding, i));
+  return high;
+}
+
 static Value to_features(Builder *b, const Layer *layer, Value image, Value kernel) {
   const Sliding *sliding = &layer->sliding;
   Convolution convolution = {.strides = sliding->stride,
@@ -108,6 +115,8 @@ static Value to_features(Builder *b, const Layer *layer, Value image, Value kern
                              .pad_high = sliding->padding,
                              .kernel_dilation = sliding->dilation,
                              .feature_groups = layer->groups};
+  /* A transposed layer's output_padding may leave room for a window that it does not have. */
+  if (layer->is_transposed) convolution.pad_high = overhangs(sliding);
   return convolve(b, image, kernel, &convolution);
 }
 
@@ -146,10 +155,9 @@ static Value to_kernel(Builder *b, const Layer *layer, Value image, Value featur
                              layout,
                              .strides = sliding->dilation,
                              .pad_low = sliding->padding,
+                             .pad_high = overhangs(sliding),
                              .kernel_dilation = sliding->stride,
                              .batch_groups = layer->groups};
-  for (int i = 0; i < sliding->input.count; i++)
-    convolution.pad_high = dims_append(convolution.pad_high, sliding_overhang(sliding, i));
   return convolve(b, image, features, &convolution);
 }
 
