@@ -18,13 +18,20 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("tpu", check_device(device)), priority=priority)
 
 
-class Event(torch.Event):
-    def __new__(
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "tpu"
+
+
+class Event(metaclass=_EventType):
+    """Makes a plain torch.Event, since PyTorch's methods refuse instances of a subclass."""
+
+    def __new__(  # type: ignore[misc]
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Self:
+    ) -> torch.Event:
         if interprocess:
             raise NotImplementedError('Events of the "tpu" device cannot cross processes.')
-        return super().__new__(cls, "tpu", enable_timing=enable_timing, blocking=blocking)
+        return torch.Event("tpu", enable_timing=enable_timing, blocking=blocking)
 
 
 def _sibling(stream: torch.Stream, stream_id: int) -> Stream:

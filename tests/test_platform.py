@@ -1,0 +1,143 @@
+"""Which plugin runs the programs, and what a user sees when there is none. None loads libtpu."""
+
+import sys
+
+import pytest
+
+from torch_tpu import _core, _platform
+from torch_tpu._internal.utils import hardware
+
+pytestmark = pytest.mark.not_strict
+
+GOOGLE = 0x1AE0
+V5E, V6E, V7 = (GOOGLE, 0x0063), (GOOGLE, 0x006F), (GOOGLE, 0x0076)
+NOT_TPUS = [(GOOGLE, 0x0042), (0x8086, 0x0063)]  # Google's network card, and another vendor's chip
+
+
+@pytest.fixture
+def machine(monkeypatch, mock_pci):
+    for name in ("TORCH_TPU_PLATFORM", "TORCH_TPU_PLUGIN", "TPU_LIBRARY_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    return lambda *devices: monkeypatch.setattr(_platform, "PCI_FOLDER", mock_pci(*devices))
+
+
+def test_without_a_tpu_the_cpu_plugin_runs(machine):
+    machine(*NOT_TPUS)
+    assert _platform.choose_plugin() == (_platform.cpu_plugin(), False)
+    assert hardware.get_tpu_device_count() == 0
+    with pytest.raises(RuntimeError, match="no TPU"):
+        hardware.get_tpu_topology()
+
+
+def test_a_tpu_gets_libtpu_without_importing_it(machine):
+    machine(*NOT_TPUS, V5E)
+    path, is_libtpu = _platform.choose_plugin()
+    assert (path.name, is_libtpu) == ("libtpu.so", True)
+    assert "libtpu" not in sys.modules
+
+
+def test_the_cpu_can_be_chosen_beside_a_tpu(machine, monkeypatch):
+    machine(V5E)
+    monkeypatch.setenv("TORCH_TPU_PLATFORM", "CPU")
+    assert _platform.choose_plugin() == (_platform.cpu_plugin(), False)
+
+
+@pytest.mark.parametrize("variable", ["TORCH_TPU_PLUGIN", "TPU_LIBRARY_PATH"])
+def test_libtpu_by_path(machine, monkeypatch, tmp_path, variable):
+    machine(V6E)
+    library = tmp_path / "libtpu-nightly.so"
+    library.touch()
+    monkeypatch.setenv(variable, str(library))
+    assert _platform.choose_plugin() == (library, True)
+
+
+def test_libtpu_is_refused_without_a_tpu(machine, monkeypatch):
+    machine(*NOT_TPUS)
+    monkeypatch.setenv("TORCH_TPU_PLUGIN", str(_platform.find_libtpu()))
+    with pytest.raises(RuntimeError, match="TORCH_TPU_PLUGIN asks for a TPU"):
+        _platform.choose_plugin()
+    monkeypatch.delenv("TORCH_TPU_PLUGIN")
+    monkeypatch.setenv("TORCH_TPU_PLATFORM", "tpu")
+    with pytest.raises(RuntimeError, match="TORCH_TPU_PLATFORM asks for a TPU"):
+        _platform.choose_plugin()
+
+
+def test_the_cuda_plugin_is_found_in_its_package(machine, monkeypatch, tmp_path):
+    machine()
+    monkeypatch.setenv("TORCH_TPU_PLATFORM", "cuda")
+    monkeypatch.setattr(_platform, "_CUDA_PACKAGES", ("mock_plugins.cuda",))
+    with pytest.raises(RuntimeError, match="no CUDA plugin"):
+        _platform.choose_plugin()
+    plugin = tmp_path / "mock_plugins/cuda/xla_cuda_plugin.so"
+    plugin.parent.mkdir(parents=True)
+    plugin.touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert _platform.choose_plugin() == (plugin, False)
+
+
+@pytest.mark.parametrize(
+    ("chips", "name", "devices", "gibibytes", "topology"),
+    [
+        ([V5E] * 8, "TPU v5e", 8, 16, "2,4,1"),
+        ([V6E], "TPU v6e", 1, 32, "1,1,1"),
+        ([V7] * 4, "TPU v7", 8, 96, "2,2,1,2"),
+    ],
+)
+def test_hardware_facts(machine, chips, name, devices, gibibytes, topology):
+    machine(*chips)
+    assert hardware.get_tpu_device_name() == name
+    assert hardware.get_tpu_device_count() == devices
+    assert hardware.get_hbm_bytes_per_device() == gibibytes << 30
+    assert hardware.get_tpu_topology() == topology
+    with pytest.raises(ValueError, match="3 devices"):
+        hardware.get_tpu_topology(world_size=3)
+
+
+def test_the_device_works_once_each_fault_is_corrected(run_script, mock_pci, tmp_path):
+    (tmp_path / "text.so").write_text("not a library")
+    result = run_script(
+        f"""
+        import os, sys
+        import torch, torch_tpu
+        from torch_tpu import _platform
+
+        def fails(exception, *words, **settings):
+            os.environ.update(settings)
+            try:
+                torch.ones(2, device="tpu")
+            except exception as error:
+                assert all(word in str(error) for word in words), error
+            else:
+                raise AssertionError(settings)
+            assert not torch.tpu.is_initialized()
+            for name in settings:
+                del os.environ[name]
+
+        fails(ValueError, "debug, strict, fused", TORCH_TPU_EAGER_MODE="fast")
+        fails(ValueError, "warn, error", TORCH_TPU_FALLBACK="never")
+        fails(RuntimeError, "missing.so", "not a file", TORCH_TPU_PLUGIN="missing.so")
+        fails(RuntimeError, "text.so", TORCH_TPU_PLUGIN="text.so")
+        fails(RuntimeError, "GetPjrtApi", TORCH_TPU_PLUGIN={str(_core.LIBRARY_PATH)!r})
+        fails(ValueError, "compiles, cuts", TORCH_TPU_LOG="all")
+
+        sys.modules["libtpu"] = None  # as if it were not installed
+        assert _platform.find_libtpu() is None
+        _platform.PCI_FOLDER = {str(mock_pci(V5E))!r}
+        fails(RuntimeError, "has a TPU (v5e)", "pip install libtpu")
+        _platform.PCI_FOLDER = {str(tmp_path)!r}
+
+        with torch.tpu.capture() as programs:
+            assert (torch.ones(2, device="tpu") + 1).tolist() == [2, 2]
+        assert torch.tpu.platform() == "cpu" and "TPU" not in torch.tpu.get_device_name()
+        try:
+            programs[0].compile_for("v6e-1")
+        except RuntimeError as error:
+            print(error)
+        """,
+        TORCH_TPU_EAGER_MODE="fast",
+        TORCH_TPU_PLATFORM=None,
+        TORCH_TPU_PLUGIN=None,
+        TPU_LIBRARY_PATH=None,
+    )
+    assert "needs libtpu, which is not installed" in result.stdout
+    assert result.stderr.count("running on XLA's CPU plugin") == 1
