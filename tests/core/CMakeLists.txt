@@ -1,13 +1,36 @@
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 
+add_library(strict_plugin SHARED strict_plugin.c)
+target_compile_definitions(strict_plugin PRIVATE _DEFAULT_SOURCE)
+target_compile_options(strict_plugin PRIVATE -Wshadow -Wno-missing-field-initializers)
+target_include_directories(strict_plugin
+  PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/core)
+target_include_directories(strict_plugin SYSTEM PRIVATE ${TORCHTPU_CPU_PLUGIN_FOLDER}/include)
+target_link_libraries(strict_plugin PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(strict_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TORCHTPU_OUTPUT})
+
+add_library(false_libtpu SHARED false_libtpu.c)
+
+# Empty without libtpu, and the test that needs it is then skipped.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util as u; print(u.find_spec('libtpu').submodule_search_locations[0] + '/libtpu.so')"
+  OUTPUT_VARIABLE libtpu_path OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+
 file(GLOB test_files CONFIGURE_DEPENDS *_test.c)
 foreach(file ${test_files})
   cmake_path(GET file STEM name)
   add_executable(${name} ${file})
-  target_link_libraries(${name} PRIVATE torchtpu_objects)
+  # Linking the strict plugin gives a test its controls.
+  target_link_libraries(${name} PRIVATE torchtpu_objects strict_plugin)
+  add_dependencies(${name} false_libtpu)
   target_compile_definitions(${name} PRIVATE
     CPU_PLUGIN_PATH="${TORCHTPU_CPU_PLUGIN_FOLDER}/xla_cpu_pjrt.so"
-    STRICT_PLUGIN_PATH="${TORCHTPU_OUTPUT}/libstrict_plugin.so")
+    STRICT_PLUGIN_PATH="${TORCHTPU_OUTPUT}/libstrict_plugin.so"
+    FALSE_LIBTPU_PATH="${CMAKE_CURRENT_BINARY_DIR}/libfalse_libtpu.so"
+    LIBTPU_PATH="${libtpu_path}")
   add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300
+    ENVIRONMENT "STRICT_PLUGIN_INNER=${TORCHTPU_CPU_PLUGIN_FOLDER}/xla_cpu_pjrt.so")
 endforeach()

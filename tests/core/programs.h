@@ -2,6 +2,8 @@
 #ifndef TT_TESTS_PROGRAMS_H
 #define TT_TESTS_PROGRAMS_H
 
+#include <stdlib.h>
+
 #include "check.h"
 #include "runtime/runtime.h"
 
@@ -22,7 +24,7 @@
 
 static inline Device *open_plugin(const char *path) {
   Device *device = NULL;
-  CHECK_OK(device_create(&(TtOptions){.plugin_path = path}, &device));
+  if (!CHECK_OK(device_create(&(TtOptions){.plugin_path = path}, &device))) exit(check_summary());
   return device;
 }
 
