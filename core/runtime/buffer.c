@@ -56,9 +56,7 @@ static TtStatus check_size(const Device *device, DType dtype, int rank, const in
   double bytes = dtype_bytes(dtype);
   for (int axis = 0; axis < rank; axis++) bytes *= (double)sizes[axis];
   double limit = device->has_raw_pointers ? (double)device->info.memory_bytes : 0x1p62;
-  if (bytes <= limit) return NULL;
-  return status_create(TT_OUT_OF_MEMORY, "out of memory: tried to allocate %.2f GiB of %.2f GiB",
-                       bytes / 0x1p30, (double)device->info.memory_bytes / 0x1p30);
+  return bytes <= limit ? NULL : device_out_of_memory(bytes, device->info.memory_bytes);
 }
 
 TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,

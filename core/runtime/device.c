@@ -131,3 +131,9 @@ void device_release(Device *device) {
 }
 
 const TtDeviceInfo *device_info(const Device *device) { return &device->info; }
+
+TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes) {
+  return status_create(TT_OUT_OF_MEMORY,
+                       "out of memory: tried to allocate %.2f GiB, and the device has %.2f GiB",
+                       wanted_bytes / 0x1p30, (double)total_bytes / 0x1p30);
+}

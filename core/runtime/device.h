@@ -26,4 +26,6 @@ struct Device {
 /* Sets has_raw_pointers by trying one. */
 TtStatus device_probe_raw_pointers(Device *device);
 
+TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes);
+
 #endif

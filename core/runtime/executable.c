@@ -38,6 +38,19 @@ static TtStatus compile(Device *device, const char *text, size_t size,
   return status_prefix(status, "XLA could not compile a program");
 }
 
+/* Linux grants more memory than it has, and kills the process that then uses it. So we refuse a
+ * program that cannot fit, as the TPU compiler does, before a launch consumes its donations. */
+static TtStatus check_fit(const Device *device, PJRT_LoadedExecutable *loaded) {
+  PJRT_ARGS(LoadedExecutable_GetExecutable, unloaded, .loaded_executable = loaded);
+  TRY(PJRT_CALL(device->api, LoadedExecutable_GetExecutable, &unloaded));
+  PJRT_ARGS(Executable_GetCompiledMemoryStats, stats, .executable = unloaded.executable);
+  TtStatus status = PJRT_CALL(device->api, Executable_GetCompiledMemoryStats, &stats);
+  PJRT_DESTROY(device->api, Executable, executable, unloaded.executable);
+  TRY(status);
+  int64_t needed = plugin_peak_bytes(&stats), total = device->info.memory_bytes;
+  return needed <= total ? NULL : device_out_of_memory((double)needed, total);
+}
+
 /* Makes what is not in memory. No lock is held, so other threads go on launching and compiling. */
 static TtStatus create(Device *device, const char *text, size_t size, Executable **out_executable,
                        Origin *out_origin) {
@@ -45,6 +58,7 @@ static TtStatus create(Device *device, const char *text, size_t size, Executable
   if (!executable) return status_no_memory();
   *executable = (Executable){.references = 1, .api = device->api};
   TtStatus status = compile(device, text, size, &executable->loaded);
+  if (!status && device->has_raw_pointers) status = check_fit(device, executable->loaded);
   if (status) {
     executable_release(executable);
     return status;

@@ -119,9 +119,7 @@ static TtStatus read_memory(const Topology *topology, PJRT_Executable *executabl
   estimate->argument_bytes = stats.argument_size_in_bytes;
   estimate->output_bytes = stats.output_size_in_bytes;
   estimate->temporary_bytes = stats.temp_size_in_bytes;
-  estimate->peak_bytes = stats.argument_size_in_bytes + stats.output_size_in_bytes -
-                         stats.alias_size_in_bytes + stats.temp_size_in_bytes +
-                         stats.generated_code_size_in_bytes;
+  estimate->peak_bytes = plugin_peak_bytes(&stats);
   if (estimate->peak_bytes <= estimate->memory_bytes) return NULL;
   return status_create(TT_OUT_OF_MEMORY,
                        "the program does not fit on %s: it needs %.2f GiB of %.2f GiB",

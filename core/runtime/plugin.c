@@ -198,3 +198,8 @@ PJRT_Program program_from_text(const char *text, size_t size) {
                         .format = "mlir",
                         .format_size = strlen("mlir")};
 }
+
+int64_t plugin_peak_bytes(const PJRT_Executable_GetCompiledMemoryStats_Args *stats) {
+  return stats->argument_size_in_bytes + stats->output_size_in_bytes - stats->alias_size_in_bytes +
+         stats->temp_size_in_bytes + stats->generated_code_size_in_bytes;
+}

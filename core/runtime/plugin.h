@@ -42,4 +42,7 @@ PJRT_NamedValue named_ints(const char *name, const int64_t *values, size_t count
 /* StableHLO text as PJRT takes it. Points at the text. */
 PJRT_Program program_from_text(const char *text, size_t size);
 
+/* All that a launch holds at once: arguments, results, temporaries and code. */
+int64_t plugin_peak_bytes(const PJRT_Executable_GetCompiledMemoryStats_Args *stats);
+
 #endif

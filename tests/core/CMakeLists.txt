@@ -24,11 +24,12 @@ foreach(file ${test_files})
   add_executable(${name} ${file})
   # Linking the strict plugin gives a test its controls.
   target_link_libraries(${name} PRIVATE torchtpu_objects strict_plugin)
-  add_dependencies(${name} false_libtpu)
+  add_dependencies(${name} false_libtpu torchtpu)
   target_compile_definitions(${name} PRIVATE
     CPU_PLUGIN_PATH="${TORCHTPU_CPU_PLUGIN_FOLDER}/xla_cpu_pjrt.so"
     STRICT_PLUGIN_PATH="${TORCHTPU_OUTPUT}/libstrict_plugin.so"
     FALSE_LIBTPU_PATH="${CMAKE_CURRENT_BINARY_DIR}/libfalse_libtpu.so"
+    OTHER_LIBRARY_PATH="${TORCHTPU_OUTPUT}/libtorchtpu.so"
     LIBTPU_PATH="${libtpu_path}")
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300
