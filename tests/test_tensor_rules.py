@@ -65,10 +65,9 @@ def test_nans_infinities_and_ties(name, source):
 
 
 def test_means_and_spreads_of_equal_numbers_are_exact():
-    def compute(ones, tenths):
-        return ones[:41].mean(), ones[:47].mean(), tenths.var(), tenths.std(correction=0)
-
-    compare(compute, torch.ones(47), torch.full((1001,), 0.1), rtol=0, atol=0)
+    ones, tenths = torch.ones(47, device="tpu"), torch.full((1001,), 0.1, device="tpu")
+    results = torch.stack([ones[:41].mean(), ones.mean(), tenths.var(), tenths.std(correction=0)])
+    assert results.tolist() == [1, 1, 0, 0]
 
 
 def test_half_sums_round_once():
@@ -231,13 +230,13 @@ def test_writes_under_a_mask_read_nothing():
     x, mask = noise(4, 5, 6).to("tpu"), MASK.to("tpu")
     rows = noise(int(MASK.sum()), 6).to("tpu")
     torch.tpu.synchronize()
-    before = torch.tpu.stats().launches
+    before = torch.tpu.stats()["launches"]
     x[mask] = 1.0
     x[mask] = rows[0]
     x[mask] = rows
     x.masked_scatter_(mask[:, :, None], rows)
     x.cpu()
-    assert torch.tpu.stats().launches == before + 1
+    assert torch.tpu.stats()["launches"] == before + 1
 
 
 def test_new_scalars_compile_nothing():
@@ -256,5 +255,5 @@ def test_new_scalars_compile_nothing():
     compiles = []
     for step in range(2, 8):
         compare(lambda x, step=step: compute(x, step), noise(3))
-        compiles.append(torch.tpu.stats().compiles)
+        compiles.append(torch.tpu.stats()["compiles"])
     assert compiles[-1] == compiles[0]

@@ -89,8 +89,8 @@ static Value log_add_exp_block(Builder *b, DType dtype) {
 
 /* ---- Extremes ---- */
 
-/* Picks one of two (value, position) pairs. `tie` compares positions. */
-static Value extreme_block(Builder *b, Prim combiner, Prim tie, DType dtype, DType position) {
+/* Picks one of two (value, position) pairs.  */
+static Value extreme_block(Builder *b, Prim combiner, DType dtype, DType position) {
   Value in[4], block = ir_scalar_block(b, (DType[]){dtype, position, dtype, position}, 4, in);
   Value wins = ir_binary(b, combiner == PRIM_MAX ? PRIM_GT : PRIM_LT, in[0], in[2]);
   Value is_tied = ir_eq(b, in[0], in[2]);
@@ -99,7 +99,7 @@ static Value extreme_block(Builder *b, Prim combiner, Prim tie, DType dtype, DTy
     wins = ir_or(b, wins, ir_and(b, first_is_nan, ir_not(b, second_is_nan)));
     is_tied = ir_or(b, is_tied, ir_and(b, first_is_nan, second_is_nan));
   }
-  wins = ir_or(b, wins, ir_and(b, is_tied, ir_binary(b, tie, in[1], in[3])));
+  wins = ir_or(b, wins, ir_and(b, is_tied, ir_lt(b, in[1], in[3])));
   Value picked[] = {ir_select(b, wins, in[0], in[2]), ir_select(b, wins, in[1], in[3])};
   return ir_block_end(b, block, picked, 2);
 }
@@ -108,7 +108,7 @@ Located reduce_extreme(Builder *b, Prim combiner, Value x, int axis) {
   Value positions = axis_positions(b, shape_of(b, x), axis), found[2];
   DType dtype = dtype_of(b, x), position = dtype_of(b, positions);
   Value initial[] = {ir_identity(b, combiner, dtype), ir_identity(b, PRIM_MIN, position)};
-  Value body = extreme_block(b, combiner, PRIM_LT, dtype, position);
+  Value body = extreme_block(b, combiner, dtype, position);
   ir_reduce_many(b, (Value[]){x, positions}, initial, 2, DIMS(axis), body, found);
   return (Located){found[0], found[1]};
 }
@@ -140,12 +140,13 @@ Value scan_logsumexp(Builder *b, Value x, int axis) {
   return scanned;
 }
 
+/* Two scans, because XLA miscompiles one over operands of two dtypes. The barrier keeps it from
+ * computing x twice, with roundings that might not compare equal. */
 Located scan_extreme(Builder *b, Prim combiner, Value x, int axis) {
-  Window window = prefix_window(b, x, axis);
-  Value positions = axis_positions(b, shape_of(b, x), axis), found[2];
-  DType dtype = dtype_of(b, x), position = dtype_of(b, positions);
-  Value initial[] = {ir_identity(b, combiner, dtype), ir_int(b, position, -1)};
-  Value body = extreme_block(b, combiner, PRIM_GT, dtype, position);
-  ir_reduce_window_many(b, (Value[]){x, positions}, initial, 2, &window, body, found);
-  return (Located){found[0], found[1]};
+  Value settled;
+  ir_barrier(b, &x, 1, &settled);
+  Value extremes = scan(b, combiner, settled, axis);
+  Value is_record = ir_or(b, ir_eq(b, settled, extremes), is_nan(b, settled));
+  Value records = keep_where(b, is_record, axis_positions(b, shape_of(b, x), axis));
+  return (Located){extremes, scan(b, PRIM_MAX, records, axis)};
 }

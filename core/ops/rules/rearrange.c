@@ -1,5 +1,6 @@
 /* Ops that copy elements to places known in advance: joining, flipping, tiling, padding, and the
  * gradients of views. */
+#include "ops/geometry.h"
 #include "ops/lib/indices.h"
 
 /* ---- Joining ---- */
@@ -286,7 +287,7 @@ static void lower_constant_pad(Op *op) {
   if (grows)
     result_formatted(op, padded, suggested_format(self));
   else
-    result_like(op, padded, self);
+    result_strided(op, padded, strides_preserving(&(Geometry){shape_of(b, padded), self->strides}));
 }
 
 /* Spreads x along an axis of zeros of this length, `step` apart from `start` on. */
