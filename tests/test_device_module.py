@@ -70,6 +70,7 @@ def test_properties():
     properties = torch.tpu.get_device_properties(0)
     assert properties.name == torch.tpu.get_device_name("tpu")
     assert ("TPU" in properties.name) == (torch.tpu.platform() == "tpu")
+    assert torch.bfloat16 in torch.tpu.get_device_capability()["supported_dtypes"]
     free, total = torch.tpu.mem_get_info()
     assert 0 < free <= total == properties.total_memory
 
@@ -156,6 +157,7 @@ def test_autocast():
     with torch.tpu.amp.autocast(dtype=torch.float16):
         assert (x @ x).dtype == torch.float16
     assert (x @ x).dtype == torch.float32
+    assert torch.tpu.amp.GradScaler(init_scale=4.0).scale(x).tolist() == [[4, 4], [4, 4]]
 
 
 def test_ways_to_set_the_mode():
@@ -194,6 +196,9 @@ def test_precision():
     with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
         assert torch.get_float32_matmul_precision() == "medium"
     assert torch.get_float32_matmul_precision() == "highest"
+    with pytest.warns(UserWarning, match="stays off"):
+        torch.tpu.allow_excess_precision = True
+    assert not torch.tpu.allow_excess_precision
 
 
 def test_counters():

@@ -2,6 +2,7 @@
 
 import sys
 import types
+import warnings
 
 from torch_tpu import _core, _fallback, _runtime
 from torch_tpu.tpu import amp, devices, memory, random, streams
@@ -22,6 +23,7 @@ from torch_tpu.tpu.devices import (
     device,
     device_count,
     device_of,
+    get_device_capability,
     get_device_name,
     get_device_properties,
     init,
@@ -107,6 +109,7 @@ __all__ = [
     "device_of",
     "empty_cache",
     "get_amp_supported_dtype",
+    "get_device_capability",
     "get_device_name",
     "get_device_properties",
     "get_eager_mode",
@@ -169,6 +172,16 @@ class _DeviceModule(types.ModuleType):
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode | str) -> None:
         set_eager_mode(mode)
+
+    @property
+    def allow_excess_precision(self) -> bool:
+        """Google's switch for skipping roundings, which this back end never does."""
+        return False
+
+    @allow_excess_precision.setter
+    def allow_excess_precision(self, allowed: bool) -> None:
+        if allowed:
+            warnings.warn("Excess precision stays off: ops round as PyTorch's do.", stacklevel=2)
 
     @property
     def _initialized(self) -> bool:

@@ -1,10 +1,10 @@
 """Automatic mixed precision, spelled as torch.cuda.amp spells it."""
 
 import functools
+from typing import Any
 
 import torch
 
-GradScaler = functools.partial(torch.amp.GradScaler, "tpu")
 custom_fwd = functools.partial(torch.amp.custom_fwd, device_type="tpu")
 custom_bwd = functools.partial(torch.amp.custom_bwd, device_type="tpu")
 
@@ -17,6 +17,11 @@ class autocast(torch.amp.autocast):
         cache_enabled: bool = True,
     ) -> None:
         super().__init__("tpu", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
+
+
+class GradScaler(torch.amp.GradScaler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("tpu", *args, **kwargs)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

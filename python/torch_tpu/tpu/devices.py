@@ -1,6 +1,7 @@
 """The process's one device, and what it is."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch.types import Device
@@ -117,6 +118,11 @@ def get_device_properties(device: Device = None) -> DeviceProperties:
 
 def get_device_name(device: Device = None) -> str:
     return get_device_properties(device).name
+
+
+def get_device_capability(device: Device = None) -> dict[str, Any]:
+    """The supported dtypes, as from torch.accelerator. A TPU has no CUDA-style version pair."""
+    return torch.accelerator.get_device_capability(check_device(device))
 
 
 def tpu_name() -> str | None:

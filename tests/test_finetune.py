@@ -1,0 +1,86 @@
+"""The demo: the real distilgpt2 against the CPU, and the files that users give it."""
+
+import codecs
+import unicodedata
+
+import pytest
+import torch
+import transformers
+
+from examples import finetune
+
+TEXT = "The café opened at nine.\n\nZoë said “good morning”.\n"
+
+
+@pytest.mark.slow
+def test_distilgpt2_has_the_cpus_losses_on_a_fixed_set_of_programs():
+    steps, batch = 5, 2
+    tokenizer = transformers.AutoTokenizer.from_pretrained(finetune.MODEL)
+    tokens = tokenizer(finetune.python_manual()[:2000]).input_ids
+    training, held_out = finetune.split_tokens(tokens, batch, length=16)
+
+    model = finetune.load_model(torch.device("cpu"), dropout=False)
+    expected = list(finetune.train(model, training, steps, batch))
+    expected.append(finetune.evaluate(model, held_out, batch))
+
+    losses, counts = [], []
+    with torch.tpu.set_eager_mode("fused"):
+        model = finetune.load_model(torch.device("tpu"), dropout=False)
+        torch.tpu.reset_stats()
+        for loss in finetune.train(model, training, steps, batch):
+            losses.append(loss)
+            counts.append(torch.tpu.stats())
+            torch.tpu.reset_stats()
+        losses.append(finetune.evaluate(model, held_out, batch))
+
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert losses == pytest.approx(expected, abs=1e-3)
+    assert [step["compiles"] for step in counts[3:]] == [0, 0]
+    assert all(1 <= step["launches"] <= 3 and not step["fallbacks"] for step in counts), counts
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-32", "cp1252")),
+        *(TEXT.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be")),
+        codecs.BOM_UTF16_BE + TEXT.replace("\n", "\r\n").encode("utf-16-be"),
+        *(TEXT.replace("\n", end).encode() for end in ("\r\n", "\r", " \r\r\n")),
+        unicodedata.normalize("NFD", TEXT).rstrip().encode(),
+    ],
+    ids=lambda data: data[:6].hex(),
+)
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    assert finetune.read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "no text"),
+        (codecs.BOM_UTF8 + b" \r\n", "no text"),
+        (b"PK\3\4\0\0binary", "not a plain text file"),
+        (TEXT.encode() + b"caf\xe9\n", "line 4 .* is not utf-8"),
+        ("Добрый день".encode("cp1251"), "--encoding"),
+    ],
+)
+def test_a_file_that_cannot_be_read(tmp_path, data, message):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(finetune.InputError, match=message):
+        finetune.read_text(tmp_path / "text")
+
+
+def test_a_named_encoding_and_a_missing_file(tmp_path):
+    with pytest.raises(finetune.InputError, match="No such file"):
+        finetune.read_text(tmp_path / "text")
+    (tmp_path / "text").write_bytes("Добрый день\n".encode("cp1251"))
+    assert finetune.read_text(tmp_path / "text", "cp1251") == "Добрый день\n"
+
+
+def test_held_out_rows_are_never_trained_on():
+    training, held_out = finetune.split_tokens(list(range(67)), batch=4, length=8)
+    assert training.flatten().tolist() == list(range(32))
+    assert held_out.flatten().tolist() == list(range(32, 64))
+    with pytest.raises(finetune.InputError, match="too short: it has 63 tokens.* need 64"):
+        finetune.split_tokens(list(range(63)), batch=4, length=8)
