@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torch_tpu import _bridge, _core, _platform, _settings
+from torch_tpu import _bridge, _core, _nested, _platform, _settings
 
 _UNCLAIMED = "privateuseone"
 _SUBMODULES = ("amp", "memory", "random", "streams")
@@ -47,6 +47,7 @@ def load(allow_xla_backend: bool | None = None) -> None:
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.get_device_module.cache_clear()
+    _nested.register()
 
 
 def autoload() -> None:
