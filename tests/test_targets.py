@@ -1,0 +1,83 @@
+"""Programs as text, and what the TPU compiler makes of them."""
+
+import pytest
+import torch
+
+from bench import workloads
+
+TARGETS = ("v5e-1", "v6e-1", "tpu7x-8")
+
+
+def captured(compute):
+    with torch.tpu.capture() as programs:
+        kept = compute()
+    del kept
+    return programs
+
+
+def test_capture_lists_each_launch_in_order():
+    x = torch.randn(4).to("tpu")
+    before = x.cos()
+    with torch.tpu.capture() as programs:
+        x.tanh().cpu()
+        after = before.exp()
+    first, second = (program.stablehlo() for program in programs)
+    assert "stablehlo.tanh" in first
+    assert "stablehlo.exponential" in second
+    assert "cosine" not in first + second
+    torch.testing.assert_close(after.cpu(), x.cpu().cos().exp())
+
+
+@pytest.mark.parametrize(
+    ("setting", "emitted"), [("high", "HIGH"), ("medium", "DEFAULT"), ("highest", "HIGHEST")]
+)
+def test_matmul_precision_follows_pytorch(setting, emitted):
+    x = torch.randn(8, 8).to("tpu")
+    torch.set_float32_matmul_precision(setting)
+    try:
+        (program,) = captured(lambda: x @ x)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert f"precision {emitted}>" in program.stablehlo("v6e-1")
+
+
+@pytest.mark.not_strict
+def test_an_estimate_counts_the_work():
+    x = torch.empty(512, 512).to("tpu")
+    (program,) = captured(lambda: x @ x)
+    estimate = program.compile_for("v6e-1")
+    assert estimate.flops >= 2 * 512**3
+    assert estimate.peak_bytes >= 2 * x.nbytes
+    assert estimate.estimated_cycles > 0
+    assert estimate.estimated_seconds > 0
+
+
+def test_an_unknown_target_lists_the_right_ones():
+    (program,) = captured(lambda: torch.ones(2, device="tpu"))
+    with pytest.raises(ValueError, match="v6e"):
+        program.stablehlo("h100")
+
+
+def check_compiles(name, mode, targets):
+    with torch.tpu.set_eager_mode(mode):
+        step = workloads.prepare(name, "tpu")
+        programs = captured(lambda: [step() for _ in range(3)])
+    distinct = {program.stablehlo(): program for program in programs}
+    assert distinct
+    for target in targets:
+        for program in distinct.values():
+            assert program.compile_for(target).peak_bytes > 0
+
+
+@pytest.mark.not_strict
+@pytest.mark.parametrize("name", ["adds", "mlp"])
+def test_small_benchmark_programs_compile_for_tpus(name):
+    check_compiles(name, "fused", TARGETS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("eager_mode", ["strict", "fused"])
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_every_benchmark_program_compiles_for_tpus(name, eager_mode, target):
+    check_compiles(name, eager_mode, [target])

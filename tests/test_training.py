@@ -1,0 +1,198 @@
+"""Unchanged training scripts give the CPU's numbers, and settle on a fixed set of programs."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchtpu  # noqa: F401
+from bench import workloads
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 2))
+
+
+def batches(count):
+    torch.manual_seed(1)
+    inputs = torch.randn(64 * count, 20)
+    return DataLoader(TensorDataset(inputs, (inputs.sum(1) > 0).long()), batch_size=64)
+
+
+def weights(model):
+    return [parameter.detach().cpu() for parameter in model.parameters()]
+
+
+def footprint():
+    return torch.tpu.stats()["compiles"], torch.tpu.memory_allocated(), torch.tpu.memory_reserved()
+
+
+def train_mlp(device, make_optimizer):
+    model = mlp().to(device)
+    optimizer = make_optimizer(model.parameters())
+    losses = []
+    for inputs, labels in batches(10):
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(inputs.to(device)), labels.to(device))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return torch.tensor(losses), weights(model)
+
+
+def test_mlp_has_the_losses_of_the_cpu(mode):
+    torch.testing.assert_close(
+        train_mlp("tpu", torch.optim.AdamW), train_mlp("cpu", torch.optim.AdamW)
+    )
+
+
+@pytest.mark.parametrize("kernel", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.Adam, {}), (torch.optim.AdamW, {})],
+)
+def test_optimizers_compile_nothing_under_a_schedule_with_clipping(kind, options, kernel):
+    def train(device):
+        model = mlp().to(device)
+        optimizer = kind(model.parameters(), lr=0.01, weight_decay=0.1, **options, **kernel)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=9)
+        counts = []
+        for inputs, labels in batches(8):
+            functional.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            counts.append(torch.tpu.stats())
+        return weights(model), counts
+
+    trained, counts = train("tpu")
+    torch.testing.assert_close(trained, train("cpu")[0])
+    assert counts[-1]["compiles"] == counts[2]["compiles"]
+    assert counts[-1]["launches"] - counts[2]["launches"] == 5
+
+
+class ReturnsItsLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, inputs, labels):
+        return functional.cross_entropy(self.layers(inputs), labels)
+
+
+def adam_every(period):
+    def make(model):
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def update(step):
+            if step % period == period - 1:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return update
+
+    return make
+
+
+def sgd_by_hand(model):
+    @torch.no_grad()
+    def update(_):
+        for parameter in model.parameters():
+            parameter -= 0.1 * parameter.grad  # noqa: PLW2901
+            parameter.grad = None
+
+    return update
+
+
+@pytest.mark.parametrize(
+    "make_update",
+    [adam_every(1), adam_every(4), sgd_by_hand],
+    ids=["every step", "accumulating", "by hand"],
+)
+def test_a_loop_that_reads_nothing_settles(make_update):
+    def train(device):
+        model = ReturnsItsLoss().to(device)
+        update = make_update(model)
+        footprints = []
+        for step, (inputs, labels) in enumerate(batches(120)):
+            batch = {"inputs": inputs, "labels": labels}
+            model(**{name: value.to(device) for name, value in batch.items()}).backward()
+            update(step)
+            footprints.append(footprint())
+        return weights(model), footprints
+
+    launches = torch.tpu.stats()["launches"]
+    trained, footprints = train(torch.device("tpu"))
+    torch.testing.assert_close(trained, train("cpu")[0])
+    assert footprints[-1] == footprints[23]
+    assert torch.tpu.stats()["launches"] - launches >= 30
+
+
+def test_slices_of_a_data_set_on_the_device_compile_nothing():
+    def train(device):
+        inputs, labels = (tensor.to(device) for tensor in batches(12).dataset.tensors)
+        model = ReturnsItsLoss().to(device)
+        update = adam_every(1)(model)
+        compiles = []
+        for start in 2 * list(range(0, len(inputs), 64)):
+            model(inputs[start : start + 64], labels[start : start + 64]).backward()
+            update(0)
+            compiles.append(footprint()[0])
+        return weights(model), compiles
+
+    trained, compiles = train("tpu")
+    torch.testing.assert_close(trained, train("cpu")[0])
+    assert compiles[-1] == compiles[2]
+
+
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_benchmark_workloads_have_the_losses_of_the_cpu(name):
+    steps = [workloads.prepare(name, device) for device in ("tpu", "cpu")]
+    ours, expected = ([step() for _ in range(3)] for step in steps)
+    assert ours == pytest.approx(expected, rel=1e-4)
+
+
+SMALL = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.GPT2Config(**SMALL, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
+        transformers.LlamaConfig(**SMALL, intermediate_size=48, num_key_value_heads=2),
+    ],
+    ids=["gpt2", "llama"],
+)
+def test_language_models_have_the_losses_of_the_cpu(config):
+    def train(device):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config).to(device).train()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        losses = []
+        for ids in torch.randint(96, (3, 2, 12)):
+            loss = model(input_ids=ids.to(device), labels=ids.to(device)).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+    assert train("tpu") == pytest.approx(train("cpu"), rel=1e-5)
+
+
+def test_a_seeded_run_with_dropout_repeats_bit_for_bit(run_script):
+    script = """
+        import torch
+        torch.manual_seed(3)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout()).to("tpu")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            model(torch.randn(4, 8, device="tpu")).square().mean().backward()
+            optimizer.step()
+        print([value.hex() for value in model[0].weight.flatten().tolist()])
+    """
+    assert run_script(script).stdout == run_script(script).stdout
