@@ -141,7 +141,9 @@ def main() -> int:
             print(f"Going on without the peer: {error}", file=sys.stderr)
             contenders = ours
     print("Times on this machine. Without a TPU they are those of XLA's CPU plugin, not a TPU's.")
-    results = [report(name, measure(name, contenders, options.rounds)) for name in options.workloads]
+    results = [
+        report(name, measure(name, contenders, options.rounds)) for name in options.workloads
+    ]
     return 0 if all(results) else 1
 
 

@@ -67,10 +67,14 @@ def serve(workload: str, back_end: str, mode: str) -> None:
     with contextlib.ExitStack() as for_the_run:
         count_programs: Callable[[], int] = int
         if back_end != "cpu":
-            count_programs = start_ours(mode) if back_end == "ours" else start_google(mode, for_the_run)
+            count_programs = (
+                start_ours(mode) if back_end == "ours" else start_google(mode, for_the_run)
+            )
         device = "cpu" if back_end == "cpu" else "tpu"
         if mode == "compiled":
-            step = workloads.prepare(workload, device, functools.partial(torch.compile, backend="tpu"))
+            step = workloads.prepare(
+                workload, device, functools.partial(torch.compile, backend="tpu")
+            )
         else:
             step = workloads.prepare(workload, device)
         times, losses = zip(*(timed(step) for _ in range(CHECKED_STEPS)), strict=True)

@@ -214,7 +214,7 @@ def test_mixed_devices_raise_at_the_call(mode):
 
 def test_debug_reports_a_bad_index_at_its_line():
     table, ids = on_device(6, 2), torch.tensor([1, 6]).to("tpu")
-    with torch.tpu.set_eager_mode("debug"), pytest.raises(IndexError, match="embedding") as raised:  # noqa: PT012
+    with torch.tpu.set_eager_mode("debug"), pytest.raises(IndexError, match="embedding") as raised:
         line = next_line()
         functional.embedding(ids, table)
     assert line in str(raised.value)
@@ -233,7 +233,7 @@ def test_a_bad_index_raises_once_at_the_next_read_even_if_its_result_is_dropped(
 
 def test_a_nan_in_forward_is_reported_with_its_op_and_line(mode):
     x = torch.tensor([1.0, -1.0]).to("tpu")
-    with torch.tpu.check_nans(), pytest.raises(RuntimeError, match="log.*NaN") as raised:  # noqa: PT012
+    with torch.tpu.check_nans(), pytest.raises(RuntimeError, match="log.*NaN") as raised:
         x.masked_fill(x < 0, -torch.inf).softmax(0)
         line = next_line()
         x.log()
@@ -246,7 +246,10 @@ def test_a_nan_in_backward_is_reported_with_its_forward_line(mode):
     with torch.tpu.check_nans():
         line = next_line()
         root = x.sqrt()
-        with pytest.warns(UserWarning, match="SqrtBackward"), pytest.raises(RuntimeError, match="div.*NaN") as raised:
+        with (
+            pytest.warns(UserWarning, match="SqrtBackward"),
+            pytest.raises(RuntimeError, match="div.*NaN") as raised,
+        ):
             (root * 0).sum().backward()
     assert line in str(raised.value)
     assert "SqrtBackward" in str(raised.value)
@@ -255,7 +258,7 @@ def test_a_nan_in_backward_is_reported_with_its_forward_line(mode):
 def test_debug_reports_out_of_memory_at_its_line():
     column = on_device(1 << 22, 1)
     with torch.tpu.set_eager_mode("debug"):
-        with pytest.raises(torch.OutOfMemoryError) as raised:  # noqa: PT012
+        with pytest.raises(torch.OutOfMemoryError) as raised:
             line = next_line()
             column + column.t()
         assert line in str(raised.value)

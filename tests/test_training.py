@@ -49,7 +49,9 @@ def test_mlp_has_the_losses_of_the_cpu(mode):
     )
 
 
-@pytest.mark.parametrize("kernel", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize(
+    "kernel", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str
+)
 @pytest.mark.parametrize(
     ("kind", "options"),
     [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.Adam, {}), (torch.optim.AdamW, {})],
@@ -102,7 +104,7 @@ def sgd_by_hand(model):
     @torch.no_grad()
     def update(_):
         for parameter in model.parameters():
-            parameter -= 0.1 * parameter.grad  # noqa: PLW2901
+            parameter -= 0.1 * parameter.grad
             parameter.grad = None
 
     return update

@@ -11,10 +11,17 @@ FOLDER = CACHE / "torch-tpu-peer"
 PYTHON = FOLDER / "bin" / "python"
 ADAPTER = FOLDER / "adapter.so"
 
-REQUIREMENTS = (
-    "torch==2.13.0 xla-cpu-pjrt==0.0.1 numpy absl-py portpicker frozendict immutabledict pyzmq "
-    "tensorboard"
-).split()
+REQUIREMENTS = [
+    "torch==2.13.0",
+    "xla-cpu-pjrt==0.0.1",
+    "numpy",
+    "absl-py",
+    "portpicker",
+    "frozendict",
+    "immutabledict",
+    "pyzmq",
+    "tensorboard",
+]
 
 
 def _plugin_folder() -> Path:

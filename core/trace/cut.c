@@ -73,7 +73,7 @@ static TtStatus salvage(int count, TtStatus original) {
 static TtStatus cut(int count, TtCut reason) {
   if (!count) return NULL;
   engine.stats.cuts[reason]++;
-  engine.epoch++;
+  engine.epoch += reason != TT_CUT_LOOP; /* the habits of a loop must outlast its cuts */
   backward_end = backward_end > count ? backward_end - count : 0;
   uploaded_bytes = 0;
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s", count, count == 1 ? "" : "s", tt_cut_label(reason));

@@ -8,7 +8,7 @@
 #include "trace/cut.h"
 #include "trace/launch.h"
 
-Engine engine = {.mode = TT_MODE_FUSED};
+Engine engine = {.mode = TT_MODE_FUSED, .epoch = 1};
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_open, is_forked;

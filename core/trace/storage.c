@@ -106,6 +106,7 @@ static TtStatus upload(TtStorage *storage, ValueType type, const void *data) {
   } else {
     cell_fill(cell, buffer);
     storage_assign(storage, cell);
+    if (!engine.pending.records.count) storage->epoch = engine.epoch - 1; /* as weights are */
     status = cut_after_upload(cell->bytes);
   }
   engine_unlock();

@@ -8,7 +8,7 @@ struct TtStorage {
   Cell *cell; /* NULL if never written. It may have fewer or more bytes than the storage. */
   int64_t bytes;
   uint64_t address;
-  uint64_t epoch; /* in which it was made */
+  uint64_t epoch; /* one that is past makes it long-lived; see loops.h */
   uint64_t trace; /* the id of the trace in which it was made, or zero */
 
   /* Scratch for a walk with this stamp. */
