@@ -69,6 +69,18 @@ static Value float_to_integer(Builder *b, Value x, DType dtype) {
   return ir_select(b, is_negative, wrapped, emit_convert(b, x, dtype));
 }
 
+/* PyTorch rounds to float32 first. Two of its 8-bit floats saturate where XLA's give NaN. */
+static Value to_narrow_float(Builder *b, Value x, DType dtype) {
+  if (dtype_bytes(dtype_of(b, x)) >= 4 || dtype_bytes(dtype) == 1) x = emit_convert(b, x, TT_F32);
+  if (dtype == TT_F8E4M3FN) {
+    double highest = dtype_highest_real(dtype);
+    x = ir_min(b, ir_max(b, x, ir_like(b, x, -highest)), ir_like(b, x, highest));
+  }
+  if (dtype != TT_F8E8M0FNU) return emit_convert(b, x, dtype);
+  Value is_zero = ir_eq(b, x, ir_like(b, x, 0)), least = ir_identity(b, PRIM_MAX, dtype);
+  return ir_select(b, is_zero, least, emit_convert(b, ir_abs(b, x), dtype));
+}
+
 static Value to_boolean(Builder *b, Value x) {
   Node node = node_at(b, x);
   if (node.prim == PRIM_CONVERT && dtype_of(b, node.operands[0]) == TT_BOOL)
@@ -90,6 +102,7 @@ Value ir_convert(Builder *b, Value x, DType dtype) {
   }
   if (dtype_is(from, KIND_FLOAT) && dtype_is(dtype, KIND_INTEGER))
     return float_to_integer(b, x, dtype);
+  if (dtype_opmath(dtype) != dtype) return to_narrow_float(b, x, dtype);
   return emit_convert(b, x, dtype);
 }
 

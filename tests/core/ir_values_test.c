@@ -117,6 +117,9 @@ static void test_constants_and_conversions(Program *p) {
   EXPECT(p, ir_convert(b, x, TT_U64), 0x1p64, 0, 2, 300);
   EXPECT(p, ir_convert(b, INPUT(p, TT_F32, DIMS(3), NAN, -0.0, .1), TT_BOOL), 1, 0, 1);
   EXPECT(p, ir_convert(b, ir_complex(b, ir_like(b, x, 0), x), TT_BOOL), 1, 0, 1, 1);
+  EXPECT(p, INPUT(p, TT_F8E4M3FN, DIMS(3), 1000, -INFINITY, NAN), 448, -448, NAN);
+  EXPECT(p, ir_bitcast(b, INPUT(p, TT_F8E8M0FNU, DIMS(2), 0, -2.5), TT_U8), 0, 128);
+  EXPECT(p, INPUT(p, TT_F16, NO_DIMS, 1 + 0x1p-11 + 0x1p-40), 1);
   Value halves = ir_bitcast(b, INPUT(p, TT_I32, DIMS(1), 0x20001), TT_I16);
   EXPECT(p, halves, 1, 2);
   EXPECT(p, ir_bitcast(b, ir_reverse(b, halves, DIMS(1)), TT_U32), 0x10002);
@@ -240,17 +243,70 @@ static void test_empty_operands(Program *p) {
   EXPECT(p, carried[1], 3, 6, 9, 12, 15, 18);
 }
 
+static void test_narrow_dtypes(Program *p) {
+  Builder *b = p->b;
+  const DType dtypes[] = {TT_F16, TT_BF16};
+  for (int i = 0; i < COUNT_OF(dtypes); i++) {
+    /* A sum of ones that is kept in either dtype stops growing long before this. */
+    Value ones = ir_expand(b, INPUT(p, dtypes[i], NO_DIMS, 1), DIMS(2, 8192));
+    ir_barrier(b, &ones, 1, &ones);
+    EXPECT(p, ir_matmul(b, ones, ir_swap_axes(b, ones, 0, 1)), 8192, 8192, 8192, 8192);
+  }
+  Value bytes = INPUT(p, TT_I8, DIMS(2), 100, -100),
+        flags = INPUT(p, TT_BOOL, DIMS(2, 2), 1, 1, 0, 0);
+  EXPECT(p, ir_dot(b, bytes, bytes, &(DotAxes){NO_DIMS, NO_DIMS, DIMS(0), DIMS(0)}, TT_I32), 20000);
+  EXPECT(p, ir_matmul(b, flags, ir_swap_axes(b, flags, 0, 1)), 1, 0, 0, 0);
+  EXPECT(p, ir_erfc(b, INPUT(p, TT_F8E4M3FN, NO_DIMS, 0)), 1);
+}
+
+/* Compared as integers, because a double would hide the low bits. */
+static void test_wide_integer_products(Program *p) {
+  Builder *b = p->b;
+  const int64_t left[] = {-3, 0x123456789abcdef, INT64_MIN + 1, UINT32_MAX};
+  const int64_t right[] = {-0x7654321fedcba98, 0xfedcba987, -1, UINT32_MAX};
+  uint64_t sum = 0;
+  for (int i = 0; i < COUNT_OF(left); i++) sum += (uint64_t)left[i] * (uint64_t)right[i];
+  Value xs[] = {ir_literal(b, TT_I64, DIMS(1, 1, 4), left),
+                ir_literal(b, TT_I64, DIMS(1, 1, 4), right)};
+  ir_barrier(b, xs, 2, xs);
+  Value expected = ir_int(b, TT_I64, (int64_t)sum);
+  EXPECT(p, ir_eq(b, ir_matmul(b, xs[0], ir_swap_axes(b, xs[1], 1, 2)), expected), 1);
+  EXPECT(p, ir_eq(b, ir_convolution(b, xs[0], xs[1], &(Convolution){0}, TT_I64), expected), 1);
+  Value many = ir_expand(b, INPUT(p, TT_I64, NO_DIMS, -1), DIMS(1, 70000));
+  EXPECT(p, ir_matmul(b, many, ir_swap_axes(b, many, 0, 1)), 70000);
+}
+
+static void test_double_transforms(Program *p) {
+  Builder *b = p->b;
+  Value x = INPUT(p, TT_F64, DIMS(2, 4), 1, 2, 3, 4, 0, 1, 0, 0), odd = matrix(p, TT_F64);
+  Value spectrum = ir_fft(b, FFT_REAL, x, DIMS(2, 4));
+  EXPECT(p, ir_real(b, spectrum), 11, -2, -3, 9, -2, -1);
+  EXPECT(p, ir_imag(b, spectrum), 0, 1, 0, 0, 3, 0);
+  EXPECT(p, ir_fft(b, FFT_REAL_INVERSE, spectrum, DIMS(2, 4)), 1, 2, 3, 4, 0, 1, 0, 0);
+  EXPECT(p, ir_fft(b, FFT_REAL_INVERSE, ir_fft(b, FFT_REAL, odd, DIMS(3)), DIMS(3)), 1, 2, 3, 4, 5,
+         6);
+}
+
+static void run(Device *device, Backend backend, void (*test)(Program *)) {
+  Program *p = program_create(device);
+  test(p);
+  program_check(p, backend);
+}
+
 int main(void) {
   void (*const tests[])(Program *) = {
-      test_unary,    test_binary,       test_constants_and_conversions,
-      test_shapes,   test_algebra,      test_reductions,
-      test_indexing, test_control_flow, test_empty_operands};
+      test_unary,        test_binary,         test_constants_and_conversions,
+      test_shapes,       test_algebra,        test_indexing,
+      test_control_flow, test_empty_operands, test_narrow_dtypes};
+  /* The TPU has forms of its own for these, which the CPU can run as well. */
+  void (*const rewritten[])(Program *) = {test_reductions, test_wide_integer_products,
+                                          test_double_transforms};
   Device *device;
   if (!CHECK_OK(device_create(&(TtOptions){CPU_PLUGIN_PATH}, &device))) return check_summary();
-  for (int i = 0; i < COUNT_OF(tests); i++) {
-    Program *p = program_create(device);
-    tests[i](p);
-    program_check(p, BACKEND_CPU);
+  for (int i = 0; i < COUNT_OF(tests); i++) run(device, BACKEND_CPU, tests[i]);
+  for (int i = 0; i < COUNT_OF(rewritten); i++) {
+    run(device, BACKEND_CPU, rewritten[i]);
+    run(device, BACKEND_TPU, rewritten[i]);
   }
   device_release(device);
   return check_summary();
