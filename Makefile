@@ -19,7 +19,8 @@ C_SOURCES = $(shell find bridge core tests -name '*.c' -o -name '*.cpp')
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
-.PHONY: build demo test test-strict test-install sanitize lint format bench conformance clean
+.PHONY: build demo test test-strict test-install sanitize lint format bench conformance \
+	random-programs clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -63,8 +64,14 @@ format: $(VENV)/.extra-dev
 bench: build $(VENV)/.extra-dev
 	$(BIN)/python -m bench $(ARGS)
 
+WHOLE_SWEEP = --databases all --dtypes float32,bfloat16,int64,bool --checks all --workers 2 \
+	--save build/conformance.jsonl --write-table docs/ops.md
+
 conformance: build $(VENV)/.extra-dev
-	$(BIN)/python -m tests.conformance $(ARGS)
+	$(BIN)/python -m tests.conformance $(or $(ARGS),$(WHOLE_SWEEP))
+
+random-programs: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.random_programs $(ARGS)
 
 clean:
 	rm -rf build dist python/torch_tpu/*.so python/torch_tpu/_C.torch-version

@@ -70,6 +70,8 @@ class _Call:
     def forward(self, place, spread=False):
         module = place(self._module)
         args, kwargs = place(self._inputs, spread=spread)
+        if isinstance(module, torch.nn.CTCLoss):  # The CPU ignores the stride of flat targets.
+            args = (args[0], args[1].contiguous(), *args[2:])
         with torch.no_grad():
             return {"result": module(*args, **kwargs), "buffer": dict(module.named_buffers())}
 

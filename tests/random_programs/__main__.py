@@ -1,0 +1,24 @@
+"""Runs any number of random programs: python -m tests.random_programs --count 10000."""
+
+import argparse
+
+from tests.quick_compiles import use_quick_compiles
+
+from .check import find_faults
+
+parser = argparse.ArgumentParser("python -m tests.random_programs")
+parser.add_argument("--count", type=int, default=1000)
+parser.add_argument("--first", type=int, default=0, help="the seed of the first program")
+parser.add_argument("--modes", default="fused,strict,debug", help="default: %(default)s")
+parser.add_argument("--optimize", action="store_true", help="compile with XLA's usual flags")
+options = parser.parse_args()
+if not options.optimize:
+    use_quick_compiles()
+
+fault_count = 0
+seeds = range(options.first, options.first + options.count)
+for report in find_faults(seeds, options.modes.split(",")):
+    fault_count += 1
+    print(report, end="\n\n", flush=True)
+print(f"{options.count} programs in {options.modes}: {fault_count} faults")
+raise SystemExit(fault_count > 0)

@@ -1,0 +1,23 @@
+"""A few random programs. `python -m tests.random_programs` runs as many as you like."""
+
+import pytest
+
+from tests.random_programs.check import find_faults
+from tests.random_programs.generate import generate
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def test_a_seed_gives_one_program():
+    assert generate(7) == generate(7) != generate(8)
+
+
+def test_programs_in_every_mode():
+    reports = list(find_faults(range(50), ["fused", "strict", "debug"]))
+    assert not reports, reports[0]
+
+
+@pytest.mark.slow
+def test_more_programs_fused():
+    reports = list(find_faults(range(50, 350), ["fused"]))
+    assert not reports, reports[0]
