@@ -32,7 +32,7 @@ AUTOLOAD_BY_HAND = """
 def test_autoload_is_light_and_cpu_work_opens_nothing(run_script):
     result = run_script(
         """
-        import sys, torch
+        import os, sys, torch
 
         assert torch.accelerator.current_accelerator().type == "tpu"
         assert not {"torch._dynamo", "torch_tpu._decompositions", "libtpu"} & set(sys.modules)
@@ -44,8 +44,12 @@ def test_autoload_is_light_and_cpu_work_opens_nothing(run_script):
         model = torch.nn.Linear(2, 2)
         model(torch.ones(2)).sum().backward()
         torch.optim.Adam(model.parameters()).step()
+        torch.compile(model, backend="aot_eager")(torch.ones(2)).sum().backward()
         assert not torch.tpu.is_initialized() and not torch.tpu._initialized
         assert "xla_cpu_pjrt" not in open("/proc/self/maps").read()
+
+        os.environ["TORCH_TPU_PLATFORM"] = "cpu"
+        assert torch.ones(1, device="tpu").item() == 1 and torch.tpu._initialized
         """,
         TORCH_TPU_PLATFORM="nonsense",
     )

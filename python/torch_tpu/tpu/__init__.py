@@ -156,7 +156,7 @@ __all__ = [
 FallbackWarning = _fallback.FallbackWarning
 
 # The private names that PyTorch and Google's clients look up.
-_lazy_init = init
+_lazy_init = devices.lazy_init
 _is_in_bad_fork = _core.is_forked
 _utils = devices
 _hbm_usage_summary = memory_summary

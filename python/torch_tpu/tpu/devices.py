@@ -1,6 +1,7 @@
 """The process's one device, and what it is."""
 
 import dataclasses
+import sys
 from typing import Any
 
 import torch
@@ -58,6 +59,17 @@ def is_initialized() -> bool:
 def init() -> None:
     """Opens the device now, which otherwise happens at its first use."""
     _runtime.open_device()
+
+
+def lazy_init() -> None:
+    """init(), as PyTorch calls it before anything that touches the device.
+
+    torch.accelerator calls it even to name the current device or stream, which torch.compile asks
+    for CPU work too. That must not claim a chip, so there the first allocation opens the device.
+    """
+    caller = sys._getframe().f_back
+    if caller is None or caller.f_globals is not vars(torch.accelerator):
+        init()
 
 
 def device_count() -> int:
