@@ -30,7 +30,7 @@ static const int64_t *find_list(const Node *node, int position) {
   static const int64_t absent[2];
   int64_t word = 0;
   for (int i = 0; i < position && word < node->word_count; i++) word += node->words[word] + 1;
-  return word < node->word_count ? node->words + word : &absent;
+  return word < node->word_count ? node->words + word : absent;
 }
 
 Dims node_list(const Node *node, int position) {
