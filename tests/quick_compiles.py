@@ -1,6 +1,10 @@
 """For sweeps, whose programs run once on a few numbers, so that compiling is all their cost."""
 
+import functools
 import os
+from unittest import mock
+
+import torch
 
 # Together they compile small programs about five times as fast. XLA's passes over the graph are
 # unchanged; only the machine code is made more simply.
@@ -11,6 +15,10 @@ _FLAGS = (
 )
 
 
+@functools.cache
 def use_quick_compiles():
-    """Call this before the device is opened."""
-    os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
+    """Opens the device, which must not be open yet."""
+    flags = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
+    # The plugin reads them once. libtpu must never see them: it exits at a flag it does not know.
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+        torch.ones((), device="tpu").neg().item()

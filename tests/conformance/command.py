@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import functools
 import gc
 import importlib
 import pathlib
@@ -113,8 +114,10 @@ def _lost(task, error):
     return outcomes
 
 
-def _run_task(task):
+def _run_task(options, task):
     try:
+        if options.device == "tpu" and not options.optimize:
+            use_quick_compiles()
         return run_subject(*task)
     except Exception as error:
         return _lost(task, error)
@@ -131,7 +134,8 @@ def _sweep(options, subjects):
     done = results.load([options.save]) if resumes else {}
     tasks = _make_tasks(options, subjects, done)
     started, left = time.monotonic(), len(tasks)
-    for task, found in run_tasks(_run_task, tasks, options.workers, options.timeout):
+    run = functools.partial(_run_task, options)
+    for task, found in run_tasks(run, tasks, options.workers, options.timeout):
         outcomes = _lost(task, found) if isinstance(found, WorkerLost) else found
         _print_lines(results.news(outcomes, options.verbose))
         if options.save:
@@ -154,9 +158,7 @@ def _report(options):
     return outcomes
 
 
-def _prepare_process(options):
-    if not options.optimize:
-        use_quick_compiles()
+def _prepare_process():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     gc.freeze()
@@ -173,7 +175,7 @@ def main(argv=None):
         if options.list:
             print(*(subject.name for _, subject in subjects))
             return 0
-        _prepare_process(options)
+        _prepare_process()
         outcomes, is_complete = _sweep(options, subjects)
     if options.report or not options.entries:
         _print_lines(results.summary(outcomes))
