@@ -57,7 +57,7 @@ Value round_toward_zero(Builder *b, Value x) {
 Value log_sum_of_exps(Builder *b, Value x, Value y) {
   Value x_part = ir_real(b, x);
   Value y_part = ir_real(b, y);
-  Value is_x_larger = ir_gt(b, x_part, y_part);
+  Value is_x_larger = ir_ge(b, x_part, y_part);
   Value larger = ir_select(b, is_x_larger, x, y);
   Value smaller = ir_select(b, is_x_larger, y, x);
   Value sum = ir_add(b, larger, ir_log1p(b, ir_exp(b, ir_sub(b, smaller, larger))));

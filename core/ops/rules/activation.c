@@ -179,8 +179,12 @@ static Value logit(Op *op, const Value *x) {
   Builder *b = op->b;
   Value p = x[0];
   if (has_logit_margin(op)) {
-    Value low = scalar_like(op, "eps", p);
-    p = ir_select(b, ir_lt(b, p, low), low, ir_min(b, p, one_minus(b, low)));
+    /* PyTorch's limits are numbers of the input's dtype, even of a half type. */
+    DType dtype = arg(op, "self")->dtype;
+    Value eps = load_as(op, arg(op, "eps"), dtype_is(dtype, KIND_FLOAT) ? dtype : dtype_of(b, p));
+    Value low = ir_convert(b, eps, dtype_of(b, p));
+    Value high = ir_convert(b, one_minus(b, eps), dtype_of(b, p));
+    p = ir_select(b, ir_lt(b, p, low), low, ir_min(b, p, high));
   }
   return ir_log(b, ir_div(b, p, one_minus(b, p)));
 }

@@ -205,6 +205,13 @@ static Value integer_power(Builder *b, Value base, Value exponent, Dims shape) {
   return replace_where(b, is_fraction, 0, carried[0]);
 }
 
+static Value inexact_power(Builder *b, Value base, Value exponent) {
+  Value power = ir_pow(b, base, exponent);
+  if (has_kind(b, base, KIND_FLOAT)) return power;
+  Value vanishes = ir_and(b, is_equal_to(b, base, 0), is_above(b, ir_real(b, exponent), 0));
+  return replace_where(b, vanishes, 0, power);
+}
+
 /* Cheap exponents shape the program. Any other is a run-time value, and this gives zero. */
 static Value cheap_power(Op *op, Value x, Arg *exponent) {
   enum { HIGHEST_UNROLLED = 4 };
@@ -228,7 +235,7 @@ static void lower_pow(Op *op) {
   Value power = 0;
   if (dtype_is(x.dtype, KIND_INEXACT)) {
     if (is_number) power = cheap_power(op, x.at[0], exponent);
-    if (!power) power = ir_pow(b, x.at[0], x.at[1]);
+    if (!power) power = inexact_power(b, x.at[0], x.at[1]);
   } else if (is_number) {
     int64_t whole = fixed_int(op, exponent);
     REQUIRE(op, whole >= 0, "Integers to negative integer powers are not allowed.");

@@ -10,14 +10,20 @@ static Value digamma(Builder *b, Value x) {
 
 static Value is_whole(Builder *b, Value x) { return ir_eq(b, x, ir_floor(b, x)); }
 
+/* The primitive overflows on its way where the first term is all that counts. */
+static Value zeta_of_positive(Builder *b, Value x, Value q) {
+  Value is_one_term = ir_or(b, ir_gt(b, x, times(b, plus(b, q, 1), 40)), is_infinite(b, q));
+  return ir_select(b, is_one_term, ir_pow(b, q, ir_neg(b, x)), ir_zeta(b, x, q));
+}
+
 /* The primitive is inaccurate for a negative q. There the sum splits into its positive terms and
  * its negative ones, each of which is a difference of sums with positive q. */
 static Value hurwitz_zeta(Builder *b, Value x, Value q) {
   Value is_reflected = is_at_most(b, q, 0);
   Value first_positive = ir_select(b, is_reflected, ir_sub(b, q, ir_floor(b, q)), q);
-  Value positives = ir_zeta(b, x, first_positive);
+  Value positives = zeta_of_positive(b, x, first_positive);
   Value negatives =
-      ir_sub(b, ir_zeta(b, x, ir_sub(b, ir_ceil(b, q), q)), ir_zeta(b, x, one_minus(b, q)));
+      ir_sub(b, zeta_of_positive(b, x, ir_sub(b, ir_ceil(b, q), q)), zeta_of_positive(b, x, one_minus(b, q)));
   negatives = ir_select(b, is_whole(b, times(b, x, 0.5)), negatives, ir_neg(b, negatives));
   Value reflected =
       replace_where(b, ir_not(b, is_whole(b, x)), NAN, ir_add(b, positives, negatives));
@@ -29,7 +35,7 @@ static Value hurwitz_zeta(Builder *b, Value x, Value q) {
 
 static Value trigamma(Builder *b, Value x) {
   Value is_reflected = is_below(b, x, 0.5);
-  Value sum = ir_zeta(b, ir_like(b, x, 2), ir_select(b, is_reflected, one_minus(b, x), x));
+  Value sum = zeta_of_positive(b, ir_like(b, x, 2), ir_select(b, is_reflected, one_minus(b, x), x));
   Value both = ir_div(b, ir_like(b, x, M_PI * M_PI), square_of(b, ir_sin(b, times(b, x, M_PI))));
   return ir_select(b, is_reflected, ir_sub(b, both, sum), sum);
 }

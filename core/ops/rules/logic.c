@@ -88,6 +88,20 @@ static Value mask_of_memory(Builder *b, Value mask, const Arg *tensor) {
   return ir_reduce_keepdim(b, PRIM_OR, ir_expand(b, mask, tensor->shape), shared);
 }
 
+/* What load_checked does for a number, for a value that is on the device. */
+static void require_fit(Op *op, Value x, DType dtype) {
+  Builder *b = op->b;
+  if (dtype_can_cast(dtype_of(b, x), dtype) || dtype == TT_BOOL) return;
+  Value fits = is_equal_to(b, ir_imag(b, x), 0);
+  if (dtype_is(dtype, KIND_INTEGER)) {
+    Value real = ir_real(b, x);
+    fits = ir_and(b, fits, is_at_least(b, real, (double)dtype_lowest_int(dtype)));
+    fits = ir_and(b, fits, is_at_most(b, real, (double)dtype_highest_int(dtype)));
+  }
+  require_on_device(op, fits, TT_RUNTIME_ERROR,
+                    "value cannot be converted to type %s without overflow", dtype_name(dtype));
+}
+
 static void lower_masked_fill(Op *op) {
   Builder *b = op->b;
   Arg *self = arg(op, "self");
@@ -109,6 +123,7 @@ static void lower_masked_fill(Op *op) {
     allow_self_overlap(op);
     chosen = mask_of_memory(b, chosen, self);
   }
+  if (filler->kind == TT_ARG_TENSOR) require_fit(op, load(op, filler), self->dtype);
   Value filled = ir_select(b, chosen, load_checked(op, filler, self->dtype), load(op, self));
   result(op, ir_expand(b, filled, shape));
 }

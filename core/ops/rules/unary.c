@@ -103,13 +103,26 @@ static Value sigmoid(Builder *b, Value x) {
 static Value to_degrees(Builder *b, Value x) { return times(b, x, 180 / M_PI); }
 static Value to_radians(Builder *b, Value x) { return times(b, x, M_PI / 180); }
 
-/* ---- Taking floats apart ---- */
+/* ---- Taking floats apart, and putting them together ---- */
 
-/* 2^-exponent may be out of range when the product is not, so it is applied in halves. */
-static Value divide_by_power_of_two(Builder *b, Value x, Value exponent) {
-  Value half = ir_floor(b, times(b, exponent, 0.5));
-  Value partly = ir_mul(b, x, exp_base_2(b, ir_neg(b, half)));
-  return ir_mul(b, partly, exp_base_2(b, ir_sub(b, half, exponent)));
+/* For a whole exponent. The power may be out of range when the product is not, so it is applied in
+ * three parts. */
+static Value times_power_of_two(Builder *b, Value x, Value exponent) {
+  double limit = 3 * (ilogb(dtype_highest_real(dtype_of(b, x))) - 3);
+  exponent = at_most(b, at_least(b, exponent, -limit), limit);
+  Value third = round_toward_zero(b, over(b, exponent, 3));
+  Value factor = exp_base_2(b, third);
+  Value rest = exp_base_2(b, ir_sub(b, exponent, times(b, third, 2)));
+  return ir_mul(b, ir_mul(b, ir_mul(b, x, factor), factor), rest);
+}
+
+static Value join_exponent(Op *op, const Value *x) {
+  Builder *b = op->b;
+  Arg *exponent = arg(op, "other");
+  if (dtype_is(arg(op, "self")->dtype, KIND_FLOAT) && dtype_is(exponent->dtype, KIND_EXACT)) {
+    return times_power_of_two(b, x[0], load_as(op, exponent, dtype_of(b, x[0])));
+  }
+  return ir_mul(b, x[0], exp_base_2(b, x[1]));
 }
 
 static void lower_frexp(Op *op) {
@@ -126,7 +139,7 @@ static void lower_frexp(Op *op) {
   Value is_ordinary = ir_and(b, ir_is_finite(b, x), differs_from(b, x, 0));
   /* The nearest whole logarithm is the exponent or one less. */
   Value guess = keep_where(b, is_ordinary, ir_round(b, scaled_log(b, ir_abs(b, x), M_LOG2E)));
-  Value mantissa = divide_by_power_of_two(b, x, guess);
+  Value mantissa = times_power_of_two(b, x, ir_neg(b, guess));
   Value is_large = ir_and(b, is_ordinary, is_at_least(b, ir_abs(b, mantissa), 1));
   result_of_operands(op, &operands, ir_select(b, is_large, times(b, mantissa, 0.5), mantissa));
   result_elementwise(op, ir_add(b, ir_convert(b, guess, TT_I32), ir_convert(b, is_large, TT_I32)));
@@ -203,6 +216,7 @@ const Rule unary_rules[] = {
     UNARY_RULE("rad2deg", REAL_FUNCTION, to_degrees),
     UNARY_RULE("deg2rad", REAL_FUNCTION, to_radians),
     {"frexp", lower_frexp},
+    GENERAL_RULE("ldexp", ANALYTIC_FUNCTION, join_exponent, "self", "other"),
     GENERAL_RULE("nan_to_num", KIND_ANY | KEEPS_DTYPE, nan_to_num, "self"),
     {0},
 };
