@@ -50,7 +50,7 @@ Value interpolate(Builder *b, Value x, double low, double high, Reference refere
 Value integrate_to_infinity(Builder *b, Value scale, Integrand integrand, const void *context) {
   enum { FIRST = -4, LAST = 12 };
   DType dtype = dtype_of(b, scale);
-  int points_per_unit = dtype == TT_F64 ? 12 : 6;
+  int points_per_unit = dtype == TT_F64 ? 16 : 6;
   Value sum = ir_full(b, dtype, shape_of(b, scale), 0);
   Loop loop = ir_for(b, (LAST - FIRST) * points_per_unit, &sum, 1);
   Value index = ir_convert(b, plus(b, loop.step, FIRST * points_per_unit), dtype);

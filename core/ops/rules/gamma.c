@@ -22,8 +22,8 @@ static Value hurwitz_zeta(Builder *b, Value x, Value q) {
   Value is_reflected = is_at_most(b, q, 0);
   Value first_positive = ir_select(b, is_reflected, ir_sub(b, q, ir_floor(b, q)), q);
   Value positives = zeta_of_positive(b, x, first_positive);
-  Value negatives =
-      ir_sub(b, zeta_of_positive(b, x, ir_sub(b, ir_ceil(b, q), q)), zeta_of_positive(b, x, one_minus(b, q)));
+  Value negatives = ir_sub(b, zeta_of_positive(b, x, ir_sub(b, ir_ceil(b, q), q)),
+                           zeta_of_positive(b, x, one_minus(b, q)));
   negatives = ir_select(b, is_whole(b, times(b, x, 0.5)), negatives, ir_neg(b, negatives));
   Value reflected =
       replace_where(b, ir_not(b, is_whole(b, x)), NAN, ir_add(b, positives, negatives));
