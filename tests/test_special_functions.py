@@ -20,7 +20,7 @@ def many_digits():
 def check(function, reference, points, dtype, *, epsilons, floor=0):
     """Errors are relative to the result, or to `floor` for a function that crosses zero."""
     points = torch.tensor(points, dtype=dtype).view(len(points), -1)
-    expected = [float(reference(*map(mpmath.mpf, point)).real) for point in points.tolist()]
+    expected = [float(reference(*map(mpmath.mpf, point))) for point in points.tolist()]
     actual = function(*points.t().to("tpu")).cpu()
     bound = epsilons * torch.finfo(dtype).eps
     torch.testing.assert_close(
@@ -63,8 +63,12 @@ def test_function_of_one_argument(name, dtype):
 
 @DTYPES
 def test_hurwitz_zeta_on_both_sides_of_zero(dtype):
+    def zeta(x, q):
+        count = max(0, int(mpmath.ceil(-q)))
+        return sum((q + k) ** -x for k in range(count)) + mpmath.zeta(x, q + count)
+
     points = [(1.5, 0.01), (3, 1e4), (2, -0.25), (3, -40.25), (4, -1000.5), (1e20, 1)]
-    check(special.zeta, mpmath.zeta, points, dtype, epsilons=24)
+    check(special.zeta, zeta, points, dtype, epsilons=24)
 
 
 def upper_share(a, x):
