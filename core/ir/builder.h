@@ -38,9 +38,10 @@ void ir_inline(Builder *b, const Graph *graph, const Value *arguments, Value *ou
 DType dtype_of(const Builder *b, Value x);
 Dims shape_of(const Builder *b, Value x);
 int rank_of(const Builder *b, Value x);
-int64_t size_of(const Builder *b, Value x,
-                int axis); /* negative counts from the end; 1 if absent */
 int64_t numel_of(const Builder *b, Value x);
+
+/* A negative axis counts from the end. An axis that x lacks has size 1. */
+int64_t size_of(const Builder *b, Value x, int axis);
 
 /* ---- Sources ---- */
 
@@ -121,8 +122,7 @@ typedef struct DotAxes {
  * operands': float32 from bfloat16, int32 from int8. */
 Value ir_dot(Builder *b, Value left, Value right, const DotAxes *axes, DType dtype);
 
-/* [..., m, k] by [..., k, n], with equal batch axes. The exact form ignores the precision setting.
- */
+/* [..., m, k] by [..., k, n], with equal batch axes. The exact form is always precise. */
 Value ir_matmul(Builder *b, Value left, Value right);
 Value ir_matmul_exact(Builder *b, Value left, Value right);
 
@@ -172,7 +172,8 @@ Value ir_reduce_window(Builder *b, Prim combiner, Value x, const Window *window)
 void ir_reduce_window_many(Builder *b, const Value *xs, const Value *initial, int count,
                            const Window *window, Value body, Value *out_results);
 
-/* Adds each element of source at the place that the `select` block picks in its window of x. */
+/* Adds each element of source at the place that the `select` block picks in its window of x.
+ * The TPU compiler refuses it for 64-bit dtypes. */
 Value ir_select_and_scatter(Builder *b, Value x, Value source, const Window *window, Value select);
 
 /* Stable. The block takes two elements of xs[0], two of xs[1], and so on, and tells whether the
