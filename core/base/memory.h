@@ -23,7 +23,7 @@ void memory_free(void *memory);
    vector_grow((void *)&(vector)->items, &(vector)->capacity, (wanted), sizeof *(vector)->items))
 #define VECTOR_PUSH(vector, ...)                  \
   (VECTOR_RESERVE(vector, (vector)->count + 1) && \
-   ((vector)->items[(vector)->count++] = (__VA_ARGS__), true))
+   ((vector)->items[(vector)->count] = (__VA_ARGS__), (vector)->count += 1, true))
 #define VECTOR_FREE(vector)                                      \
   (memory_free((void *)(vector)->items), (vector)->items = NULL, \
    (vector)->count = (vector)->capacity = 0)
