@@ -96,12 +96,10 @@ static void put_elements(Printer *p, const Node *node) {
 
 /* ---- Attributes ---- */
 
-#define WINDOW_FORM "window_dimensions = $A0, window_strides = $A1, padding = $W2"
-
 /* A hole is $, a letter for its format (see put_hole), and the place of its list in the node. */
 static const char *const attribute_forms[PRIM_COUNT] = {
 #define COMPARE_FORM(NAME, ...) \
-  [PRIM_##NAME] = "comparison_direction = #stablehlo<comparison_direction " #NAME ">",
+  [PRIM_##NAME] = "comparison_direction = #stablehlo<comparison_direction $N0>",
     [PRIM_CONSTANT] = "value = $D0",
     [PRIM_IOTA] = "iota_dimension = $I0 : i64",
     [PRIM_TRANSPOSE] = "permutation = $A0",
@@ -111,35 +109,32 @@ static const char *const attribute_forms[PRIM_COUNT] = {
     [PRIM_REVERSE] = "dimensions = $A0",
     [PRIM_PAD] = "edge_padding_low = $A0, edge_padding_high = $A1, interior_padding = $A2",
     [PRIM_DYNAMIC_SLICE] = "slice_sizes = $A0",
-    [PRIM_DOT] =
-        "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$I1], "
-        "rhs_batching_dimensions = [$I2], lhs_contracting_dimensions = [$I3], "
-        "rhs_contracting_dimensions = [$I4]>, precision_config = [$P0, $P0]",
-    [PRIM_CONVOLUTION] =
-        "dimension_numbers = #stablehlo.conv<$L8>, window_strides = $A1, "
-        "padding = $W2, lhs_dilation = $A4, rhs_dilation = $A5, "
-        "feature_group_count = $I6 : i64, batch_group_count = $I7 : i64, "
-        "precision_config = [$P0, $P0]",
+    [PRIM_DOT] = ("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [$I1], "
+                  "rhs_batching_dimensions = [$I2], lhs_contracting_dimensions = [$I3], "
+                  "rhs_contracting_dimensions = [$I4]>, precision_config = [$P0, $P0]"),
+    [PRIM_CONVOLUTION] = ("dimension_numbers = #stablehlo.conv<$L8>, window_strides = $A1, "
+                          "padding = $W2, lhs_dilation = $A4, rhs_dilation = $A5, "
+                          "feature_group_count = $I6 : i64, batch_group_count = $I7 : i64, "
+                          "precision_config = [$P0, $P0]"),
     [PRIM_REDUCE] = "dimensions = $A0",
-    [PRIM_REDUCE_WINDOW] = WINDOW_FORM ", base_dilations = $A4, window_dilations = $A5",
-    [PRIM_SELECT_AND_SCATTER] = WINDOW_FORM,
+    [PRIM_REDUCE_WINDOW] = ("window_dimensions = $A0, window_strides = $A1, padding = $W2, "
+                            "base_dilations = $A4, window_dilations = $A5"),
+    [PRIM_SELECT_AND_SCATTER] = "window_dimensions = $A0, window_strides = $A1, padding = $W2",
     [PRIM_SORT] = "dimension = $I0 : i64, is_stable = true",
     [PRIM_TOP_K] = "k = $I0 : i64",
-    [PRIM_GATHER] =
-        "dimension_numbers = #stablehlo.gather<offset_dims = [$I0], "
-        "collapsed_slice_dims = [$I1], operand_batching_dims = [$I2], "
-        "start_indices_batching_dims = [$I3], start_index_map = [$I4], "
-        "index_vector_dim = $I5>, indices_are_sorted = $B7, slice_sizes = $A8",
+    [PRIM_GATHER] = ("dimension_numbers = #stablehlo.gather<offset_dims = [$I0], "
+                     "collapsed_slice_dims = [$I1], operand_batching_dims = [$I2], "
+                     "start_indices_batching_dims = [$I3], start_index_map = [$I4], "
+                     "index_vector_dim = $I5>, indices_are_sorted = $B7, slice_sizes = $A8"),
     [PRIM_SCATTER] =
-        "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [$I0], "
-        "inserted_window_dims = [$I1], input_batching_dims = [$I2], "
-        "scatter_indices_batching_dims = [$I3], scatter_dims_to_operand_dims = [$I4], "
-        "index_vector_dim = $I5>, unique_indices = $B6, indices_are_sorted = $B7",
+        ("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [$I0], "
+         "inserted_window_dims = [$I1], input_batching_dims = [$I2], "
+         "scatter_indices_batching_dims = [$I3], scatter_dims_to_operand_dims = [$I4], "
+         "index_vector_dim = $I5>, unique_indices = $B6, indices_are_sorted = $B7"),
     [PRIM_FFT] = "fft_type = #stablehlo<fft_type $F0>, fft_length = $A1",
     [PRIM_CHOLESKY] = "lower = true",
-    [PRIM_TRIANGULAR_SOLVE] =
-        "left_side = $B0, lower = $B1, unit_diagonal = $B2, "
-        "transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
+    [PRIM_TRIANGULAR_SOLVE] = ("left_side = $B0, lower = $B1, unit_diagonal = $B2, "
+                               "transpose_a = #stablehlo<transpose NO_TRANSPOSE>"),
     COMPARE_PRIMS(COMPARE_FORM)
 #undef COMPARE_FORM
 };
@@ -192,6 +187,7 @@ static void put_hole(Printer *p, const Node *node, char format, int list) {
     case 'B': put(p, node_number(node, list) ? "true" : "false"); break;
     case 'F': put(p, fft_kinds[node_number(node, list)]); break;
     case 'I': put_items(p, node_list(node, list)); break;
+    case 'N': put(p, prim_facts[node->prim].name); break;
     case 'P': put(p, precisions[node_number(node, list)]); break;
     case 'W': put_padding(p, node_list(node, list), node_list(node, list + 1)); break;
     case 'L':
