@@ -26,15 +26,19 @@ static void check_nans(Op *op, Value value) {
 
 void allow_self_overlap(Op *op) { op->lowering->may_overlap_itself = true; }
 
+static void refuse_self_overlap(Op *op, const Arg *tensor) {
+  REQUIRE(op,
+          op->lowering->may_overlap_itself ||
+              !geometry_is_expanded(&(Geometry){tensor->shape, tensor->strides}),
+          "unsupported operation: more than one element of the written-to tensor refers to a "
+          "single memory location. Please clone() the tensor before performing the operation.");
+}
+
 void store_unmarked(Op *op, Arg *tensor, Value value) {
   Lowering *lowering = op->lowering;
   REQUIRE(op, tensor->kind == TT_ARG_TENSOR, "%s writes to '%s', which must be on the device",
           op->name, tensor->name);
-  REQUIRE(op,
-          lowering->may_overlap_itself ||
-              !geometry_is_expanded(&(Geometry){tensor->shape, tensor->strides}),
-          "unsupported operation: more than one element of the written-to tensor refers to a "
-          "single memory location. Please clone() the tensor before performing the operation.");
+  refuse_self_overlap(op, tensor);
   if (dims_contain(tensor->shape, 0)) return;
   value = ir_expand(op->b, ir_convert(op->b, value, tensor->dtype), tensor->shape);
   check_nans(op, value);
@@ -141,6 +145,7 @@ void require_no_partial_overlap(Op *op, const Arg *target, const Arg *input) {
 
 void forbid_overlap(Op *op) {
   const Arg *target = next_destination(op);
+  refuse_self_overlap(op, target);
   for (int i = 0; i < op->arg_count; i++) {
     const Arg *input = &op->args[i];
     refuse_overlap(op, target, input, OVERLAP_PLACE_FOR_PLACE);

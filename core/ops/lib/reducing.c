@@ -81,10 +81,18 @@ Value reduce_logsumexp(Builder *b, Value x, Dims axes) {
   return ir_add(b, ir_log(b, ir_reduce(b, PRIM_ADD, terms, axes)), shift);
 }
 
-static Value log_add_exp_block(Builder *b, DType dtype) {
-  Value pair[2], block = ir_scalar_block(b, (DType[]){dtype, dtype}, 2, pair);
-  Value sum = log_sum_of_exps(b, pair[0], pair[1]);
-  return ir_block_end(b, block, &sum, 1);
+/* Adds a sum to another. Each is a pair that stands for exp(leader) * (1 + rest), so that a large
+ * leader is rounded only once. */
+static void add_exponentials(Builder *b, Value sum[2], const Value other[2]) {
+  Value other_leads = ir_gt(b, ir_real(b, other[0]), ir_real(b, sum[0])), low[2];
+  for (int i = 0; i < 2; i++) {
+    low[i] = ir_select(b, other_leads, sum[i], other[i]);
+    sum[i] = ir_select(b, other_leads, other[i], sum[i]);
+  }
+  Value peak = ir_real(b, sum[0]);
+  Value is_same_infinity = ir_and(b, ir_eq(b, peak, ir_real(b, low[0])), is_infinite(b, peak));
+  Value ratio = replace_where(b, is_same_infinity, 0, ir_exp(b, ir_sub(b, low[0], sum[0])));
+  sum[1] = ir_add(b, sum[1], ir_mul(b, ratio, plus(b, low[1], 1)));
 }
 
 /* ---- Extremes ---- */
@@ -115,16 +123,13 @@ Located reduce_extreme(Builder *b, Prim combiner, Value x, int axis) {
 
 /* ---- Scans ---- */
 
-/* Each window ends at its own element. XLA knows this form, and makes it a tree of short scans. */
-static Window prefix_window(Builder *b, Value x, int axis) {
-  int64_t length = size_of(b, x, axis) > 0 ? size_of(b, x, axis) : 1;
-  return (Window){.sizes = dims_replace(dims_filled(rank_of(b, x), 1), axis, length),
-                  .pad_low = dims_replace(dims_filled(rank_of(b, x), 0), axis, length - 1)};
-}
-
+/* Each window ends at its own element. XLA knows this form, and makes it a tree of short scans. It
+ * crashes on such a window over two operands, so the scans of pairs below do without. */
 Value scan(Builder *b, Prim combiner, Value x, int axis) {
-  if (size_of(b, x, axis) <= 1) return x;
-  Window window = prefix_window(b, x, axis);
+  int64_t length = size_of(b, x, axis);
+  if (length <= 1) return x;
+  Window window = {.sizes = dims_replace(dims_filled(rank_of(b, x), 1), axis, length),
+                   .pad_low = dims_replace(dims_filled(rank_of(b, x), 0), axis, length - 1)};
   return ir_reduce_window(b, combiner, x, &window);
 }
 
@@ -132,16 +137,28 @@ Value running_count(Builder *b, Value mask, int axis) {
   return scan(b, PRIM_ADD, ir_convert(b, mask, position_dtype(size_of(b, mask, axis))), axis);
 }
 
+/* Each pass doubles how far back the sums reach. */
 Value scan_logsumexp(Builder *b, Value x, int axis) {
-  Window window = prefix_window(b, x, axis);
-  Value initial = ir_like(b, x, -INFINITY), scanned;
-  Value body = log_add_exp_block(b, dtype_of(b, x));
-  ir_reduce_window_many(b, &x, &initial, 1, &window, body, &scanned);
-  return scanned;
+  Dims shape = shape_of(b, x);
+  int64_t length = shape.at[axis];
+  DType index = position_dtype(length);
+  int passes = 0;
+  while (length > (int64_t)1 << passes) passes++;
+  Value nothing[] = {ir_like(b, x, -INFINITY), ir_like(b, x, 0)};
+  Value sums[] = {x, ir_expand(b, nothing[1], shape)}, earlier[2], starts[TT_MAX_RANK];
+  Loop loop = ir_for(b, passes, sums, 2);
+  for (int i = 0; i < shape.count; i++) starts[i] = ir_int(b, index, 0);
+  Value reach = ir_shl(b, ir_int(b, index, 1), ir_convert(b, loop.step, index));
+  starts[axis] = ir_sub(b, ir_int(b, index, length), reach);
+  for (int i = 0; i < 2; i++)
+    earlier[i] =
+        ir_dynamic_slice(b, ir_pad_axis(b, sums[i], nothing[i], axis, length, 0), starts, shape);
+  add_exponentials(b, sums, earlier);
+  ir_end_for(b, &loop);
+  return ir_add(b, sums[0], ir_log1p(b, sums[1]));
 }
 
-/* Two scans, because XLA miscompiles one over operands of two dtypes. The barrier keeps it from
- * computing x twice, with roundings that might not compare equal. */
+/* The barrier keeps XLA from computing x twice, with roundings that might not compare equal. */
 Located scan_extreme(Builder *b, Prim combiner, Value x, int axis) {
   Value settled;
   ir_barrier(b, &x, 1, &settled);

@@ -1,4 +1,5 @@
 /* Distinct values, counts and histograms. */
+#include "ops/geometry.h"
 #include "ops/lib/indices.h"
 #include "ops/lib/maths.h"
 #include "ops/lib/ordering.h"
@@ -55,7 +56,9 @@ static void result_unique_slices(Op *op, Arg *self, bool sorts) {
           "There are 0 sized dimensions, and they aren't selected, so unique cannot be applied");
   ignore_args(op, "return_inverse return_counts");
   Runs runs = find_runs(op, ir_move_axis(b, load(op, self), axis, 0), sorts);
-  result(op, ir_move_axis(b, runs.firsts, 0, axis));
+  Dims order = dims_insert(dims_range(1, self->shape.count), axis, 0);
+  Dims strides = strides_for_format(shape_of(b, runs.firsts), TT_CONTIGUOUS);
+  result_strided(op, ir_transpose(b, runs.firsts, order), dims_pick(strides, order));
   result(op, runs.numbers);
   result(op, runs.lengths);
 }

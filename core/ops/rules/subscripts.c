@@ -281,7 +281,8 @@ static void lower_nonzero(Op *op) {
   Arg *self = arg(op, "self");
   Value mask = load_as(op, self, TT_BOOL);
   int64_t count = read_true_count(op, mask);
-  result(op, unravel_rows(b, true_positions(b, mask, count), self->shape));
+  forbid_overlap(op);
+  result_strided(op, unravel_rows(b, true_positions(b, mask, count), self->shape), DIMS(1, count));
 }
 
 static void lower_nonzero_static(Op *op) {
