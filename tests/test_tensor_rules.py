@@ -257,3 +257,11 @@ def test_new_scalars_compile_nothing():
         compare(lambda x, step=step: compute(x, step), noise(3))
         compiles.append(torch.tpu.stats()["compiles"])
     assert compiles[-1] == compiles[0]
+
+
+def test_comparisons_that_the_compiler_folds_keep_their_sign():
+    def compute(x):
+        zero = torch.arange(1, device=x.device)
+        return zero >= -torch.ones_like(zero), x[zero]
+
+    compare(compute, noise(3))

@@ -99,7 +99,7 @@ static void put_elements(Printer *p, const Node *node) {
 /* A hole is $, a letter for its format (see put_hole), and the place of its list in the node. */
 static const char *const attribute_forms[PRIM_COUNT] = {
 #define COMPARE_FORM(NAME, ...) \
-  [PRIM_##NAME] = "comparison_direction = #stablehlo<comparison_direction $N0>",
+  [PRIM_##NAME] = "comparison_direction = #stablehlo<comparison_direction $N0>$C0",
     [PRIM_CONSTANT] = "value = $D0",
     [PRIM_IOTA] = "iota_dimension = $I0 : i64",
     [PRIM_TRANSPOSE] = "permutation = $A0",
@@ -177,6 +177,12 @@ static void put_layout(Printer *p, Dims layout, const char *letters, const char 
   put(p, after);
 }
 
+/* It should follow from the operands, but without it MLIR folds constants as if unsigned. */
+static void put_comparison_type(Printer *p, const Node *node) {
+  if (dtype_is(p->nodes[node->operands[0]].dtype, KIND_SIGNED))
+    put(p, ", compare_type = #stablehlo<comparison_type SIGNED>");
+}
+
 static void put_hole(Printer *p, const Node *node, char format, int list) {
   static const char *const fft_kinds[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
   static const char *const precisions[] = {[TT_PRECISION_HIGHEST] = "#stablehlo<precision HIGHEST>",
@@ -185,6 +191,7 @@ static void put_hole(Printer *p, const Node *node, char format, int list) {
   switch (format) {
     case 'A': put_array(p, node_list(node, list)); break;
     case 'B': put(p, node_number(node, list) ? "true" : "false"); break;
+    case 'C': put_comparison_type(p, node); break;
     case 'F': put(p, fft_kinds[node_number(node, list)]); break;
     case 'I': put_items(p, node_list(node, list)); break;
     case 'N': put(p, prim_facts[node->prim].name); break;
