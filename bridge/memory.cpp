@@ -185,10 +185,14 @@ c10::Storage adopt_storage(TtStorage *storage) {
 
 TtStorage *core_storage(const c10::Storage &storage) {
   const c10::DataPtr &data = storage.data_ptr();
-  TORCH_CHECK(data.get_deleter() == release_storage,
-              "This TPU tensor was made from a raw address, as by DLPack or from_blob, but TPU "
-              "memory cannot be reached by address. Share the tensor itself, or go through .cpu()");
-  return static_cast<TtStorage *>(data.get_context());
+  if (data.get_deleter() == release_storage) return static_cast<TtStorage *>(data.get_context());
+
+  // Pickling and DLPack borrow a storage by its address.
+  TtStorage *lender = tt_storage_find(data.get(), static_cast<int64_t>(storage.nbytes()));
+  TORCH_CHECK(lender,
+              "TPU memory has no real addresses: what borrows one, such as a DLPack capsule or a "
+              "slice of a storage, must span a whole storage. Clone the part first");
+  return lender;
 }
 
 void resize_storage(const c10::Storage &storage, size_t bytes) {

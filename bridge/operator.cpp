@@ -173,7 +173,9 @@ void gather_list(const Operator &op, size_t position, Results &results) {
 }  // namespace
 
 Operator::Operator(c10::FunctionSchema function_schema, bool draws)
-    : schema(std::move(function_schema)), is_random(draws) {
+    : schema(std::move(function_schema)),
+      pin_memory(schema.argumentIndexWithName("pin_memory")),
+      is_random(draws) {
   std::vector<TtParameter> core_parameters;
   for (const c10::Argument &argument : schema.arguments()) {
     const Parameter parameter{item_kind(argument.real_type()), is_written(argument),
@@ -233,6 +235,9 @@ Call::Call(const Operator &op, Arguments arguments) {
 
   for (size_t index = 0; index < arguments.size(); index++) {
     convert(op.parameters[index], arguments[index], args_[index]);
+  }
+  if (op.pin_memory && arguments[*op.pin_memory] == true) {
+    refuse(Cause::kUnsupported, "the result is to be pinned");
   }
   if (op.is_random && !generator.defined()) generator = default_generator();
   if (tensors.empty() && !refusal) ensure_open();

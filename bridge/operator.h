@@ -63,6 +63,7 @@ struct Operator {
   std::vector<Parameter> parameters;
   std::vector<Return> returns;
   std::unique_ptr<TtOp, decltype(&tt_op_release)> core{nullptr, tt_op_release};
+  std::optional<int> pin_memory;  // the index of that parameter
   bool is_random;
   bool has_out = false, writes_list = false, uploads = false;
 

@@ -35,6 +35,12 @@ bool are_stored_alike(const at::Tensor &first, const at::Tensor &second) {
   return true;
 }
 
+void warn_of_lost_imaginary_part(const at::Tensor &source, c10::ScalarType type) {
+  if (source.is_complex() && !c10::isComplexType(type) && type != c10::kBool) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+}
+
 // One of the ops that have both a kernel here and a rule in the core.
 struct Rule {
   explicit Rule(const char *name)
@@ -76,9 +82,7 @@ at::Tensor to_copy(const at::Tensor &self, std::optional<c10::ScalarType> dtype,
   if (stays) {
     if (device) check_device_index(device->index());
     if (!dtype || dtype == self.scalar_type()) return clone_tensor(self, format);
-    if (self.is_complex() && !c10::isComplexType(*dtype) && dtype != c10::kBool) {
-      TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
-    }
+    warn_of_lost_imaginary_part(self, *dtype);
     static const Rule rule("aten::_to_copy");
     Stack stack{self, dtype, {}, {}, {}, false, format};
     if (!record(rule.op, stack)) return std::move(stack[0]).toTensor();
@@ -88,6 +92,7 @@ at::Tensor to_copy(const at::Tensor &self, std::optional<c10::ScalarType> dtype,
 
 // The source may also be a zero-dim tensor on the host.
 void copy_by_rule(const at::Tensor &target, const at::Tensor &source) {
+  warn_of_lost_imaginary_part(source, target.scalar_type());
   static const Rule rule("aten::copy_");
   Stack stack{target, source, false};
   if (const auto refusal = record(rule.op, stack)) fall_back(rule.handle, stack, refusal->reason);

@@ -190,6 +190,9 @@ TT_API void tt_storage_release(TtStorage *storage);
 TT_API void *tt_storage_address(const TtStorage *storage);
 TT_API int64_t tt_storage_bytes(const TtStorage *storage);
 
+/* The live storage with just this address and size, or NULL. It searches them all. */
+TT_API TtStorage *tt_storage_find(const void *address, int64_t bytes);
+
 /* Keeps the leading bytes. Resizing to zero frees the value. */
 TT_API TtStatus tt_storage_resize(TtStorage *storage, int64_t bytes);
 

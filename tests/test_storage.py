@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -61,6 +62,7 @@ def test_views_are_read_and_cloned(layout):
     assert_same_as_cpu(program)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize(
     "dtype",
     [
@@ -275,6 +277,7 @@ def test_a_loaded_tensor_runs_the_same_programs():
         numbers(3, 7, dtype=torch.uint8),
     ]
     moved = [tensor.to("tpu") for tensor in host]
+    torch.tpu.synchronize()
     expected = (moved[0] * moved[1] + moved[2]).cpu()
     compiles = torch.tpu.stats()["compiles"]
     for loaded in (saved_and_loaded(moved), saved_and_loaded(host, map_location="tpu")):
@@ -284,10 +287,30 @@ def test_a_loaded_tensor_runs_the_same_programs():
     assert torch.tpu.stats()["compiles"] == compiles
 
 
-def test_a_raw_address_is_refused():
-    capsule = torch.utils.dlpack.to_dlpack(numbers(3).to("tpu"))
+def test_dlpack_lends_whole_storages_to_pytorch_alone():
+    def borrow(tensor):
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
+
+    x = numbers(3).to("tpu")
+    borrow(x).add_(1)
+    assert x.tolist() == [1, 2, 3]
     with pytest.raises(RuntimeError, match="DLPack"):
-        torch.from_dlpack(capsule).cpu()
+        borrow(x[1:]).cpu()
+    with pytest.raises((BufferError, RuntimeError, ValueError), match="device"):
+        np.from_dlpack(x)
+
+
+def test_the_legacy_file_format():
+    stream = io.BytesIO()
+    torch.save(
+        [numbers(2, 3).to("tpu"), torch.empty(0, device="tpu")],
+        stream,
+        _use_new_zipfile_serialization=False,
+    )
+    stream.seek(0)
+    full, empty = torch.load(stream)
+    assert_close((full + 1).cpu(), numbers(2, 3) + 1)
+    assert empty.device == full.device and empty.numel() == 0
 
 
 def test_memory_statistics():

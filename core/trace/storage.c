@@ -20,10 +20,14 @@ static uint64_t take_address(int64_t bytes) {
   return address;
 }
 
+static TtStorage *newest;
+
 TtStorage *storage_create(int64_t bytes, uint64_t trace) {
   TtStorage *storage = memory_allocate(sizeof *storage);
   if (!storage) return NULL;
-  *storage = (TtStorage){NULL, bytes, take_address(bytes), engine.epoch, trace};
+  *storage = (TtStorage){NULL, bytes, take_address(bytes), engine.epoch, trace, newest};
+  if (newest) newest->newer = storage;
+  newest = storage;
   if (!trace) {
     gauge_add(&engine.memory.storages, 1);
     gauge_add(&engine.memory.storage_bytes, bytes);
@@ -37,6 +41,8 @@ void storage_release(TtStorage *storage) {
     gauge_remove(&engine.memory.storages, 1);
     gauge_remove(&engine.memory.storage_bytes, storage->bytes);
   }
+  if (storage->older) storage->older->newer = storage->newer;
+  *(storage->newer ? &storage->newer->older : &newest) = storage->older;
   cell_release(storage->cell);
   memory_free(storage);
 }
@@ -65,6 +71,16 @@ void *tt_storage_address(const TtStorage *storage) {
 }
 
 int64_t tt_storage_bytes(const TtStorage *storage) { return storage->bytes; }
+
+TtStorage *tt_storage_find(const void *address, int64_t bytes) {
+  if (tt_is_forked()) return NULL;
+  engine_lock();
+  TtStorage *storage = newest;
+  while (storage && (tt_storage_address(storage) != address || storage->bytes != bytes))
+    storage = storage->older;
+  engine_unlock();
+  return storage;
+}
 
 TtStatus tt_storage_resize(TtStorage *storage, int64_t bytes) {
   TRY(engine_enter());

@@ -11,6 +11,8 @@ struct TtStorage {
   uint64_t epoch; /* one that is past makes it long-lived; see loops.h */
   uint64_t trace; /* the id of the trace in which it was made, or zero */
 
+  TtStorage *older, *newer; /* among those that are alive */
+
   /* Scratch for a walk with this stamp. */
   uint64_t stamp;
   int number;
