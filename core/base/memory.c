@@ -16,9 +16,9 @@ bool vector_grow(void *items_pointer, int *capacity, int wanted, size_t item_byt
   while (grown < wanted) grown *= 2;
   void *items;
   memcpy((void *)&items, items_pointer, sizeof items);
-  items = realloc(items, (size_t)grown * item_bytes);
-  if (!items) return false;
-  memcpy(items_pointer, (void *)&items, sizeof items);
+  void *moved = realloc(items, (size_t)grown * item_bytes);
+  if (!moved) return false;
+  memcpy(items_pointer, (void *)&moved, sizeof moved);
   *capacity = grown;
   return true;
 }
