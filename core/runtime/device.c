@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "runtime/host.h"
+#include "runtime/recycler.h"
 
 static TtStatus create_client(Device *device, const PJRT_NamedValue *options, size_t count) {
   PJRT_ARGS(Client_Create, args, .create_options = options, .num_options = count);
@@ -105,7 +106,11 @@ static TtStatus open_device(Device *device, const TtOptions *options) {
   TRY(describe_platform(device));
   TRY(take_first_device(device));
   device->info.memory_bytes = memory_limit(device);
-  return device_probe_raw_pointers(device);
+  TRY(device_probe_raw_pointers(device));
+  if (device->has_raw_pointers)
+    recycler_attach((const void *)device->api->PJRT_Client_Create,
+                    (size_t)device->info.memory_bytes / 4);
+  return NULL;
 }
 
 TtStatus device_create(const TtOptions *options, Device **out_device) {

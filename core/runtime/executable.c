@@ -4,8 +4,11 @@
 
 #include "runtime/device.h"
 #include "runtime/options.h"
+#include "runtime/recycler.h"
 
-enum { MOST_EXECUTABLES = 1024, MOST_TEXT_BYTES = 16 << 20 };
+/* On the CPU plugin, each KiB of text costs about 50 KiB of heap and 2 to 4 memory mappings, and a
+ * one-op program up to 20 mappings. Linux allows a process 65,530. */
+enum { MOST_EXECUTABLES = 1024, MOST_TEXT_BYTES = 4 << 20 };
 
 struct Executable {
   atomic_int references;
@@ -25,10 +28,16 @@ void executable_release(Executable *executable) {
   memory_free(executable);
 }
 
+static Compiler compiler_of(const Device *device) {
+  enum { MEASURED_API_MINOR = 81 }; /* xla-cpu-pjrt 0.0.1 */
+  if (!device->is_cpu) return COMPILER_OTHER;
+  return device->info.api_minor == MEASURED_API_MINOR ? COMPILER_MEASURED_CPU : COMPILER_CPU;
+}
+
 static TtStatus compile(Device *device, const char *text, size_t size,
                         PJRT_LoadedExecutable **out_loaded) {
   CompileOptions options;
-  TRY(options_encode(device->is_cpu, device->id, text, &options));
+  TRY(options_encode(compiler_of(device), device->id, text, &options));
   PJRT_Program program = program_from_text(text, size);
   PJRT_ARGS(Client_Compile, args, .client = device->client, .program = &program,
             .compile_options = options.bytes, .compile_options_size = options.size);
@@ -105,6 +114,7 @@ void device_clear_executables(Device *device) {
   pthread_mutex_lock(&device->cache_lock);
   map_clear(&device->executables, release_value);
   pthread_mutex_unlock(&device->cache_lock);
+  recycler_drain();
 }
 
 TtStatus executable_launch(Executable *executable, Buffer *const *inputs, int input_count,

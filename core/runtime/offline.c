@@ -22,7 +22,7 @@ typedef struct Topology {
 static struct {
   pthread_mutex_t lock;
   _Atomic pid_t process; /* the one that started libtpu */
-  bool is_isolated;
+  bool is_isolated, has_read_flags;
   VECTOR(Topology) topologies;
 } offline = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -99,7 +99,7 @@ static TtStatus obtain_topology(const char *path, const Target *target, Topology
 static TtStatus compile(const Topology *topology, const char *text,
                         PJRT_Executable **out_executable) {
   CompileOptions options;
-  TRY(options_encode(false, 0, text, &options));
+  TRY(options_encode(COMPILER_OTHER, 0, text, &options));
   PJRT_Program program = program_from_text(text, strlen(text));
   PJRT_ARGS(Compile, args, .topology = topology->description, .program = &program,
             .compile_options = options.bytes, .compile_options_size = options.size);
@@ -108,6 +108,24 @@ static TtStatus compile(const Topology *topology, const char *text,
   *out_executable = args.executable;
   const char *verdict = tt_status_code(status) == TT_OUT_OF_MEMORY ? "fit on" : "compile for";
   return status_prefix(status, "the program does not %s %s", verdict, topology->target.name);
+}
+
+/* libtpu ends the process if XLA_FLAGS has a flag that it does not know, such as one meant for the
+ * CPU plugin. It reads them once, at its first compile, so we make one with the variable hidden.
+ * Flags for libtpu go in LIBTPU_INIT_ARGS. */
+static TtStatus skip_xla_flags(const Topology *topology) {
+  const char *flags = getenv("XLA_FLAGS");
+  if (!flags || offline.has_read_flags) return NULL;
+  char *saved = strdup(flags);
+  if (!saved) return status_no_memory();
+  unsetenv("XLA_FLAGS");
+  PJRT_Executable *executable;
+  TtStatus status = compile(topology, "func.func @main() { return }", &executable);
+  if (!status) PJRT_DESTROY(topology->api, Executable, executable, executable);
+  setenv("XLA_FLAGS", saved, 1);
+  free(saved);
+  offline.has_read_flags = !status;
+  return status;
 }
 
 static TtStatus read_memory(const Topology *topology, PJRT_Executable *executable,
@@ -169,6 +187,7 @@ TtStatus tt_compile_for(const char *text, const char *target_name, const char *l
   Topology topology;
   pthread_mutex_lock(&offline.lock);
   TtStatus status = obtain_topology(libtpu_path, &target, &topology);
+  if (!status) status = skip_xla_flags(&topology);
   pthread_mutex_unlock(&offline.lock);
   TRY(status);
   PJRT_Executable *executable;

@@ -4,10 +4,13 @@
 
 #include "base/text.h"
 
-typedef enum Scope { EVERYWHERE, ON_CPU } Scope;
+/* Each lies within the one before it. */
+typedef enum Scope { EVERYWHERE, ON_CPU, ON_MEASURED_CPU, SMALL_ON_MEASURED_CPU } Scope;
+
+enum { SMALL_TEXT_BYTES = 32 << 10 };
 
 /* The fields of OptionOverrideProto. */
-typedef enum ValueField { AS_STRING = 1, AS_BOOL = 2, AS_INT = 3 } ValueField;
+typedef enum ValueField { AS_BOOL = 2, AS_INT = 3 } ValueField;
 
 /* Each overrides the field of XLA's DebugOptions with that name. We never send the DebugOptions
  * message itself, because it would replace all of the defaults. */
@@ -15,14 +18,25 @@ static const struct Override {
   const char *name;
   Scope scope;
   ValueField field;
-  int number;
-  const char *string;
+  int value;
 } overrides[] = {
     /* Or a fusion would skip the roundings to bfloat16 that PyTorch makes. */
     {"xla_allow_excess_precision", EVERYWHERE, AS_BOOL, false},
     /* Or max and min would lose NaN. */
     {"xla_cpu_enable_fast_min_max", ON_CPU, AS_BOOL, false},
+    /* Speeds up loops that are bound by arithmetic, where the processor has AVX-512. */
+    {"xla_cpu_prefer_vector_width", ON_MEASURED_CPU, AS_INT, 512},
+    /* These two take a third off the time to compile a small program, but slow a large one. */
+    {"xla_cpu_use_fusion_emitters", SMALL_ON_MEASURED_CPU, AS_BOOL, false},
+    {"xla_cpu_parallel_codegen_split_count", SMALL_ON_MEASURED_CPU, AS_INT, 1},
 };
+
+static Scope scope_of(Compiler compiler, const char *text) {
+  if (compiler != COMPILER_MEASURED_CPU) return compiler == COMPILER_CPU ? ON_CPU : EVERYWHERE;
+  /* Without fusion emitters, a scatter becomes a loop with a trip for each index. */
+  bool is_small = strlen(text) <= SMALL_TEXT_BYTES && !strstr(text, "stablehlo.scatter");
+  return is_small ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
+}
 
 /* ---- Protobuf's wire format ---- */
 
@@ -77,19 +91,16 @@ static Text build_options(int device_id) {
 static Text override_entry(const struct Override *override) {
   enum { KEY = 1, VALUE = 2 };
   Text entry = {0}, value = {0};
-  if (override->field == AS_STRING)
-    put_bytes(&value, AS_STRING, override->string, strlen(override->string));
-  else
-    put_number(&value, override->field, override->number);
+  put_number(&value, override->field, override->value);
   put_bytes(&entry, KEY, override->name, strlen(override->name));
   put_message(&entry, VALUE, value);
   return entry;
 }
 
-TtStatus options_encode(bool is_cpu, int device_id, const char *text, CompileOptions *out_options) {
+TtStatus options_encode(Compiler compiler, int device_id, const char *text,
+                        CompileOptions *out_options) {
   enum { EXECUTABLE_BUILD_OPTIONS = 3, ENV_OPTION_OVERRIDES = 7 };
-  (void)text;
-  Scope scope = is_cpu ? ON_CPU : EVERYWHERE;
+  Scope scope = scope_of(compiler, text);
   Text options = {0};
   put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(device_id));
   for (int i = 0; i < COUNT_OF(overrides); i++)

@@ -4,6 +4,12 @@
 
 #include "base/status.h"
 
+typedef enum Compiler {
+  COMPILER_OTHER,
+  COMPILER_CPU,
+  COMPILER_MEASURED_CPU /* the build that we tuned for; others may lack its options */
+} Compiler;
+
 /* A serialized CompileOptionsProto. */
 typedef struct CompileOptions {
   char *bytes; /* for memory_free */
@@ -11,6 +17,7 @@ typedef struct CompileOptions {
 } CompileOptions;
 
 /* The options for running this text on one device. They depend on nothing but the arguments. */
-TtStatus options_encode(bool is_cpu, int device_id, const char *text, CompileOptions *out_options);
+TtStatus options_encode(Compiler compiler, int device_id, const char *text,
+                        CompileOptions *out_options);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "programs.h"
+#include "runtime/recycler.h"
 
 static void test_round_trips(Device *device) {
   for (DType dtype = TT_BOOL; dtype < TT_DTYPE_COUNT; dtype++) {
@@ -127,7 +128,7 @@ static void test_cache(Device *device) {
   CHECK_OK(executable_obtain(device, ADD, &held, &origin));
   CHECK(origin == ORIGIN_COMPILER && origin_of(device, ADD) == ORIGIN_MEMORY);
   /* A text that fills the cache pushes all else out, but not from under those who hold it. */
-  size_t size = (size_t)32 << 20;
+  size_t size = (size_t)8 << 20;
   char *padded = memory_zeroed(size + 1);
   memcpy(memset(padded, ' ', size), ADD, sizeof ADD - 1);
   CHECK(origin_of(device, padded) == ORIGIN_COMPILER);
@@ -140,6 +141,27 @@ static void test_cache(Device *device) {
   CHECK(holds_four_of(device, sum, 2));
   buffer_release(device, one);
   buffer_release(device, sum);
+}
+
+static void upload_and_release(Device *device, const char *data, int64_t bytes) {
+  Buffer *buffer;
+  if (CHECK_OK(buffer_create(device, TT_U8, 1, &bytes, data, &buffer)))
+    buffer_release(device, buffer);
+}
+
+static void test_large_blocks_are_recycled(Device *device) {
+  enum { MIB = 1 << 20 };
+  char *data = memory_zeroed((size_t)48 * MIB);
+  device_clear_executables(device);
+  upload_and_release(device, data, MIB);
+  CHECK(recycler_idle_bytes() == 0);
+  for (int i = 0; i < 3; i++) upload_and_release(device, data, (int64_t)(40 - i) * MIB);
+  CHECK(recycler_idle_bytes() / MIB == 40);
+  upload_and_release(device, data, (int64_t)48 * MIB);
+  CHECK(recycler_idle_bytes() / MIB == 48);
+  device_clear_executables(device);
+  CHECK(recycler_idle_bytes() == 0);
+  memory_free(data);
 }
 
 static void *count_up(void *device) {
@@ -177,6 +199,7 @@ static void test_plugin(const char *path, bool has_raw_pointers) {
   test_options_keep_nan_and_roundings(device);
   test_failures_leave_the_device_working(device);
   test_cache(device);
+  if (has_raw_pointers) test_large_blocks_are_recycled(device);
   test_threads(device);
   device_release(device);
 }

@@ -124,7 +124,9 @@ static void test_failures(void) {
 int main(void) {
   enum { SKIPPED = 77 };
   if (access(LIBTPU_PATH, R_OK) != 0 || tt_find_chips(NULL).count) return SKIPPED;
+  setenv("XLA_FLAGS", "--a_flag_for_another_plugin", 1);
   test_each_generation();
+  CHECK(getenv("XLA_FLAGS"));
   CHECK(getenv("TPU_SKIP_MDS_QUERY") && getenv("ALLOW_MULTIPLE_LIBTPU_LOAD"));
   test_a_product();
   test_loops_count_every_trip();
