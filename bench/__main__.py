@@ -40,21 +40,25 @@ class Worker:
             environment |= peer.environment()
         python = peer.PYTHON if self.back_end == "google" else sys.executable
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed in stop)
+        # The peer prints to standard output, so answers have a pipe of their own.
+        reading, writing = os.pipe()
+        self._answers = os.fdopen(reading)
         self._process = subprocess.Popen(
-            [python, "-m", "bench.worker", workload, self.back_end, mode],
+            [python, "-m", "bench.worker", workload, self.back_end, mode, str(writing)],
+            pass_fds=[writing],
             cwd=Path(__file__).parent.parent,
             env=environment,
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdout=self._errors,
             stderr=self._errors,
             text=True,
         )
+        os.close(writing)
         self._receive()
 
     def _receive(self) -> None:
-        assert self._process.stdout
-        is_ready = select.select([self._process.stdout], [], [], ANSWER_SECONDS)[0]
-        line = self._process.stdout.readline() if is_ready else ""
+        is_ready = select.select([self._answers], [], [], ANSWER_SECONDS)[0]
+        line = self._answers.readline() if is_ready else ""
         if line:
             self.figures |= json.loads(line)
             return
@@ -74,6 +78,7 @@ class Worker:
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._answers.close()
         self._errors.close()
 
 

@@ -6,6 +6,7 @@ It also runs in the peer's environment, where `torch_tpu` is Google's package.
 import contextlib
 import functools
 import json
+import os
 import resource
 import statistics
 import sys
@@ -59,11 +60,10 @@ def time_round(step: workloads.Step) -> float:
     return statistics.median(times)
 
 
-def answer(**fields: object) -> None:
-    print(json.dumps(fields), flush=True)
+def serve(workload: str, back_end: str, mode: str, answer_descriptor: str) -> None:
+    def answer(**fields: object) -> None:
+        os.write(int(answer_descriptor), f"{json.dumps(fields)}\n".encode())
 
-
-def serve(workload: str, back_end: str, mode: str) -> None:
     with contextlib.ExitStack() as for_the_run:
         count_programs: Callable[[], int] = int
         if back_end != "cpu":
