@@ -39,8 +39,54 @@ static Value place_anywhere(Builder *b, Node node) {
 
 /* ---- The CPU ---- */
 
-/* Its kernels accumulate in the operands' dtype. */
+/* The array whose buffer x may share. */
+static Value buffer_owner(const Builder *b, Value x) {
+  while (node_at(b, x).prim == PRIM_RESHAPE || node_at(b, x).prim == PRIM_TRANSPOSE)
+    x = node_at(b, x).operands[0];
+  return x;
+}
+
+/* True also when memory is too short to tell. */
+static bool depends_on(const Builder *b, Value x, Value source) {
+  if (x < source) return false;
+  bool *is_needed = memory_zeroed(x - source + 1);
+  if (!is_needed) return true;
+  is_needed[x - source] = true;
+  for (Value at = x; at > source && !is_needed[0]; at--) {
+    Node node = node_at(b, at);
+    for (int i = 0; is_needed[at - source] && i < node.operand_count; i++)
+      if (node.operands[i] >= source) is_needed[node.operands[i] - source] = true;
+  }
+  bool depends = is_needed[0];
+  memory_free(is_needed);
+  return depends;
+}
+
+/* Gives x a buffer of its own. A barrier is gone before fusion, but a branch that it hides stays.
+ */
+static Value materialized(Builder *b, Value x) {
+  Value index = ir_int(b, TT_I32, 0), branches[2], result = 0;
+  ir_barrier(b, &index, 1, &index);
+  for (int i = 0; i < 2; i++) branches[i] = ir_block_end(b, ir_block(b, NULL, 0, NULL), &x, 1);
+  ir_case(b, index, branches, 2, &result);
+  return result;
+}
+
+/* It fuses the making of an update into the loop that stores it in place. Behind a reshape, even
+ * one of its own, it misses that the loop then reads what it has already overwritten. A scatter
+ * of one window becomes such a loop too. */
+static Value update_safely(Builder *b, Node node) {
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  Value *update = &operands[node.prim == PRIM_SCATTER ? 2 : 1];
+  if (numel_of(b, *update) > 1 && depends_on(b, *update, buffer_owner(b, operands[0])))
+    *update = materialized(b, *update);
+  return emit_on(b, node, operands);
+}
+
 static Value place_on_cpu(Builder *b, Node node) {
+  if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
+  /* Its kernels accumulate in the operands' dtype. */
   if (is_product(&node) && node.dtype != TT_BOOL)
     return compute_in(b, node, dtype_opmath(node.dtype));
   return place_anywhere(b, node);
