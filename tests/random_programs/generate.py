@@ -32,7 +32,7 @@ _LARGEST_VALUE = 100
 _MOST_ELEMENTS = 200
 _MOST_READS = 2
 
-PRELUDE = """\
+PRELUDE = '''\
 import torch
 
 def make(shape, dtype, seed):
@@ -41,11 +41,18 @@ def make(shape, dtype, seed):
     values = real + 1j * imag if dtype.is_complex else real > 4 if dtype == torch.bool else real
     return values.to(dtype, copy=True).to(device)
 
+def noise(shape, dtype, seed):
+    """Bytes that make NaNs, infinities and subnormal numbers, read as any type."""
+    generator = torch.Generator().manual_seed(seed)
+    picks = torch.randint(6, (torch.Size(shape).numel() * dtype.itemsize,), generator=generator)
+    bits = torch.tensor([0x00, 0x01, 0x7C, 0x7F, 0x81, 0xFF], dtype=torch.uint8)[picks]
+    return bits.view(dtype).view(shape).to(device)
+
 def read(tensor):
     reads.append(tensor.to("cpu", copy=True))
 
 reads = []
-"""
+'''
 _COMPILED_PRELUDE = compile(PRELUDE, "<prelude>", "exec")
 
 
@@ -110,6 +117,8 @@ class _Writer:
             self._compute: 5,
             self._overwrite: 7,
             self._update: 8,
+            self._feed_back: 4,
+            self._walk: 2,
             self._resize: 1,
             self._rebind: 1,
             self._read: 2,
@@ -175,14 +184,24 @@ class _Writer:
         chosen = self._random.sample(range(size), self._random.randint(1, min(size, 3)))
         return f"torch.tensor({chosen}, device=device)"
 
+    def _geometry_within(self, tensor, shape):
+        """The arguments of an as_strided that stays in the tensor's storage."""
+        strides = [self._one_of(0, 1, 1, 2, 3, 4, 5, 6) for _ in shape]
+        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        room = tensor.untyped_storage().nbytes() // tensor.element_size() - reach
+        _require(room > 0)
+        return shape, strides, self._random.randrange(room)
+
     def _computes_on(self, *names):
         _require(all(_is_tame(self._scope[name]) for name in names if name in self._scope))
         self._computed += names
 
     def _moves(self, name):
-        """Resolving a conjugate or negative bit is arithmetic."""
-        if self._scope[name].is_conj() or self._scope[name].is_neg():
+        tensor = self._scope[name]
+        if tensor.is_conj() or tensor.is_neg():  # Resolving either is arithmetic.
             self._computes_on(name)
+        # XLA's CPU plugin may move bfloat16 by way of float32, which drops the payload of a NaN.
+        _require(tensor.dtype != torch.bfloat16 or not tensor.isnan().any())
 
     def _make(self, shape, dtype):
         return f"make({tuple(shape)}, {dtype}, {self._random.randrange(1000)})"
@@ -222,7 +241,10 @@ class _Writer:
     def _create(self):
         shape, dtype = self._one_of(*_SHAPES), self._one_of(*_DTYPES)
         filled = f"torch.full({shape}, {self._random.randint(0, 9)}, dtype={dtype}, device=device)"
-        return f"{self._new_name()} = {self._one_of(filled, *[self._make(shape, dtype)] * 4)}"
+        choices = [filled, *[self._make(shape, dtype)] * 4]
+        if dtype not in (torch.bool, torch.bfloat16):
+            choices.append(self._make(shape, dtype).replace("make", "noise"))
+        return f"{self._new_name()} = {self._one_of(*choices)}"
 
     def _view(self):
         name, tensor = self._pick()
@@ -244,12 +266,7 @@ class _Writer:
     def _strided_view(self):
         name, tensor = self._pick()
         shape = [self._random.randint(1, 4) for _ in range(self._random.randint(0, 3))]
-        strides = [self._one_of(0, 1, 1, 2, 3, 4, 5, 6) for _ in shape]
-        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        room = tensor.untyped_storage().nbytes() // tensor.element_size() - reach
-        _require(room > 0)
-        offset = self._random.randrange(room)
-        return f"{self._new_name()} = {name}.as_strided({shape}, {strides}, {offset})"
+        return f"{self._new_name()} = {name}.as_strided{self._geometry_within(tensor, shape)}"
 
     def _typed_view(self):
         name, tensor = self._pick()
@@ -324,6 +341,29 @@ class _Writer:
             f"{name}.add_({self._random.randint(1, 5)})",
             f"torch.add({expression}, {self._make(target.shape, target.dtype)}, out={name})",
         )
+
+    def _feed_back(self):
+        """A write of what the same storage holds elsewhere, which must not happen in place."""
+        name, target = self._target()
+        self._computes_on(name)
+        _require(target.numel() > 1)
+        source = f"{name}.as_strided{self._geometry_within(target, list(target.shape))}.clone()"
+        _require(_is_tame(eval(source, self._scope)))
+        rows = self._indices(len(target))
+        return self._one_of(
+            f"{name}.copy_({source})",
+            f"{name}.add_({source})",
+            f"{name}[{rows}] = {source}[{rows}]",
+        )
+
+    def _walk(self):
+        """One signature at several offsets, which the engine turns into a run-time value."""
+        name, target = self._target()
+        self._computes_on(name)
+        axis = self._axis(target)
+        part = self._one_of(f"select({axis}, i)", f"narrow({axis}, i, 2)")
+        count = target.shape[axis] - ("narrow" in part)
+        return f"for i in range({min(count, 4)}): {name}.{part}.add_(i + 1)"
 
     def _resize(self):
         name, tensor = self._pick()
