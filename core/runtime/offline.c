@@ -1,5 +1,6 @@
 /* Compiling for a TPU that is not here, with libtpu and no client. */
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -72,7 +73,12 @@ static TtStatus load_libtpu(const char *path, const Target *target, const PJRT_A
   /* A real TPU may be opened later, and needs the machine's own settings. */
   if (!tt_find_chips(NULL).count) TRY(isolate_libtpu(target));
   offline.process = getpid();
-  return plugin_load(path, out_api);
+  /* libtpu takes this signal to print a stack trace, and a job would lose its own handler. */
+  struct sigaction on_termination;
+  sigaction(SIGTERM, NULL, &on_termination);
+  TtStatus status = plugin_load(path, out_api);
+  sigaction(SIGTERM, &on_termination, NULL);
+  return status;
 }
 
 static TtStatus obtain_topology(const char *path, const Target *target, Topology *out_topology) {

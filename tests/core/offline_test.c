@@ -1,4 +1,5 @@
 /* Compiling for TPUs with libtpu, and the estimates. */
+#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -124,9 +125,11 @@ static void test_failures(void) {
 int main(void) {
   enum { SKIPPED = 77 };
   if (access(LIBTPU_PATH, R_OK) != 0 || tt_find_chips(NULL).count) return SKIPPED;
+  CHECK(signal(SIGINT, SIG_IGN) != SIG_ERR);
   setenv("XLA_FLAGS", "--a_flag_for_another_plugin", 1);
   test_each_generation();
   CHECK(getenv("XLA_FLAGS"));
+  CHECK(signal(SIGTERM, SIG_DFL) == SIG_DFL && signal(SIGINT, SIG_DFL) == SIG_IGN);
   CHECK(getenv("TPU_SKIP_MDS_QUERY") && getenv("ALLOW_MULTIPLE_LIBTPU_LOAD"));
   test_a_product();
   test_loops_count_every_trip();
