@@ -6,6 +6,9 @@
 /* The gradient of a maximum is a scatter only where more windows than this share an element. */
 enum { MOST_OVERLAPS = 16 };
 
+/* The largest window whose elements are compared one by one. */
+enum { MOST_UNROLLED = 27 };
+
 typedef struct Pool {
   Arg *self;
   Dims leading; /* the batch, if any, and the channels */
@@ -124,21 +127,59 @@ static Dims overlap_counts(const Sliding *sliding) {
   return counts;
 }
 
-/* Gives each input element the value of one window near it: the last that starts at or before it
- * for `choice` 0, and earlier ones for the other choices below the product of the overlaps. */
-static Value from_window(Builder *b, const Pool *pool, Value pooled, int64_t choice,
-                         double filler) {
+/* The padded input as tiles of one stride: [leading..., tiles, stride, tiles, stride, ...]. Window
+ * n starts at tile n, so that a pooled value reaches its elements by a broadcast, which fuses. */
+static Dims tiled_shape(const Pool *pool) {
   const Sliding *sliding = &pool->sliding;
+  Dims shape = pool->leading;
   for (int i = 0; i < sliding->input.count; i++) {
-    int axis = pool->leading.count + i;
     int64_t stride = sliding->stride.at[i];
-    int64_t low = choice % overlaps(sliding, i) * stride - sliding->padding.at[i];
-    int64_t high = sliding->input.at[i] - sliding->output.at[i] * stride - low;
-    pooled = ir_pad_axis(b, repeat_along(b, pooled, axis, stride), ir_like(b, pooled, filler), axis,
-                         low, high);
+    shape = dims_concat(
+        shape, DIMS((sliding->input.at[i] + sliding->padding.at[i] - 1) / stride + 1, stride));
+  }
+  return shape;
+}
+
+/* Gives each tile the value of one window: of its own for `choice` 0, and of earlier ones for the
+ * other choices below the product of the overlaps. */
+static Value to_tiles(Builder *b, const Pool *pool, Value pooled, int64_t choice, double filler) {
+  const Sliding *sliding = &pool->sliding;
+  Dims shape = tiled_shape(pool), axes = dims_range(0, pool->leading.count);
+  Dims low = dims_filled(axes.count, 0), high = low;
+  for (int i = 0; i < sliding->input.count; i++) {
+    int64_t axis = pool->leading.count + 2 * i, shift = choice % overlaps(sliding, i);
+    axes = dims_append(axes, axis);
+    low = dims_append(low, shift);
+    high = dims_append(high, shape.at[axis] - sliding->output.at[i] - shift);
     choice /= overlaps(sliding, i);
   }
-  return pooled;
+  return ir_broadcast(b, ir_pad(b, pooled, ir_like(b, pooled, filler), low, high, NO_DIMS), shape,
+                      axes);
+}
+
+static Value from_tiles(Builder *b, const Pool *pool, Value tiles) {
+  Dims shape = pool->leading;
+  for (int axis = pool->leading.count; axis < rank_of(b, tiles); axis += 2)
+    shape = dims_append(shape, size_of(b, tiles, axis) * size_of(b, tiles, axis + 1));
+  Value x = ir_reshape(b, tiles, shape);
+  for (int i = 0; i < pool->sliding.input.count; i++)
+    x = ir_narrow(b, x, pool->leading.count + i, pool->sliding.padding.at[i],
+                  pool->sliding.input.at[i]);
+  return x;
+}
+
+static Value tile_positions(Builder *b, const Pool *pool) {
+  const Sliding *sliding = &pool->sliding;
+  Dims shape = tiled_shape(pool);
+  shape = dims_slice(shape, pool->leading.count, shape.count);
+  Value positions = ir_int(b, TT_I32, 0);
+  for (int i = 0; i < sliding->input.count; i++) {
+    Value starts = times(b, ir_iota(b, TT_I32, shape, 2 * i), (double)sliding->stride.at[i]);
+    Value coordinates = plus(b, ir_add(b, starts, ir_iota(b, TT_I32, shape, 2 * i + 1)),
+                             (double)-sliding->padding.at[i]);
+    positions = ir_add(b, times(b, positions, (double)sliding->input.at[i]), coordinates);
+  }
+  return positions;
 }
 
 /* ---- Averages ---- */
@@ -193,7 +234,8 @@ static void lower_average(Op *op) {
 /* For each input element, the sum over the windows that cover it. */
 static Value sum_covering_windows(Builder *b, const Pool *pool, Value pooled) {
   const Sliding *sliding = &pool->sliding;
-  if (dims_equal(sliding->kernel, sliding->stride)) return from_window(b, pool, pooled, 0, 0);
+  if (dims_equal(sliding->kernel, sliding->stride))
+    return from_tiles(b, pool, to_tiles(b, pool, pooled, 0, 0));
   Dims low = dims_filled(pool->leading.count, 0), high = low, interior = low;
   for (int i = 0; i < sliding->input.count; i++) {
     low = dims_append(low, sliding->kernel.at[i] - 1 - sliding->padding.at[i]);
@@ -253,15 +295,59 @@ static void result_maxima(Op *op, const Pool *pool, Value values, Value indices)
   result_formatted(op, ir_convert(op->b, indices, TT_I64), suggested_format(pool->self));
 }
 
+/* From each window of a padded tensor, the element that is `tap`-th in row-major order. */
+static Value window_elements(Builder *b, const Sliding *sliding, Value padded, int64_t tap) {
+  int rank = rank_of(b, padded), first = rank - sliding->input.count;
+  Dims starts = dims_filled(rank, 0), limits = shape_of(b, padded);
+  for (int i = sliding->input.count - 1; i >= 0; i--) {
+    starts.at[first + i] = tap % sliding->kernel.at[i] * sliding->dilation.at[i];
+    limits.at[first + i] =
+        starts.at[first + i] + (sliding->output.at[i] - 1) * sliding->stride.at[i] + 1;
+    tap /= sliding->kernel.at[i];
+  }
+  return ir_slice(b, padded, starts, limits, dims_concat(dims_filled(first, 1), sliding->stride));
+}
+
+static Value pad_for_windows(Builder *b, const Sliding *sliding, Value x, Value filler) {
+  Window window = sliding_window(sliding, rank_of(b, x));
+  return ir_pad(b, x, filler, window.pad_low, window.pad_high, NO_DIMS);
+}
+
+/* Slices and selects become one kernel on a TPU, where a reduction of pairs fuses with nothing. */
+static Value unrolled_indices(Builder *b, const Sliding *sliding, Value x) {
+  Value positions =
+      pad_for_windows(b, sliding, plane_positions(b, sliding->input), ir_int(b, TT_I32, -1));
+  bool starts_in_padding = !dims_equal(sliding->padding, dims_filled(sliding->padding.count, 0));
+  x = pad_for_windows(b, sliding, x, ir_identity(b, PRIM_MAX, dtype_of(b, x)));
+  Value best = window_elements(b, sliding, x, 0),
+        indices = window_elements(b, sliding, positions, 0);
+  for (int64_t tap = 1; tap < dims_product(sliding->kernel); tap++) {
+    Value next = window_elements(b, sliding, x, tap);
+    Value wins = ir_or(b, ir_gt(b, next, best), is_nan(b, next));
+    if (starts_in_padding) wins = ir_or(b, wins, is_below(b, indices, 0));
+    best = ir_select(b, wins, next, best);
+    indices = ir_select(b, wins, window_elements(b, sliding, positions, tap), indices);
+  }
+  return ir_expand(b, indices, shape_of(b, best));
+}
+
+static Value reduced_indices(Builder *b, const Sliding *sliding, Value x) {
+  Window window = sliding_window(sliding, rank_of(b, x));
+  Value pairs[] = {x, ir_expand(b, plane_positions(b, sliding->input), shape_of(b, x))}, initial[2],
+        best[2];
+  Value block = argmax_block(b, dtype_of(b, x), initial);
+  ir_reduce_window_many(b, pairs, initial, 2, &window, block, best);
+  return best[1];
+}
+
 /* The values come from a plain reduction, so that nothing is spent on indices that nobody reads. */
 static void regular_maxima(Op *op, const Pool *pool) {
   Builder *b = op->b;
-  Value x = load(op, pool->self), initial[2], best[2];
+  Value x = load(op, pool->self);
   Window window = sliding_window(&pool->sliding, rank_of(b, x));
-  Value pairs[] = {x, ir_expand(b, plane_positions(b, pool->sliding.input), pool->self->shape)};
-  Value block = argmax_block(b, pool->self->dtype, initial);
-  ir_reduce_window_many(b, pairs, initial, 2, &window, block, best);
-  result_maxima(op, pool, ir_reduce_window(b, PRIM_MAX, x, &window), best[1]);
+  bool is_small = dims_product(pool->sliding.kernel) <= MOST_UNROLLED;
+  result_maxima(op, pool, ir_reduce_window(b, PRIM_MAX, x, &window),
+                (is_small ? unrolled_indices : reduced_indices)(b, &pool->sliding, x));
 }
 
 /* Both are [leading..., output, window, output, window, ...]. */
@@ -323,13 +409,15 @@ static Value scatter_to_planes(Builder *b, const Pool *pool, Prim combiner, Valu
 /* Each element collects from those of its windows that chose it. */
 static Value collect_from_windows(Builder *b, const Pool *pool, Value grad, Value indices,
                                   int64_t choices) {
-  Value positions = plane_positions(b, pool->sliding.input), total = 0;
+  Value positions = tile_positions(b, pool), total = 0;
   for (int64_t choice = 0; choice < choices; choice++) {
-    Value is_chosen = ir_eq(b, from_window(b, pool, indices, choice, -1), positions);
-    Value share = keep_where(b, is_chosen, from_window(b, pool, grad, choice, 0));
+    Value is_chosen = ir_eq(b, to_tiles(b, pool, indices, choice, -1), positions);
+    Value share = keep_where(b, is_chosen, to_tiles(b, pool, grad, choice, 0));
     total = choice ? ir_add(b, total, share) : share;
   }
-  return total;
+  /* XLA would move the reshape up to the broadcasts, and then write each of them out in full. */
+  ir_barrier(b, (Value[]){total}, 1, &total);
+  return from_tiles(b, pool, total);
 }
 
 static void result_maximum_grad(Op *op, const Pool *pool) {
