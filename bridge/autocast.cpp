@@ -67,7 +67,7 @@ TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
 }
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
-#define NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
+#define NAME(op, ...) (#op __VA_OPT__("." #__VA_ARGS__)),
   register_policy<CastPolicy::lower_precision_fp>(library, {AT_FORALL_LOWER_PRECISION_FP(NAME)});
   register_policy<CastPolicy::fp32>(library, {AT_FORALL_FP32(NAME)});
   register_policy<CastPolicy::fp32_set_opt_dtype>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(NAME)});

@@ -167,7 +167,7 @@ void gather_list(const Operator &op, size_t position, Results &results) {
   for (auto *item = first; item != last; item++) {
     list.push_back(returned_value(op.returns[position].kind, *item));
   }
-  results.insert(results.erase(first, last), std::move(list));
+  results.insert(results.erase(first, last), c10::IValue(list));
 }
 
 }  // namespace

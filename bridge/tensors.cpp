@@ -127,7 +127,7 @@ const at::Tensor &resize_(const at::Tensor &self, c10::IntArrayRef sizes,
     resize(self, sizes, c10::contiguous_strides(sizes));
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the signature is PyTorch's
 }
 
 at::Tensor &set_storage(at::Tensor &self, c10::Storage storage, int64_t offset,
