@@ -7,8 +7,8 @@
 #include "runtime/trips.h"
 
 /* Arithmetic that the compiler gives no cycles for, such as a sort, makes the time unknown, unless
- * its floor is below this share of the whole. Every embedding's gradient sorts its few indices. */
-#define NEGLIGIBLE_SHARE 0.01
+ * its floor is below this share of the whole. Most models have a little: pooling, for one. */
+#define NEGLIGIBLE_SHARE 0.05
 
 /* One bit each, so that a fusion has the union of its parts'. Zero costs nothing. */
 typedef enum Role {
