@@ -9,7 +9,7 @@
 
 enum {
   MOST_PLANS = 2048,
-  MOST_NODES = 1 << 22,
+  MOST_NODES = 1 << 17, /* a CPU executable holds memory mappings, of which Linux allows 65,530 */
   MOST_PER_KEY = 16,
   /* A plan may waste this much, in outputs that nobody holds and in donations that it misses,
    * rather than have a stray tensor cost a compile. Each such buffer counts as at least the second.
