@@ -146,13 +146,14 @@ def test_a_loop_with_no_read_and_no_backward_settles():
 
     first, matrix = torch.randn(2, 8), 0.1 * torch.randn(8, 8)
     device_matrix = matrix.to("tpu")
-    state = iterate(first.to("tpu"), device_matrix, 500)
+    state = iterate(first.to("tpu"), device_matrix, 256)
+    state = iterate(state, device_matrix, 256)
     before = torch.tpu.stats()
-    state = iterate(state, device_matrix, 2000)
+    state = iterate(state, device_matrix, 2048)
     after = torch.tpu.stats()
     assert after["compiles"] == before["compiles"]
     assert after["cuts"]["loop"] - before["cuts"]["loop"] > 40
-    torch.testing.assert_close(state.cpu(), iterate(first, matrix, 2500))
+    torch.testing.assert_close(state.cpu(), iterate(first, matrix, 2560))
 
 
 def test_layers_with_their_own_weights_are_not_taken_for_a_loop():

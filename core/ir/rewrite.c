@@ -1,28 +1,24 @@
 /* Replaces what a back end refuses or gets wrong by forms that it computes rightly, so that rules
  * need not know which back end they serve. */
-#include <math.h>
+#include "ir/rewrite.h"
+
 #include <string.h>
 
-#include "ir/emit.h"
-
-static bool is_product(const Node *node) {
+bool is_product(const Node *node) {
   return node->prim == PRIM_DOT || node->prim == PRIM_CONVOLUTION;
 }
 
-/* A dot, a convolution or an elementwise node again, on other operands, giving their dtype. */
-static Value emit_on(Builder *b, Node node, const Value *operands) {
+Value emit_on(Builder *b, Node node, const Value *operands) {
   node.operands = operands;
   node.dtype = dtype_of(b, operands[0]);
   return emit_node(b, node);
 }
 
-static Value compute_in(Builder *b, Node node, DType dtype) {
+Value compute_in(Builder *b, Node node, DType dtype) {
   Value operands[2] = {0};
   for (int i = 0; i < node.operand_count; i++) operands[i] = ir_convert(b, node.operands[i], dtype);
   return ir_convert(b, emit_on(b, node, operands), node.dtype);
 }
-
-/* ---- Every back end ---- */
 
 /* XLA expands these in the operand's own dtype, rounding at each step, or not at all. */
 static bool is_expanded(Prim prim) {
@@ -31,165 +27,10 @@ static bool is_expanded(Prim prim) {
          (facts->kinds && prim != PRIM_NEXT_AFTER && !strncmp(facts->mlir_name, "chlo.", 5));
 }
 
-static Value place_anywhere(Builder *b, Node node) {
+Value place_anywhere(Builder *b, Node node) {
   if (is_product(&node) && node.dtype == TT_BOOL) return compute_in(b, node, TT_I32);
   if (is_expanded(node.prim)) return compute_in(b, node, dtype_opmath(node.dtype));
   return emit_node(b, node);
-}
-
-/* ---- The CPU ---- */
-
-/* The array whose buffer x may share. */
-static Value buffer_owner(const Builder *b, Value x) {
-  while (node_at(b, x).prim == PRIM_RESHAPE || node_at(b, x).prim == PRIM_TRANSPOSE)
-    x = node_at(b, x).operands[0];
-  return x;
-}
-
-/* True also when memory is too short to tell. */
-static bool depends_on(const Builder *b, Value x, Value source) {
-  if (x < source) return false;
-  bool *is_needed = memory_zeroed(x - source + 1);
-  if (!is_needed) return true;
-  is_needed[x - source] = true;
-  for (Value at = x; at > source && !is_needed[0]; at--) {
-    Node node = node_at(b, at);
-    for (int i = 0; is_needed[at - source] && i < node.operand_count; i++)
-      if (node.operands[i] >= source) is_needed[node.operands[i] - source] = true;
-  }
-  bool depends = is_needed[0];
-  memory_free(is_needed);
-  return depends;
-}
-
-/* Gives x a buffer of its own. A barrier is gone before fusion, but a branch that it hides stays.
- */
-static Value materialized(Builder *b, Value x) {
-  Value index = ir_int(b, TT_I32, 0), branches[2], result = 0;
-  ir_barrier(b, &index, 1, &index);
-  for (int i = 0; i < 2; i++) branches[i] = ir_block_end(b, ir_block(b, NULL, 0, NULL), &x, 1);
-  ir_case(b, index, branches, 2, &result);
-  return result;
-}
-
-/* It fuses the making of an update into the loop that stores it in place. Behind a reshape, even
- * one of its own, it misses that the loop then reads what it has already overwritten. A scatter
- * of one window becomes such a loop too. */
-static Value update_safely(Builder *b, Node node) {
-  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
-  if (!operands) return 0;
-  Value *update = &operands[node.prim == PRIM_SCATTER ? 2 : 1];
-  if (numel_of(b, *update) > 1 && depends_on(b, *update, buffer_owner(b, operands[0])))
-    *update = materialized(b, *update);
-  return emit_on(b, node, operands);
-}
-
-static Value place_on_cpu(Builder *b, Node node) {
-  if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
-  /* Its kernels accumulate in the operands' dtype. */
-  if (is_product(&node) && node.dtype != TT_BOOL)
-    return compute_in(b, node, dtype_opmath(node.dtype));
-  return place_anywhere(b, node);
-}
-
-/* ---- The TPU ---- */
-
-/* How many products are summed into each element. */
-static int64_t term_count(const Builder *b, const Node *node) {
-  Dims right = shape_of(b, node->operands[1]);
-  Dims axes = node->prim == PRIM_DOT ? node_list(node, DOT_RIGHT_CONTRACTED)
-                                     : dims_remove(node_list(node, CONVOLUTION_KERNEL_LAYOUT), 0);
-  return dims_product(dims_pick(right, axes));
-}
-
-/* `width` bits of an int64 from bit `first` up, as an int32. */
-static Value limb(Builder *b, Value x, int first, int width) {
-  Value shifted = ir_shr(b, x, ir_int(b, TT_I64, first));
-  return ir_convert(b, ir_and(b, shifted, ir_int(b, TT_I64, ((int64_t)1 << width) - 1)), TT_I32);
-}
-
-static Value limb_product(Builder *b, Node node, const Value *wide, int left_first, int right_first,
-                          int width) {
-  Value limbs[] = {limb(b, wide[0], left_first, width), limb(b, wide[1], right_first, width)};
-  Value product = ir_convert(b, emit_on(b, node, limbs), TT_I64);
-  return ir_shl(b, product, ir_int(b, TT_I64, left_first + right_first));
-}
-
-/* Long multiplication modulo 2^64. The two products of a low and a high half may wrap. That of the
- * low halves may not, so they are cut into limbs whose sums fit in an int32. */
-static Value product_of_limbs(Builder *b, Node node) {
-  Value wide[] = {ir_convert(b, node.operands[0], TT_I64), ir_convert(b, node.operands[1], TT_I64)};
-  int width = 11;
-  while (width > 1 && term_count(b, &node) > INT32_MAX >> (2 * width)) width--;
-  Value sum =
-      ir_add(b, limb_product(b, node, wide, 0, 32, 32), limb_product(b, node, wide, 32, 0, 32));
-  for (int i = 0; i < 2; i++) wide[i] = ir_and(b, wide[i], ir_int(b, TT_I64, UINT32_MAX));
-  for (int left = 0; left < 32; left += width)
-    for (int right = 0; right < 32; right += width)
-      sum = ir_add(b, sum, limb_product(b, node, wide, left, right, width));
-  return ir_convert(b, sum, node.dtype);
-}
-
-/* The upper left of the transform's matrix, for a signal of this length. */
-static Value fourier_matrix(Builder *b, FftKind kind, Dims shape, int64_t length, bool is_last) {
-  Value row = ir_iota(b, TT_I64, shape, 0), period = ir_int(b, TT_I64, length);
-  Value turns = ir_rem(b, ir_mul(b, row, ir_iota(b, TT_I64, shape, 1)), period);
-  bool is_inverse = kind == FFT_INVERSE || kind == FFT_REAL_INVERSE;
-  Value angle = ir_mul(b, ir_convert(b, turns, TT_F64),
-                       ir_float(b, TT_F64, (is_inverse ? 2 : -2) * M_PI / (double)length));
-  Value weight = ir_float(b, TT_F64, is_inverse ? 1 / (double)length : 1);
-  if (kind == FFT_REAL_INVERSE && is_last) {
-    /* A frequency stands for its mirror image too, unless it is its own. */
-    Value is_own = ir_eq(b, ir_rem(b, ir_add(b, row, row), period), ir_int(b, TT_I64, 0));
-    weight = ir_select(b, is_own, weight, ir_add(b, weight, weight));
-  }
-  return ir_complex(b, ir_mul(b, ir_cos(b, angle), weight), ir_mul(b, ir_sin(b, angle), weight));
-}
-
-/* Each dot moves its axis to the end, so after the last they are in order again. */
-static Value fourier_by_dots(Builder *b, Node node) {
-  Dims lengths = node_list(&node, FFT_LENGTHS);
-  FftKind kind = (FftKind)node_number(&node, FFT_KIND);
-  int first = node.rank - lengths.count;
-  DotAxes axes = {.left_contracted = DIMS(first), .right_contracted = DIMS(0)};
-  Value x = ir_convert(b, node.operands[0], TT_C128);
-  for (int i = 0; i < lengths.count; i++) {
-    Dims shape = DIMS(size_of(b, x, first), node.sizes[first + i]);
-    x = ir_dot(b, x, fourier_matrix(b, kind, shape, lengths.at[i], i + 1 == lengths.count), &axes,
-               TT_C128);
-  }
-  return ir_convert(b, x, node.dtype);
-}
-
-/* The compiler wants two axes that the window does not move along, and two more do no harm. */
-static Value scatter_with_spare_axes(Builder *b, Node node) {
-  Dims lists[WINDOW_LIST_COUNT];
-  for (int i = 0; i < WINDOW_LIST_COUNT; i++)
-    lists[i] =
-        dims_concat(dims_filled(2, i != WINDOW_LOW && i != WINDOW_HIGH), node_list(&node, i));
-  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
-  for (int i = 0; operands && i < 2; i++)
-    operands[i] = ir_reshape(b, operands[i], dims_concat(DIMS(1, 1), shape_of(b, operands[i])));
-  Value scattered =
-      emit(b, (Draft){node.prim, operands, node.operand_count, lists, COUNT_OF(lists)});
-  return ir_reshape(b, scattered, node_shape(&node));
-}
-
-static bool lacks_spare_axes(const Node *node) {
-  Dims sizes = node_list(node, WINDOW_SIZES), strides = node_list(node, WINDOW_STRIDES);
-  int spare = 0;
-  for (int i = 0; i < sizes.count; i++) spare += sizes.at[i] == 1 && strides.at[i] == 1;
-  return spare < 2;
-}
-
-/* It has no 64-bit integer products, and no double-precision Fourier transform. */
-static Value place_on_tpu(Builder *b, Node node) {
-  if (is_product(&node) && (node.dtype == TT_I64 || node.dtype == TT_U64))
-    return product_of_limbs(b, node);
-  if (node.prim == PRIM_FFT && dtype_real(node.dtype) == TT_F64) return fourier_by_dots(b, node);
-  if (node.prim == PRIM_SELECT_AND_SCATTER && lacks_spare_axes(&node))
-    return scatter_with_spare_axes(b, node);
-  return place_anywhere(b, node);
 }
 
 TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph) {

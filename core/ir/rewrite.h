@@ -1,0 +1,17 @@
+/* What the rewrites for each back end share. Private to this folder. */
+#ifndef TT_IR_REWRITE_H
+#define TT_IR_REWRITE_H
+
+#include "ir/emit.h"
+
+Place place_anywhere, place_on_cpu, place_on_tpu;
+
+bool is_product(const Node *node); /* a dot or a convolution */
+
+/* The node again, on other operands, giving their dtype. */
+Value emit_on(Builder *b, Node node, const Value *operands);
+
+/* A node of one or two operands, computed in another dtype. */
+Value compute_in(Builder *b, Node node, DType dtype);
+
+#endif

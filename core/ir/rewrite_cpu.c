@@ -1,0 +1,107 @@
+/* Forms that XLA's CPU compiler gets wrong, or runs slowly. */
+#include "ir/rewrite.h"
+
+/* The array whose buffer x may share. */
+static Value buffer_owner(const Builder *b, Value x) {
+  while (node_at(b, x).prim == PRIM_RESHAPE || node_at(b, x).prim == PRIM_TRANSPOSE)
+    x = node_at(b, x).operands[0];
+  return x;
+}
+
+/* True also when memory is too short to tell. */
+static bool depends_on(const Builder *b, Value x, Value source) {
+  if (x < source) return false;
+  bool *is_needed = memory_zeroed(x - source + 1);
+  if (!is_needed) return true;
+  is_needed[x - source] = true;
+  for (Value at = x; at > source && !is_needed[0]; at--) {
+    Node node = node_at(b, at);
+    for (int i = 0; is_needed[at - source] && i < node.operand_count; i++)
+      if (node.operands[i] >= source) is_needed[node.operands[i] - source] = true;
+  }
+  bool depends = is_needed[0];
+  memory_free(is_needed);
+  return depends;
+}
+
+/* Gives x a buffer of its own. A barrier is gone before fusion, but a branch that it hides stays.
+ */
+static Value materialized(Builder *b, Value x) {
+  Value index = ir_int(b, TT_I32, 0), branches[2], result = 0;
+  ir_barrier(b, &index, 1, &index);
+  for (int i = 0; i < 2; i++) branches[i] = ir_block_end(b, ir_block(b, NULL, 0, NULL), &x, 1);
+  ir_case(b, index, branches, 2, &result);
+  return result;
+}
+
+/* It fuses the making of an update into the loop that stores it in place. Behind a reshape, even
+ * one of its own, it misses that the loop then reads what it has already overwritten. A scatter
+ * of one window becomes such a loop too. */
+static Value update_safely(Builder *b, Node node) {
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  Value *update = &operands[node.prim == PRIM_SCATTER ? 2 : 1];
+  if (numel_of(b, *update) > 1 && depends_on(b, *update, buffer_owner(b, operands[0])))
+    *update = materialized(b, *update);
+  return emit_on(b, node, operands);
+}
+
+/* Smaller reductions gain less than the extra loops cost to compile. */
+enum { FEWEST_ELEMENTS_TO_TUNE = 1 << 14 };
+
+/* Maps floats' bits to integers of the same order, and back. */
+static Value flip_negatives(Builder *b, Value bits) {
+  DType dtype = dtype_of(b, bits);
+  Value sign = ir_sar(b, bits, ir_int(b, dtype, 8 * dtype_bytes(dtype) - 1));
+  return ir_xor(b, bits, ir_shr(b, sign, ir_int(b, dtype, 1)));
+}
+
+/* A maximum that keeps NaN is not vectorised, and is 18 times slower than a sum. One of integers
+ * is, and the most extreme integer maps back to a NaN. */
+static Value extreme_by_bits(Builder *b, Prim combiner, Value x, Dims axes) {
+  DType dtype = dtype_signed(dtype_bytes(dtype_of(b, x)));
+  Value winner = ir_identity(b, combiner == PRIM_MAX ? PRIM_MIN : PRIM_MAX, dtype);
+  Value keys = ir_select(b, ir_ne(b, x, x), winner, flip_negatives(b, ir_bitcast(b, x, dtype)));
+  return ir_bitcast(b, flip_negatives(b, ir_reduce(b, combiner, keys, axes)), dtype_of(b, x));
+}
+
+/* A sum over several leading axes, as for a bias's gradient, is 8 times as fast as a product with
+ * ones. That adds in sequence, so a long one would lose accuracy. */
+static bool suits_a_product(Dims shape, Dims axes) {
+  enum { MOST_TERMS = 4096 };
+  return axes.count > 1 && axes.count < shape.count &&
+         dims_equal(axes, dims_range(0, axes.count)) &&
+         dims_product(dims_pick(shape, axes)) <= MOST_TERMS;
+}
+
+static Value sum_by_product(Builder *b, Value x, Dims axes) {
+  int64_t terms = dims_product(dims_pick(shape_of(b, x), axes));
+  Value ones = ir_full(b, dtype_of(b, x), DIMS(1, terms), 1);
+  return ir_matmul_exact(b, ones, ir_reshape(b, x, DIMS(terms, numel_of(b, x) / terms)));
+}
+
+static Value place_result(Builder *b, Node node) {
+  Node op = node_at(b, node.operands[0]);
+  if (op.prim != PRIM_REDUCE || (node.dtype != TT_F32 && node.dtype != TT_F64) ||
+      numel_of(b, op.operands[0]) < FEWEST_ELEMENTS_TO_TUNE)
+    return emit_node(b, node);
+  Node body = node_at(b, op.operands[op.operand_count - 1]);
+  Prim combiner = (Prim)node_number(&body, COMBINER_PRIM);
+  if (body.prim != PRIM_COMBINER || op.operands[1] != ir_identity(b, combiner, node.dtype))
+    return emit_node(b, node);
+  Dims axes = node_list(&op, 0);
+  Value x = op.operands[0];
+  if (combiner == PRIM_MAX || combiner == PRIM_MIN) return extreme_by_bits(b, combiner, x, axes);
+  if (combiner == PRIM_ADD && suits_a_product(shape_of(b, x), axes))
+    return ir_reshape(b, sum_by_product(b, x, axes), node_shape(&node));
+  return emit_node(b, node);
+}
+
+Value place_on_cpu(Builder *b, Node node) {
+  if (node.prim == PRIM_RESULT) return place_result(b, node);
+  if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
+  /* Its kernels accumulate in the operands' dtype. */
+  if (is_product(&node) && node.dtype != TT_BOOL)
+    return compute_in(b, node, dtype_opmath(node.dtype));
+  return place_anywhere(b, node);
+}

@@ -1,0 +1,102 @@
+/* Forms that the TPU compiler refuses. */
+#include <math.h>
+
+#include "ir/rewrite.h"
+
+/* How many products are summed into each element. */
+static int64_t term_count(const Builder *b, const Node *node) {
+  Dims right = shape_of(b, node->operands[1]);
+  Dims axes = node->prim == PRIM_DOT ? node_list(node, DOT_RIGHT_CONTRACTED)
+                                     : dims_remove(node_list(node, CONVOLUTION_KERNEL_LAYOUT), 0);
+  return dims_product(dims_pick(right, axes));
+}
+
+/* `width` bits of an int64 from bit `first` up, as an int32. */
+static Value limb(Builder *b, Value x, int first, int width) {
+  Value shifted = ir_shr(b, x, ir_int(b, TT_I64, first));
+  return ir_convert(b, ir_and(b, shifted, ir_int(b, TT_I64, ((int64_t)1 << width) - 1)), TT_I32);
+}
+
+static Value limb_product(Builder *b, Node node, const Value *wide, int left_first, int right_first,
+                          int width) {
+  Value limbs[] = {limb(b, wide[0], left_first, width), limb(b, wide[1], right_first, width)};
+  Value product = ir_convert(b, emit_on(b, node, limbs), TT_I64);
+  return ir_shl(b, product, ir_int(b, TT_I64, left_first + right_first));
+}
+
+/* Long multiplication modulo 2^64. The two products of a low and a high half may wrap. That of the
+ * low halves may not, so they are cut into limbs whose sums fit in an int32. */
+static Value product_of_limbs(Builder *b, Node node) {
+  Value wide[] = {ir_convert(b, node.operands[0], TT_I64), ir_convert(b, node.operands[1], TT_I64)};
+  int width = 11;
+  while (width > 1 && term_count(b, &node) > INT32_MAX >> (2 * width)) width--;
+  Value sum =
+      ir_add(b, limb_product(b, node, wide, 0, 32, 32), limb_product(b, node, wide, 32, 0, 32));
+  for (int i = 0; i < 2; i++) wide[i] = ir_and(b, wide[i], ir_int(b, TT_I64, UINT32_MAX));
+  for (int left = 0; left < 32; left += width)
+    for (int right = 0; right < 32; right += width)
+      sum = ir_add(b, sum, limb_product(b, node, wide, left, right, width));
+  return ir_convert(b, sum, node.dtype);
+}
+
+/* The upper left of the transform's matrix, for a signal of this length. */
+static Value fourier_matrix(Builder *b, FftKind kind, Dims shape, int64_t length, bool is_last) {
+  Value row = ir_iota(b, TT_I64, shape, 0), period = ir_int(b, TT_I64, length);
+  Value turns = ir_rem(b, ir_mul(b, row, ir_iota(b, TT_I64, shape, 1)), period);
+  bool is_inverse = kind == FFT_INVERSE || kind == FFT_REAL_INVERSE;
+  Value angle = ir_mul(b, ir_convert(b, turns, TT_F64),
+                       ir_float(b, TT_F64, (is_inverse ? 2 : -2) * M_PI / (double)length));
+  Value weight = ir_float(b, TT_F64, is_inverse ? 1 / (double)length : 1);
+  if (kind == FFT_REAL_INVERSE && is_last) {
+    /* A frequency stands for its mirror image too, unless it is its own. */
+    Value is_own = ir_eq(b, ir_rem(b, ir_add(b, row, row), period), ir_int(b, TT_I64, 0));
+    weight = ir_select(b, is_own, weight, ir_add(b, weight, weight));
+  }
+  return ir_complex(b, ir_mul(b, ir_cos(b, angle), weight), ir_mul(b, ir_sin(b, angle), weight));
+}
+
+/* Each dot moves its axis to the end, so after the last they are in order again. */
+static Value fourier_by_dots(Builder *b, Node node) {
+  Dims lengths = node_list(&node, FFT_LENGTHS);
+  FftKind kind = (FftKind)node_number(&node, FFT_KIND);
+  int first = node.rank - lengths.count;
+  DotAxes axes = {.left_contracted = DIMS(first), .right_contracted = DIMS(0)};
+  Value x = ir_convert(b, node.operands[0], TT_C128);
+  for (int i = 0; i < lengths.count; i++) {
+    Dims shape = DIMS(size_of(b, x, first), node.sizes[first + i]);
+    x = ir_dot(b, x, fourier_matrix(b, kind, shape, lengths.at[i], i + 1 == lengths.count), &axes,
+               TT_C128);
+  }
+  return ir_convert(b, x, node.dtype);
+}
+
+/* The compiler wants two axes that the window does not move along, and two more do no harm. */
+static Value scatter_with_spare_axes(Builder *b, Node node) {
+  Dims lists[WINDOW_LIST_COUNT];
+  for (int i = 0; i < WINDOW_LIST_COUNT; i++)
+    lists[i] =
+        dims_concat(dims_filled(2, i != WINDOW_LOW && i != WINDOW_HIGH), node_list(&node, i));
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  for (int i = 0; operands && i < 2; i++)
+    operands[i] = ir_reshape(b, operands[i], dims_concat(DIMS(1, 1), shape_of(b, operands[i])));
+  Value scattered =
+      emit(b, (Draft){node.prim, operands, node.operand_count, lists, COUNT_OF(lists)});
+  return ir_reshape(b, scattered, node_shape(&node));
+}
+
+static bool lacks_spare_axes(const Node *node) {
+  Dims sizes = node_list(node, WINDOW_SIZES), strides = node_list(node, WINDOW_STRIDES);
+  int spare = 0;
+  for (int i = 0; i < sizes.count; i++) spare += sizes.at[i] == 1 && strides.at[i] == 1;
+  return spare < 2;
+}
+
+/* It has no 64-bit integer products, and no double-precision Fourier transform. */
+Value place_on_tpu(Builder *b, Node node) {
+  if (is_product(&node) && (node.dtype == TT_I64 || node.dtype == TT_U64))
+    return product_of_limbs(b, node);
+  if (node.prim == PRIM_FFT && dtype_real(node.dtype) == TT_F64) return fourier_by_dots(b, node);
+  if (node.prim == PRIM_SELECT_AND_SCATTER && lacks_spare_axes(&node))
+    return scatter_with_spare_axes(b, node);
+  return place_anywhere(b, node);
+}
