@@ -100,7 +100,10 @@ static double threshold_for(double probability) { return rint(ldexp(probability,
 static Value compare_with_chance(Op *op, Prim comparison, Arg *probability, Dims shape) {
   Builder *b = op->b;
   Value bits = ir_shr(b, random_bits(b, random_key(op), shape).second, word(b, 1));
-  return ir_binary(b, comparison, bits, load_mapped(op, probability, threshold_for, TT_U32));
+  Value mask = ir_binary(b, comparison, bits, load_mapped(op, probability, threshold_for, TT_U32));
+  /* A mask is used again in backward. The TPU compiler would draw it anew for each use. */
+  ir_barrier(b, &mask, 1, &mask);
+  return mask;
 }
 
 Value random_true_with(Op *op, Arg *probability, Dims shape) {
