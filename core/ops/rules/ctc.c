@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "ops/lib/layers.h"
+#include "ops/lib/reducing.h"
 
 typedef struct Ctc {
   Arg *log_probs;
@@ -52,9 +53,7 @@ static Value padded_targets(Op *op, const Ctc *ctc, Arg *targets, int64_t longes
   Builder *b = op->b;
   Value all = load_as(op, targets, TT_I32);
   if (targets->shape.count == 2) return ir_narrow(b, all, 1, 0, longest);
-  Window prefix = {
-      .sizes = DIMS(ctc->batch, 1), .pad_low = DIMS(ctc->batch - 1, 0), .pad_high = DIMS(0, 0)};
-  Value ends = ir_reduce_window(b, PRIM_ADD, ctc->target_lengths, &prefix);
+  Value ends = scan(b, PRIM_ADD, ctc->target_lengths, 0);
   require_on_device(
       op, is_equal_to(b, ir_narrow(b, ends, 0, ctc->batch - 1, 1), (double)targets->shape.at[0]),
       TT_RUNTIME_ERROR, "Expected targets to have as many elements as target_lengths add up to");

@@ -3,10 +3,7 @@
 #include <math.h>
 
 #include "ops/lib/layers.h"
-
-static Value power(Builder *b, Value x, double exponent) {
-  return ir_pow(b, x, ir_like(b, x, exponent));
-}
+#include "ops/lib/reducing.h"
 
 /* [..., P, M] and [..., R, M] give [..., P, R, M]. */
 static Value differences(Builder *b, Value left, Value right) {
@@ -15,13 +12,7 @@ static Value differences(Builder *b, Value left, Value right) {
 }
 
 static Value norms(Builder *b, Value x, double p) {
-  Dims last = DIMS(rank_of(b, x) - 1);
-  Value size = ir_abs(b, x);
-  if (p == 2) return ir_sqrt(b, ir_reduce(b, PRIM_ADD, square_of(b, x), last));
-  if (p == 1) return ir_reduce(b, PRIM_ADD, size, last);
-  if (p == 0) return ir_reduce(b, PRIM_ADD, at_most(b, ir_ceil(b, size), 1), last);
-  if (isinf(p)) return at_least(b, ir_reduce(b, PRIM_MAX, size, last), 0);
-  return power(b, ir_reduce(b, PRIM_ADD, power(b, size, p), last), 1 / p);
+  return reduce_norm(b, x, p, DIMS(rank_of(b, x) - 1));
 }
 
 static Value norm_slopes(Builder *b, Value x, Value norm, double p) {
@@ -29,7 +20,7 @@ static Value norm_slopes(Builder *b, Value x, Value norm, double p) {
   if (p == 1) return ir_sign(b, x);
   if (isinf(p)) return keep_where(b, ir_eq(b, ir_abs(b, x), norm), ir_sign(b, x));
   Value ratio = ir_div(b, x, norm);
-  if (p != 2) ratio = ir_mul(b, ir_sign(b, x), power(b, ir_abs(b, ratio), p - 1));
+  if (p != 2) ratio = ir_mul(b, ir_sign(b, x), ir_pow(b, ir_abs(b, ratio), ir_like(b, x, p - 1)));
   return keep_where(b, ir_and(b, differs_from(b, norm, 0), differs_from(b, x, 0)), ratio);
 }
 
