@@ -38,6 +38,12 @@ def _selected(results, source, dim=-1, keepdim=False):
     return values, source.gather(dim, kept).view(indices.shape), indices.dtype
 
 
+def _sort(results, source, dim=-1, descending=False, stable=False):
+    """Only a stable sort has to order its ties."""
+    values, indices = results
+    return results if stable else (values, source.gather(dim, indices), indices.sort(dim).values)
+
+
 def _kth_value(results, source, k, dim=-1, keepdim=False):
     return _selected(results, source, dim)
 
@@ -81,6 +87,7 @@ CANONICAL_FORMS = {
     "median": _selected,
     "mode": _selected,
     "nanmedian": _selected,
+    "sort": _sort,
     "svd": _svd,
     "topk": _top_k,
 }
