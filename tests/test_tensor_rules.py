@@ -84,6 +84,12 @@ def test_hashes_of_special_floats():
     compare(lambda x: torch.hash_tensor(x, 0).view(torch.int64), values)
 
 
+def test_one_half_precision_element_may_overflow():
+    compare(lambda x: torch.where(x > 0, x, -1e9), noise(6).half())
+    with pytest.raises(RuntimeError, match="overflow"):
+        torch.full((2,), -1e9, dtype=torch.half, device="tpu")
+
+
 def test_ranges():
     def compute(x):
         options = {"device": x.device}
@@ -200,6 +206,8 @@ BAD_VALUES = {
     "index that wraps in 32 bits": lambda x, bad: x[bad * 2**32],
     "index_put": lambda x, bad: x.index_put((bad,), x[0]),
     "index_select": lambda x, bad: x.index_select(0, bad),
+    "column index_select": lambda x, bad: x.index_select(1, bad),
+    "index_add": lambda x, bad: x.index_add(0, bad, x[:2]),
     "index_copy": lambda x, bad: x.index_copy(0, bad, x[:2]),
     "index_fill": lambda x, bad: x.index_fill(0, bad, 1.0),
     "gather": lambda x, bad: x.gather(0, bad[None]),

@@ -48,6 +48,11 @@ def _kth_value(results, source, k, dim=-1, keepdim=False):
     return _selected(results, source, dim)
 
 
+def _logarithm(result, *args, **kwargs):
+    """A complex one is fixed only up to whole turns."""
+    return (result.real, torch.exp(1j * result.imag)) if result.is_complex() else result
+
+
 def _linalg_svd(results, *args, **kwargs):
     left, values, right = results
     rank = values.shape[-1]
@@ -84,6 +89,7 @@ CANONICAL_FORMS = {
     "linalg.eigh": _eigh,
     "linalg.eigvals": _eigenvalues,
     "linalg.svd": _linalg_svd,
+    "logcumsumexp": _logarithm,
     "median": _selected,
     "mode": _selected,
     "nanmedian": _selected,

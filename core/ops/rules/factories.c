@@ -6,6 +6,13 @@
 
 /* ---- Fills ---- */
 
+/* The CPU lets a number overflow to infinity when it fills one element of a narrow float, which
+ * torch.where(mask, x, -1e9) relies on. */
+static Value load_filler(Op *op, Arg *value, DType dtype, Dims shape) {
+  bool may_overflow = dtype != dtype_opmath(dtype) && dims_product(shape) == 1;
+  return may_overflow ? load_as(op, value, dtype) : load_checked(op, value, dtype);
+}
+
 static void fill_with(Op *op, Arg *self, Value value) {
   allow_self_overlap(op);
   result_like(op, ir_expand(op->b, value, self->shape), self);
@@ -16,7 +23,7 @@ static void lower_fill(Op *op) {
   REQUIRE(op, value->shape.count == 0,
           "fill_ only supports 0-dimension value tensor but got tensor with %d dimensions.",
           value->shape.count);
-  fill_with(op, self, load_checked(op, value, self->dtype));
+  fill_with(op, self, load_filler(op, value, self->dtype, self->shape));
 }
 
 static void lower_zero(Op *op) {
@@ -45,11 +52,12 @@ static void lower_constant(Op *op) {
 
 static void lower_full(Op *op) {
   Arg *value = arg(op, "fill_value");
-  result_of_size(op, load_checked(op, value, dtype_arg(op, dtype_for_number(op, value))));
+  DType dtype = dtype_arg(op, dtype_for_number(op, value));
+  result_of_size(op, load_filler(op, value, dtype, ints_arg(op, "size")));
 }
 
 static void lower_scalar_tensor(Op *op) {
-  result(op, load_checked(op, arg(op, "s"), dtype_arg(op, op->default_dtype)));
+  result(op, load_filler(op, arg(op, "s"), dtype_arg(op, op->default_dtype), NO_DIMS));
 }
 
 /* ---- Ranges ---- */

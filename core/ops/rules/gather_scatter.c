@@ -59,9 +59,8 @@ static Placement place_slices(Builder *b, const Arg *self, int axis, Value posit
   return place(block, axis, dims_complement(DIMS(axis), block.count), ir_flatten(b, positions));
 }
 
-static Value load_positions(Op *op, const Arg *self, int axis, Arg *index) {
-  int64_t size = shape_at_least_1d(self->shape).at[axis];
-  return checked_index(op, load(op, index), axis, size, TT_INDEX_ERROR);
+static Value load_positions(Op *op, const Arg *self, int axis, Arg *index, TtCode code) {
+  return checked_index(op, load(op, index), axis, shape_at_least_1d(self->shape).at[axis], code);
 }
 
 /* ---- Reading ---- */
@@ -115,12 +114,12 @@ static void lower_index_select(Op *op) {
   int axis = axis_arg(op, "dim", self->shape.count);
   int64_t count = dims_product(index->shape);
   require_slice_index(op, index);
-  REQUIRE_AS(op, TT_INDEX_ERROR, self->shape.count > 0 || count == 1,
-             "index_select(): Index to scalar can have only 1 value, got %" PRId64 " value(s)",
-             count);
+  REQUIRE(op, self->shape.count > 0 || count == 1,
+          "index_select(): Index to scalar can have only 1 value, got %" PRId64 " value(s)", count);
   REQUIRE(op, count == 0 || shape_at_least_1d(self->shape).at[axis] > 0,
           "index_select(): self indexing axis dim should be positive");
-  Value positions = ir_flatten(b, load_positions(op, self, axis, index));
+  TtCode code = axis == 1 ? TT_RUNTIME_ERROR : TT_INDEX_ERROR; /* the CPU's two kernels differ */
+  Value positions = ir_flatten(b, load_positions(op, self, axis, index, code));
   Value picked = ir_take(b, at_least_1d(b, load(op, self)), axis, positions);
   forbid_overlap(op);
   result(op, ir_reshape(b, picked, dims_replace(self->shape, axis, count)));
@@ -198,6 +197,7 @@ static void result_merged(Op *op, Arg *self, const Placement *to, Value updates,
     for (int i = 0; i < to->block.count; i++) origin[i] = ir_int(b, TT_I32, 0);
     x = ir_dynamic_update(b, whole, x, origin);
   }
+  if (op->is_in_place) forbid_overlap(op);
   result(op, ir_reshape(b, x, self->shape));
 }
 
@@ -253,6 +253,8 @@ static void lower_index_merge(Op *op) {
   Arg *self = arg(op, "self"), *index = arg(op, "index"), *source = arg(op, "source");
   int axis = axis_arg(op, "dim", self->shape.count);
   Merge merge = merge_arg(op);
+  REQUIRE(op, !string_arg_is(op, "reduce", "sum"),
+          "index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got sum.");
   require_slice_index(op, index);
   require_slice_source(op, self, axis, dims_product(index->shape), source);
   if (builder_failed(b)) return;
@@ -260,7 +262,12 @@ static void lower_index_merge(Op *op) {
   Arg *alpha = arg(op, "alpha");
   if (is_given(alpha) && !scalar_equals(op, alpha, 1))
     updates = ir_mul(b, updates, load_checked(op, alpha, self->dtype));
-  Placement to = place_slices(b, self, axis, load_positions(op, self, axis, index));
+  /* The CPU hands an index_add along an outer axis to scatter_add, whose error differs. */
+  int last = self->shape.count - 1;
+  bool is_scatter = is_given(alpha) && last > 0 && (axis == 0 || axis == last);
+  Value positions =
+      load_positions(op, self, axis, index, is_scatter ? TT_RUNTIME_ERROR : TT_INDEX_ERROR);
+  Placement to = place_slices(b, self, axis, positions);
   result_merged(op, self, &to, updates, merge);
 }
 

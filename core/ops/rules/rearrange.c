@@ -217,6 +217,7 @@ static void lower_trace(Op *op) {
   Arg *self = arg(op, "self");
   REQUIRE(op, self->shape.count == 2, "trace: expected a matrix, but got tensor with dim %d",
           self->shape.count);
+  REQUIRE_KIND(op, self->dtype, KIND_NUMERIC);
   DType dtype = dtype_is(self->dtype, KIND_EXACT) ? TT_I64 : self->dtype;
   Value diagonal = keep_diagonals(b, PRIM_EQ, load_as(op, self, dtype_opmath(dtype)), 0);
   result(op, ir_convert(b, ir_reduce(b, PRIM_ADD, diagonal, DIMS(0, 1)), dtype));
@@ -281,7 +282,7 @@ static void lower_constant_pad(Op *op) {
     low.at[axis] = before, high.at[axis] = after;
     grows = grows || before > 0 || after > 0;
   }
-  Value filler = scalar_equals(op, value, 0) ? ir_int(b, self->dtype, 0)
+  Value filler = scalar_equals(op, value, 0) ? ir_float(b, self->dtype, fixed_real(op, value))
                                              : load_checked(op, value, self->dtype);
   Value padded = ir_pad(b, load(op, self), filler, low, high, NO_DIMS);
   if (grows)

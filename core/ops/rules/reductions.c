@@ -262,37 +262,24 @@ static void require_norm_dtypes(Op *op, DType input, DType dtype) {
 
 enum { NORM, POWER_SUM };
 
-static void result_norm(Op *op, Arg *self, double order, DType dtype) {
-  Dims axes = reduced_axes(op, self);
-  Value x = load_widened(op, self, dtype);
-  Value norm = op->rule->variant == POWER_SUM ? reduce_power_sum(op->b, x, order, axes)
-                                              : reduce_norm(op->b, x, order, axes);
-  result_reduced(op, norm, axes, dtype_real(dtype));
-}
-
 static void lower_vector_norm(Op *op) {
   Arg *self = arg(op, "self");
   DType dtype = (DType)int_arg(op, "dtype", self->dtype);
   require_norm_dtypes(op, self->dtype, dtype);
-  REQUIRE(op, !dtype_is(arg(op, "ord")->dtype, KIND_COMPLEX),
+  const char *order_name = has_parameter(op, "p") ? "p" : "ord";
+  REQUIRE(op, !dtype_is(arg(op, order_name)->dtype, KIND_COMPLEX),
           "linalg.vector_norm: Expected a non-complex scalar as the order of norm.");
-  double order = fixed_arg(op, "ord", 2);
+  double order = fixed_arg(op, order_name, 2);
+  Dims axes = reduced_axes(op, self);
   bool needs_elements = op->rule->variant == NORM && (order < 0 || order == INFINITY);
-  REQUIRE(op, !needs_elements || reduced_count(self->shape, reduced_axes(op, self)) > 0,
+  REQUIRE(op, !needs_elements || reduced_count(self->shape, axes) > 0,
           "linalg.vector_norm cannot compute the %g norm on an empty dimension because the "
           "operation does not have an identity",
           order);
-  result_norm(op, self, order, dtype);
-}
-
-static void lower_norm(Op *op) {
-  Arg *self = arg(op, "self");
-  DType dtype = (DType)int_arg(op, "dtype", self->dtype);
-  REQUIRE(op, dtype_is(dtype, KIND_INEXACT),
-          "norm(): input dtype should be either floating point or complex. Got %s instead.",
-          dtype_name(dtype));
-  if (dtype_is(self->dtype, KIND_COMPLEX)) dtype = dtype_complex(dtype);
-  result_norm(op, self, fixed_arg(op, "p", 2), dtype);
+  Value x = load_widened(op, self, dtype);
+  Value norm = op->rule->variant == POWER_SUM ? reduce_power_sum(op->b, x, order, axes)
+                                              : reduce_norm(op->b, x, order, axes);
+  result_reduced(op, norm, axes, dtype_real(dtype));
 }
 
 static void lower_renorm(Op *op) {
@@ -318,6 +305,7 @@ static void lower_cumulative(Op *op) {
   Prim combiner = (Prim)op->rule->variant;
   DType dtype = op->is_in_place ? dtype_arg(op, self->dtype) : total_dtype(op, self);
   int axis = axis_arg(op, "dim", self->shape.count);
+  REQUIRE_KIND(op, dtype, KIND_NUMERIC);
   Value totals = counts_trues(combiner, self, dtype)
                      ? running_count(b, at_least_1d(b, load(op, self)), axis)
                      : scan(b, combiner, at_least_1d(b, load_widened(op, self, dtype)), axis);
@@ -370,7 +358,7 @@ const Rule reductions_rules[] = {
     {"std_mean", lower_variance, TAKES_ROOT | GIVES_MEAN},
     {"linalg_vector_norm", lower_vector_norm, NORM},
     {"linalg__powsum", lower_vector_norm, POWER_SUM},
-    {"norm", lower_norm, NORM},
+    {"norm", lower_vector_norm, NORM},
     {"renorm", lower_renorm},
     {"cumsum", lower_cumulative, PRIM_ADD},
     {"cumprod", lower_cumulative, PRIM_MUL},

@@ -33,7 +33,9 @@ static void lower_topk(Op *op) {
   ignore_args(op, "sorted");
   Value x = load_sortable(op, self);
   REQUIRE(op, k >= 0 && k <= size_of(op->b, x, axis), "selected index k out of range");
-  Located top = top_located(op->b, x, axis, k, bool_arg(op, "largest", true));
+  REQUIRE(op, self->dtype != TT_BOOL, "topk does not support bool dtypes");
+  Located top =
+      top_located(op->b, x, axis, self->shape.count ? k : 1, bool_arg(op, "largest", true));
   result_pair(op, top, dims_replace(self->shape, axis, k));
 }
 

@@ -34,7 +34,8 @@ static void require_subscripts(Op *op, const Arg *self, const Arg *indices) {
     axis += width;
     given += is_given(index);
   }
-  REQUIRE(op, given > 0, "at least one index must be provided");
+  REQUIRE_AS(op, indices->count ? TT_RUNTIME_ERROR : TT_INDEX_ERROR, given > 0,
+             "at least one index must be provided");
 }
 
 static void add_positions(Op *op, Subscripts *subscripts, int axis, Value positions) {
@@ -77,13 +78,15 @@ static Subscripts load_subscripts(Op *op, const Arg *self, Arg *indices) {
     if (is_given(index)) add_positions(op, &subscripts, axis, load(op, index));
     needs_check[axis++] = true;
   }
+  lay_out_selection(&subscripts, self->shape);
   for (int i = 0; i < subscripts.axes.count && dims_product(subscripts.shape) > 0; i++) {
     int axis = (int)subscripts.axes.at[i];
-    if (needs_check[axis])
+    /* As on the CPU, an index that selects nothing may be out of range, unless there is no range.
+     */
+    if (needs_check[axis] && (dims_product(subscripts.selected) > 0 || self->shape.at[axis] == 0))
       subscripts.positions[i] =
           wrapped_index(op, subscripts.positions[i], axis, self->shape.at[axis], TT_INDEX_ERROR);
   }
-  lay_out_selection(&subscripts, self->shape);
   return subscripts;
 }
 
@@ -217,6 +220,7 @@ static void lower_index_put(Op *op) {
     Subscripts subscripts = load_subscripts(op, self, indices);
     updated = put_selection(op, self, &subscripts, values, combiner);
   }
+  if (op->is_in_place) forbid_overlap(op);
   result_like(op, updated, self);
 }
 
