@@ -179,6 +179,7 @@ static void put_layout(Printer *p, Dims layout, const char *letters, const char 
 
 /* It should follow from the operands, but without it MLIR folds constants as if unsigned. */
 static void put_comparison_type(Printer *p, const Node *node) {
+  if (!node->operand_count) return; /* a combiner, which has no constants to fold */
   if (dtype_is(p->nodes[node->operands[0]].dtype, KIND_SIGNED))
     put(p, ", compare_type = #stablehlo<comparison_type SIGNED>");
 }
