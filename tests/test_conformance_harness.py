@@ -22,8 +22,8 @@ def run_planted(on_device, on_cpu=lambda x: x * 2, check="forward", judge=None):
         result = function(x) if x.device.type == "tpu" else on_cpu(x)
         return Backward.of(result, x) if check == "grad" else {"result": result}
 
-    sound = Case(check, lambda: "sound", lambda place: run(on_cpu, place))
-    planted = Case(check, lambda: "planted", lambda place: run(on_device, place))
+    sound = Case(check, 0, lambda: "sound", lambda place: run(on_cpu, place))
+    planted = Case(check, 1, lambda: "planted", lambda place: run(on_device, place))
     subject = Subject("planted", {torch.float32}, lambda *_: [sound, planted])
     return run_subject(subject, torch.float32, Settings("ops", (judge or check,)))[0]
 
@@ -47,7 +47,7 @@ def run_planted(on_device, on_cpu=lambda x: x * 2, check="forward", judge=None):
 def test_blames_the_faulty_case(on_device, options, message):
     outcome = run_planted(on_device, **options)
     assert (outcome.cases, outcome.failed) == (2, 1)
-    assert outcome.faults[0].startswith("planted: ")
+    assert outcome.faults[0].startswith("#1 planted: ")
     assert message in outcome.faults[0]
 
 

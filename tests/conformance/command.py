@@ -58,7 +58,7 @@ def _parse_arguments(argv):
     add("--seed", type=int, default=0, help="of the samples' values, and of the picking")
     add("--part", default="1/1", metavar="K/N", help="take every Nth entry, from the Kth")
     add("-j", "--workers", type=int, default=1)
-    add("--timeout", type=float, default=300, help="seconds for one entry in one dtype")
+    add("--timeout", type=float, default=900, help="seconds for one entry in one dtype")
     add("--stop-after", type=float, metavar="SECONDS", help="end early, to be resumed")
     add("--save", type=pathlib.Path, metavar="FILE", help="add the outcomes to this file")
     add("--resume", action="store_true", help="leave out what that file already holds")
@@ -110,7 +110,7 @@ def _lost(task, error):
     subject, dtype, settings = task
     key = settings.database, subject.name, dtype_name(dtype)
     outcomes = [results.Outcome(*key, check) for check in settings.checks]
-    outcomes[0].add("", describe_error(error))
+    outcomes[0].add(describe_error(error))
     return outcomes
 
 

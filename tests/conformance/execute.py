@@ -1,6 +1,6 @@
 """Runs one subject in one dtype.
 
-Compiles cost far more than anything else, so all cases are recorded before the first is read, and
+Compiles cost far more than anything else, so many cases are recorded before the first is read, and
 become one program. They run one at a time only to find which of them raised.
 """
 
@@ -22,6 +22,9 @@ from .subject import Backward, dtype_name, tensors_in
 from .tolerances import tolerance
 
 TPU_TARGET = "v6e-1"
+
+# Beyond this, compile time grows faster than the program.
+_SAMPLES_PER_PROGRAM = 48
 
 # Cases that run alone compile alone, so a check gives up after this many of them have failed.
 _MOST_LONE_FAILURES = 2
@@ -86,6 +89,10 @@ class _Trial:
     is_random: bool
     actual: object = None
 
+    @property
+    def has_raised(self):
+        return isinstance(self.actual, Exception)
+
 
 class _Run:
     def __init__(self, subject, dtype, settings):
@@ -93,7 +100,7 @@ class _Run:
         self._dtype = dtype
         self._settings = settings
         self._has_tpu = settings.device == "tpu"
-        self._programs = []
+        self._lone_failures = collections.Counter()
         self._is_whole = True
         self._tolerance = functools.cache(functools.partial(tolerance, subject, dtype))
         key = settings.database, subject.name, dtype_name(dtype)
@@ -103,29 +110,34 @@ class _Run:
 
     def check_all(self):
         trials = self._prepare()
-        together = [trial for trial in trials if not isinstance(trial.expected, Exception)]
-        with self._capturing():
-            self._record(together)
-        for trial in together:
-            if not isinstance(trial.actual, Exception):
-                self._read(trial)
-        raised = [
-            (each.case, each.actual) for each in together if isinstance(each.actual, Exception)
-        ]
-        lone_failures = collections.Counter()
-        for trial in trials:
-            check = trial.case.check
-            if trial.actual is not None and not isinstance(trial.actual, Exception):
-                self._judge(trial)
-            elif lone_failures[check] < _MOST_LONE_FAILURES or check == "errors":
-                self._run_alone(trial)
-                lone_failures[check] += not self._judge(trial)
-        if raised and not any(isinstance(trial.actual, Exception) for trial in together):
-            case, error = raised[0]
-            self.outcomes[case.check].add("only with other cases", compare.describe_error(error))
-        self._compile_for_tpu()
+        samples = sorted({trial.case.sample for trial in trials})
+        for start in range(0, len(samples), _SAMPLES_PER_PROGRAM):
+            chosen = samples[start : start + _SAMPLES_PER_PROGRAM]
+            self._check_batch([trial for trial in trials if trial.case.sample in chosen])
         for outcome in self.outcomes.values():
             outcome.is_whole = self._is_whole
+
+    def _check_batch(self, trials):
+        together = [trial for trial in trials if not isinstance(trial.expected, Exception)]
+        with self._compiling_for_tpu():
+            self._record(together)
+        for trial in together:
+            if not trial.has_raised:
+                self._read(trial)
+        raised = [(trial.case, trial.actual) for trial in together if trial.has_raised]
+        for trial in trials:
+            check = trial.case.check
+            if trial.actual is not None and not trial.has_raised:
+                self._judge(trial)
+            elif self._lone_failures[check] < _MOST_LONE_FAILURES or check == "errors":
+                self._run_alone(trial)
+                self._lone_failures[check] += not self._judge(trial)
+        if raised and not any(trial.has_raised for trial in together):
+            case, error = raised[0]
+            self._note(case.check, case, f"only among other cases, {compare.describe_error(error)}")
+
+    def _note(self, check, case, fault):
+        self.outcomes[check].add(fault and f"#{case.sample} {case.describe()[:300]}: {fault}")
 
     def _pick(self, samples):
         numbered = list(enumerate(samples))
@@ -157,15 +169,18 @@ class _Run:
         return trials
 
     @contextlib.contextmanager
-    def _capturing(self):
+    def _compiling_for_tpu(self):
         if "tpu" not in self.outcomes or not self._has_tpu:
             yield
             return
         try:
-            with torch.tpu.capture() as self._programs:
+            with torch.tpu.capture() as programs:
                 yield
+            for program in programs:
+                program.compile_for(TPU_TARGET)
+                self.outcomes["tpu"].add(None)
         except Exception as error:
-            self.outcomes["tpu"].add("", compare.describe_error(error))
+            self.outcomes["tpu"].add(compare.describe_error(error))
 
     @contextlib.contextmanager
     def _counting_fallbacks(self, check):
@@ -198,7 +213,7 @@ class _Run:
         with self._counting_fallbacks(trial.case.check):
             trial.actual = _attempt(_compute, trial.case, Placement(self._settings.device))
         trial.actual = _attempt(self._synchronize) or trial.actual
-        if not isinstance(trial.actual, Exception):
+        if not trial.has_raised:
             self._read(trial)
 
     def _read(self, trial):
@@ -207,7 +222,7 @@ class _Run:
         if has_layout and "strides" in self.outcomes and not isinstance(trial.expected, Exception):
             ours, theirs = compare.layout(trial.actual), compare.layout(trial.expected)
             fault = None if ours == theirs else f"{trial.case.check} gives {ours}, not {theirs}"
-            self.outcomes["strides"].add(trial.case.describe() if fault else "", fault)
+            self._note("strides", trial.case, fault)
         devices = {tensor.device.type for tensor in tensors_in(trial.actual.get("result"))}
         if devices == {"cpu"} and self._has_tpu and self._subject.name not in ("cpu", "to"):
             trial.actual = AssertionError("the result is on the CPU")
@@ -217,7 +232,7 @@ class _Run:
         fault = _attempt(self._fault, trial)
         if isinstance(fault, Exception):
             fault = f"comparing raised {compare.describe_error(fault)}"
-        self.outcomes[trial.case.check].add(trial.case.describe() if fault else "", fault)
+        self._note(trial.case.check, trial.case, fault)
         return fault is None
 
     def _fault(self, trial):
@@ -240,9 +255,3 @@ class _Run:
         fault = compare.value_fault(actual, expected, self._tolerance, exact)
         self.outcomes[case.check].judged_in_float64 += fault is None
         return fault
-
-    def _compile_for_tpu(self):
-        for index, program in enumerate(self._programs):
-            error = _attempt(program.compile_for, TPU_TARGET)
-            fault = compare.describe_error(error) if isinstance(error, Exception) else None
-            self.outcomes["tpu"].add(f"program {index}", fault)

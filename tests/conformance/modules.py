@@ -60,12 +60,12 @@ class _Call:
             self._module(*args, **kwargs)
 
     def case(self, check, form):
-        return Case(check, self._describe, functools.partial(form, self))
+        return Case(check, self._index, self._describe, functools.partial(form, self))
 
     def _describe(self):
         mode = "" if self._module.training else ".eval()"
         call = summarize_call(*self._inputs)
-        return f"#{self._index} {summarize_call(*self._built_with)}{mode}{call}"
+        return f"{summarize_call(*self._built_with)}{mode}{call}"
 
     def forward(self, place, spread=False):
         module = place(self._module)

@@ -93,7 +93,8 @@ class _Call:
         canonical = CANONICAL_FORMS.get(self._entry.name) if check != "grad" else None
         return Case(
             check,
-            lambda: f"#{self._index} {summarize_call(self._args, self._sample.kwargs)}",
+            self._index,
+            lambda: summarize_call(self._args, self._sample.kwargs),
             functools.partial(form, self),
             canonical and functools.partial(self._canonical, canonical),
             has_values=self._entry.name not in _UNINITIALIZED,

@@ -40,15 +40,12 @@ def _make_cases(entry, dtype, checks, pick):
     return [
         Case(
             "forward",
-            functools.partial(_describe, index, options),
+            index,
+            functools.partial(summarize_call, (), options),
             functools.partial(_train, entry, options, problem),
         )
         for index, options in pick(_configurations(entry, dtype))
     ]
-
-
-def _describe(index, options):
-    return f"#{index} {summarize_call((), options)}"
 
 
 def _train(entry, options, problem, place):

@@ -39,11 +39,11 @@ class Outcome:
         has_passed = self.is_whole and self.cases > 0 and self.failed == 0
         return has_passed and known_cause(*self.key) is not None
 
-    def add(self, case, fault):
+    def add(self, fault):
         self.cases += 1
         self.failed += fault is not None
         if fault is not None and len(self.faults) < _FAULTS_KEPT:
-            self.faults.append(f"{case[:300]}: {fault}" if case else fault)
+            self.faults.append(fault)
 
     def add_fallbacks(self, names):
         self.fallbacks = sorted({*self.fallbacks, *names})

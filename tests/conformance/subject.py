@@ -15,6 +15,7 @@ class Case:
     """One computation, which runs alike on the CPU and on the device."""
 
     check: str
+    sample: int  # its number among the subject's samples
     describe: Callable[[], str]
     run: Callable  # takes a Placement, and returns a tree of results or a Backward
     canonical: Callable | None = None  # maps results that are not unique to something that is
