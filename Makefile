@@ -47,7 +47,8 @@ sanitize: $(VENV)/.base
 	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=Debug -DTORCHTPU_BRIDGE=OFF \
 		-DTORCHTPU_SANITIZE=address,undefined
 	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
-	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
+	LSAN_OPTIONS="suppressions='$(CURDIR)/tests/core/leaks.supp'" \
+		$(BIN)/ctest --test-dir build/sanitize --output-on-failure
 
 lint: build $(VENV)/.extra-dev
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(C_HEADERS)
