@@ -50,6 +50,7 @@ MONOTONE = {
     "scaled_modified_bessel_k1": (lambda x: mpmath.besselk(1, x) * mpmath.exp(x), POSITIVE),
     "erfcx": (lambda x: mpmath.erfc(x) * mpmath.exp(x * x), [-3, -1, 0, *POSITIVE, 1e6]),
     "log_ndtr": (lambda x: mpmath.log(mpmath.ncdf(x)), [-1e6, *REAL[:-8]]),
+    "erfinv": (mpmath.erfinv, [-0.9997, *SHARES]),
     "ndtri": (lambda p: mpmath.erfinv(2 * p - 1) * mpmath.sqrt(2), SHARES),
 }
 

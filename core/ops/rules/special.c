@@ -1,6 +1,17 @@
-/* Relatives of the error function, and other special functions that need no family of their own. */
+/* The error function and its relatives, and other special functions that need no family of their
+ * own. */
 #include "ops/lib/approximation.h"
 #include "ops/lib/elementwise.h"
+
+/* The primitive loses digits towards the ends, which one step of Newton's method brings back. */
+static Value erfinv(Builder *b, Value x) {
+  Value size = ir_abs(b, x);
+  Value y = ir_erfinv(b, size);
+  Value miss = ir_sub(b, ir_erfc(b, y), one_minus(b, size));
+  Value step = ir_mul(b, miss, times(b, ir_exp(b, square_of(b, y)), 1 / M_2_SQRTPI));
+  Value is_near_end = ir_and(b, is_above(b, size, 0.5), is_below(b, size, 1));
+  return copy_sign(b, ir_add(b, y, keep_where(b, is_near_end, step)), x);
+}
 
 /* erfcx(x) / t, where t = 2 / (2 + x) maps all x >= 0 into (0, 1]. */
 static long double erfcx_reference(long double t, long double order) {
@@ -75,6 +86,9 @@ static Value spherical_bessel_j0(Builder *b, Value x) {
 }
 
 const Rule special_rules[] = {
+    UNARY_RULE("erf", REAL_FUNCTION, ir_erf),
+    UNARY_RULE("erfc", REAL_FUNCTION, ir_erfc),
+    UNARY_RULE("erfinv", REAL_FUNCTION, erfinv),
     UNARY_RULE("special_erfcx", REAL_FUNCTION, erfcx),
     UNARY_RULE("special_log_ndtr", REAL_FUNCTION, log_ndtr),
     UNARY_RULE("special_ndtri", REAL_FUNCTION, ndtri),
