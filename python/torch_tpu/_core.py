@@ -76,6 +76,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_set_check_nans": (_STATUS, c_bool),
     "tt_mode": (c_int,),
     "tt_check_nans": (c_bool,),
+    "tt_is_tracing": (c_bool,),
     "tt_cut_label": (c_char_p, c_int),
     "tt_end_step": (_STATUS,),
     "tt_synchronize": (_STATUS,),

@@ -39,12 +39,12 @@ def _lines(frame: FrameType | None) -> Iterator[tuple[str, int]]:
 
 
 def _innermost(lines: Iterable[tuple[str, int]]) -> str | None:
-    return next((f"{file}:{line}" for file, line in lines if _is_users(file)), None)
+    return next((f"{file}:{line}" for file, line in lines if is_users(file)), None)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(file: str) -> bool:
-    if file.startswith((*_OUR_FOLDERS, "<frozen ")):
+def is_users(file: str) -> bool:
+    if file.startswith((*_OUR_FOLDERS, "<frozen ", "<eval_with_key>")):
         return False
     return not file.startswith(_STANDARD_LIBRARY) or "-packages" in file
 

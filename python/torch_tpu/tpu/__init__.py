@@ -5,7 +5,7 @@ import types
 import warnings
 
 from torch_tpu import _core, _fallback, _runtime
-from torch_tpu.tpu import amp, devices, memory, random, streams
+from torch_tpu.tpu import amp, devices, memory, ops, random, streams
 from torch_tpu.tpu.amp import get_amp_supported_dtype
 from torch_tpu.tpu.counters import (
     _clear_cache,
@@ -133,6 +133,7 @@ __all__ = [
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
+    "ops",
     "platform",
     "precision",
     "random",
