@@ -143,14 +143,26 @@ static bool is_copied(const Op *op, const Axis *axis, bool is_fixed_point) {
   return axis->scale == 1 || method->antialias || method->add_taps == add_linear || is_fixed_point;
 }
 
+/* Joins the taps that clamping sent to one input. Gives the largest weight seen on the way. */
+static double merge_repeats(Taps *taps) {
+  double largest = 0;
+  for (int64_t slot = 0; slot < taps->outputs * taps->width; slot++) {
+    if (slot % taps->width >= taps->counts[slot / taps->width]) continue;
+    if (slot % taps->width && taps->sources[slot] == taps->sources[slot - 1]) {
+      taps->weights[slot] += taps->weights[slot - 1];
+      taps->weights[slot - 1] = 0;
+    }
+    largest = fmax(largest, taps->weights[slot]);
+  }
+  return largest;
+}
+
 /* Bytes are resized as Pillow does it: 16-bit weights, and a rounding after each axis. */
 static Value apply_fixed_point(Op *op, Taps *taps, Value x, int axis) {
   enum { MOST_BITS = 22 };
   Builder *b = op->b;
-  double largest = 0;
+  double largest = merge_repeats(taps);
   int bits = 0;
-  for (int64_t i = 0; i < taps->outputs * taps->width; i++)
-    largest = fmax(largest, taps->weights[i]);
   while (bits < MOST_BITS && round(ldexp(largest, bits + 1)) <= INT16_MAX) bits++;
   for (int64_t i = 0; i < taps->outputs * taps->width; i++)
     taps->weights[i] = round(ldexp(taps->weights[i], bits));
