@@ -279,3 +279,23 @@ def test_self_attention_in_inference(masks):
         return attention.to(x.device)(x, x, x, key_padding_mask=padding, attn_mask=mask)
 
     check(attend, torch.randn(3, 5, 8), *masks)
+
+
+@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize("mask_shape", [None, (5, 7), (2, 1, 1, 7), (1, 4, 5, 7)])
+def test_half_attention_is_one_op_with_half_products(key_heads, mask_shape):
+    def attend(*arguments):
+        return functional.scaled_dot_product_attention(
+            *arguments, is_causal=mask_shape is None, enable_gqa=True
+        )
+
+    query = real(2, 5, 4, 8).bfloat16().transpose(1, 2)
+    key, value = real(2, 2, key_heads, 7, 8).bfloat16()
+    mask = mask_shape and torch.rand(mask_shape) > 0.7  # hides every key from some queries
+    with torch.tpu.capture() as programs:
+        # Sums of terms that were each rounded to bfloat16 may cancel.
+        check(attend, query, key, value, mask, atol=0.05, rtol=0.02)
+    lines = [line for program in programs for line in program.stablehlo("v6e-1").splitlines()]
+    products = [line for line in lines if "dot_general" in line]
+    assert products
+    assert all(line.count("xbf16>") == 2 for line in products)
