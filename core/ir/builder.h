@@ -235,6 +235,9 @@ typedef struct Loop {
 Loop ir_for(Builder *b, int64_t steps, Value *carried, int count);
 void ir_end_for(Builder *b, Loop *loop);
 
+/* As ir_for, but it stops early once carried[0], a boolean scalar, is false. */
+Loop ir_for_while(Builder *b, int64_t most_steps, Value *carried, int count);
+
 /* Runs the block, of no arguments, that an int32 scalar picks; the last if it is out of range. A
  * poisoned block cannot tell how many results there are, so start `out_results` at zero. */
 void ir_case(Builder *b, Value index, const Value *branches, int branch_count, Value *out_results);

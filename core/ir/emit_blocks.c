@@ -109,7 +109,7 @@ void ir_while(Builder *b, const Value *initial, int count, Value condition, Valu
 }
 
 /* The step is carried too, after the caller's values. */
-Loop ir_for(Builder *b, int64_t steps, Value *carried, int count) {
+static Loop begin_loop(Builder *b, int64_t steps, Value *carried, int count, bool may_stop) {
   if (steps > INT32_MAX) builder_fail(b, TT_DECLINED, "a loop has too many steps for the device");
   Loop loop = {.carried = carried, .count = count};
   loop.initial = join_values(b, carried, count, (Value[]){ir_int(b, TT_I32, 0)}, 1);
@@ -117,12 +117,21 @@ Loop ir_for(Builder *b, int64_t steps, Value *carried, int count) {
   if (arguments) {
     Value begun = ir_block(b, loop.initial, count + 1, arguments);
     Value goes_on = ir_lt(b, arguments[count], ir_int(b, TT_I32, steps < 0 ? 0 : steps));
+    if (may_stop) goes_on = ir_and(b, goes_on, arguments[0]);
     loop.condition = ir_block_end(b, begun, &goes_on, 1);
     loop.body = ir_block(b, loop.initial, count + 1, arguments);
     loop.step = arguments[count];
   }
   for (int i = 0; i < count; i++) carried[i] = arguments ? arguments[i] : 0;
   return loop;
+}
+
+Loop ir_for(Builder *b, int64_t steps, Value *carried, int count) {
+  return begin_loop(b, steps, carried, count, false);
+}
+
+Loop ir_for_while(Builder *b, int64_t most_steps, Value *carried, int count) {
+  return begin_loop(b, most_steps, carried, count, true);
 }
 
 void ir_end_for(Builder *b, Loop *loop) {
