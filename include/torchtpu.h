@@ -116,6 +116,15 @@ TT_API TtStatus tt_set_check_nans(bool enabled); /* runs ops as Debug does, what
 TT_API TtMode tt_mode(void);
 TT_API bool tt_check_nans(void);
 
+/* When programs that differ only in sizes, offsets or constants become one program with bounds. */
+typedef enum TtBounding {
+  TT_BOUNDING_AUTO,  /* from the second on in Fused, and after a dozen in the other modes */
+  TT_BOUNDING_EAGER, /* from the second on, in every mode */
+  TT_BOUNDING_OFF,
+} TtBounding;
+
+TT_API void tt_set_bounding(TtBounding bounding);
+
 /* X(name, label): why pending work became a program. */
 #define TT_CUTS(X)        \
   X(OP, "op")             \

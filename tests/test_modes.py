@@ -139,21 +139,18 @@ def test_dropping_a_stray_tensor_compiles_nothing():
 
 
 def test_a_loop_with_no_read_and_no_backward_settles():
-    def iterate(state, matrix, passes):
-        for _ in range(passes):
+    def iterate(state, matrix):
+        history = []
+        for _ in range(2500):
             state = (state @ matrix).tanh() + 0.25
-        return state
+            history.append(torch.tpu.stats())
+        return state.cpu(), history
 
     first, matrix = torch.randn(2, 8), 0.1 * torch.randn(8, 8)
-    device_matrix = matrix.to("tpu")
-    state = iterate(first.to("tpu"), device_matrix, 256)
-    state = iterate(state, device_matrix, 256)
-    before = torch.tpu.stats()
-    state = iterate(state, device_matrix, 2048)
-    after = torch.tpu.stats()
-    assert after["compiles"] == before["compiles"]
-    assert after["cuts"]["loop"] - before["cuts"]["loop"] > 40
-    torch.testing.assert_close(state.cpu(), iterate(first, matrix, 2560))
+    last, history = iterate(first.to("tpu"), matrix.to("tpu"))
+    assert history[-1]["compiles"] == history[300]["compiles"]
+    assert history[-1]["cuts"]["loop"] - history[300]["cuts"]["loop"] > 40
+    torch.testing.assert_close(last, iterate(first, matrix)[0])
 
 
 def test_layers_with_their_own_weights_are_not_taken_for_a_loop():

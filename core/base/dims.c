@@ -118,3 +118,12 @@ DimsText dims_text(Dims dims) {
   result.text[length] = ']';
   return result;
 }
+
+int64_t greatest_divisor(int64_t first, int64_t second) {
+  while (second) {
+    int64_t rest = first % second;
+    first = second;
+    second = rest;
+  }
+  return first;
+}

@@ -31,6 +31,8 @@ bool dims_equal(Dims first, Dims second);
 bool dims_contain(Dims dims, int64_t item);
 int64_t dims_product(Dims dims); /* saturates at INT64_MAX */
 
+int64_t greatest_divisor(int64_t first, int64_t second);
+
 /* NumPy's rule. False if the shapes do not fit together. */
 bool dims_broadcast(Dims first, Dims second, Dims *out_shape);
 

@@ -107,6 +107,7 @@ Value ir_dynamic_update(Builder *b, Value x, Value update, const Value *starts);
 Value ir_narrow(Builder *b, Value x, int axis, int64_t start, int64_t length);
 Value ir_squeeze(Builder *b, Value x, int axis);
 Value ir_unsqueeze(Builder *b, Value x, int axis);
+Value ir_element(Builder *b, Value vector, int64_t position); /* as a scalar */
 Value ir_flatten(Builder *b, Value x);
 Value ir_move_axis(Builder *b, Value x, int from, int to);
 Value ir_swap_axes(Builder *b, Value x, int first, int second);

@@ -194,6 +194,10 @@ Value ir_unsqueeze(Builder *b, Value x, int axis) {
   return ir_reshape(b, x, dims_insert(shape_of(b, x), axis, 1));
 }
 
+Value ir_element(Builder *b, Value vector, int64_t position) {
+  return ir_reshape(b, ir_narrow(b, vector, 0, position, 1), NO_DIMS);
+}
+
 Value ir_flatten(Builder *b, Value x) { return ir_reshape(b, x, DIMS(numel_of(b, x))); }
 
 Value ir_move_axis(Builder *b, Value x, int from, int to) {

@@ -108,3 +108,14 @@ Node block_result(const Node *nodes, const Node *block, int position) {
   Prim prim = (Prim)node_number(block, COMBINER_PRIM);
   return (Node){.dtype = elementwise_dtype(prim, (DType)node_number(block, COMBINER_DTYPE))};
 }
+
+bool is_product(const Node *node) {
+  return node->prim == PRIM_DOT || node->prim == PRIM_CONVOLUTION;
+}
+
+int64_t term_count(const Node *nodes, const Node *node) {
+  Dims right = node_shape(&nodes[node->operands[1]]);
+  Dims axes = node->prim == PRIM_DOT ? node_list(node, DOT_RIGHT_CONTRACTED)
+                                     : dims_remove(node_list(node, CONVOLUTION_KERNEL_LAYOUT), 0);
+  return dims_product(dims_pick(right, axes));
+}

@@ -104,6 +104,14 @@ bool same_type(const Node *first, const Node *second);
 int tensor_operand_count(const Node *node);
 int result_count(const Node *nodes, const Node *node); /* zero unless it has RESULT nodes */
 
+bool is_product(const Node *node);                          /* a dot or a convolution */
+int64_t term_count(const Node *nodes, const Node *product); /* summed into each element */
+
+int node_number_count(const Node *node); /* in an Outline */
+
+/* Whether each window on this axis reaches from the start to its own element, as in a scan. */
+bool is_prefix_window(const Node *node, int axis, int64_t length);
+
 /* Whether what is made in the scope `home` may be used in `scope`. */
 bool scope_sees(const Node *nodes, Value scope, Value home);
 

@@ -4,10 +4,6 @@
 
 #include <string.h>
 
-bool is_product(const Node *node) {
-  return node->prim == PRIM_DOT || node->prim == PRIM_CONVOLUTION;
-}
-
 Value emit_on(Builder *b, Node node, const Value *operands) {
   node.operands = operands;
   node.dtype = dtype_of(b, operands[0]);

@@ -6,8 +6,6 @@
 
 Place place_anywhere, place_on_cpu, place_on_tpu;
 
-bool is_product(const Node *node); /* a dot or a convolution */
-
 /* The node again, on other operands, giving their dtype. */
 Value emit_on(Builder *b, Node node, const Value *operands);
 

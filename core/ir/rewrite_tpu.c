@@ -3,14 +3,6 @@
 
 #include "ir/rewrite.h"
 
-/* How many products are summed into each element. */
-static int64_t term_count(const Builder *b, const Node *node) {
-  Dims right = shape_of(b, node->operands[1]);
-  Dims axes = node->prim == PRIM_DOT ? node_list(node, DOT_RIGHT_CONTRACTED)
-                                     : dims_remove(node_list(node, CONVOLUTION_KERNEL_LAYOUT), 0);
-  return dims_product(dims_pick(right, axes));
-}
-
 /* `width` bits of an int64 from bit `first` up, as an int32. */
 static Value limb(Builder *b, Value x, int first, int width) {
   Value shifted = ir_shr(b, x, ir_int(b, TT_I64, first));
@@ -29,7 +21,7 @@ static Value limb_product(Builder *b, Node node, const Value *wide, int left_fir
 static Value product_of_limbs(Builder *b, Node node) {
   Value wide[] = {ir_convert(b, node.operands[0], TT_I64), ir_convert(b, node.operands[1], TT_I64)};
   int width = 11;
-  while (width > 1 && term_count(b, &node) > INT32_MAX >> (2 * width)) width--;
+  while (width > 1 && term_count(b->nodes.items, &node) > INT32_MAX >> (2 * width)) width--;
   Value sum =
       ir_add(b, limb_product(b, node, wide, 0, 32, 32), limb_product(b, node, wide, 32, 0, 32));
   for (int i = 0; i < 2; i++) wide[i] = ir_and(b, wide[i], ir_int(b, TT_I64, UINT32_MAX));

@@ -4,7 +4,7 @@
 #define TT_OPS_FRAGMENT_H
 
 #include "base/memory.h"
-#include "ir/graph.h"
+#include "ir/outline.h"
 
 /* The type of a storage's value. TT_NO_DTYPE if it was never written. */
 typedef struct ValueType {
@@ -123,6 +123,7 @@ typedef struct Fragment {
   int references;
   uint32_t id;
   uint64_t epoch;
+  Outline outline; /* made on first need */
   struct Fragment *next;
 } Fragment;
 

@@ -21,15 +21,6 @@ typedef struct View {
   bool offset_moves;
 } View;
 
-static int64_t greatest_divisor(int64_t first, int64_t second) {
-  while (second) {
-    int64_t rest = first % second;
-    first = second;
-    second = rest;
-  }
-  return first;
-}
-
 static int64_t box_span(const Box *box, int axis) {
   return (box->sizes.at[axis] - 1) * box->steps.at[axis] + 1;
 }

@@ -1,6 +1,7 @@
 #include "trace/batch.h"
 
 #include "trace/engine.h"
+#include "trace/faults.h"
 
 static uint32_t gather_input(Batch *batch, Cell *cell) {
   if (cell->stamp != engine.stamp) {
@@ -57,6 +58,9 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
   batch->end = (Cursor){0};
   engine.stamp++;
   while (batch->end.record < count) gather_record(batch);
+  batch->bounds = NULL;
+  batch->own_words = batch->words.count;
+  batch->own_doubles = batch->doubles.count;
   for (int i = 0; i < batch->end.output; i++) {
     bool is_live = is_held_elsewhere(recording->outputs.items[i]);
     batch->has_live_output |= is_live;
@@ -65,4 +69,38 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
   for (int i = 0; i < batch->inputs.count; i++)
     batch->wishes.items[batch->wishes.count++] = !is_held_elsewhere(batch->inputs.items[i]);
   return NULL;
+}
+
+TtStatus batch_bound(Batch *batch, const Bounds *bounds) {
+  batch->bounds = bounds;
+  batch->words.count = batch->own_words;
+  batch->doubles.count = batch->own_doubles;
+  if (!bounds) return NULL;
+  for (int i = 0; i < bounds->variables.count; i++) {
+    uint64_t bits =
+        i ? (uint64_t)batch->survey.numbers.items[bounds->variables.items[i].position].value : 0;
+    if (!VECTOR_PUSH(&batch->words, (uint32_t)bits) ||
+        !VECTOR_PUSH(&batch->words, (uint32_t)(bits >> 32)) || !VECTOR_PUSH(&batch->doubles, bits))
+      return status_no_memory();
+  }
+  for (int i = 0; batch->has_checks && i < batch->end.record; i++) {
+    const Fragment *fragment = batch->recording->records.items[i].fragment;
+    for (int j = 0; j < fragment->checks.count; j++) {
+      TRY(faults_remember(&fragment->checks.items[j]));
+      if (!VECTOR_PUSH(&batch->words, fragment->checks.items[j].id)) return status_no_memory();
+    }
+  }
+  return NULL;
+}
+
+Dims batch_input_shape(const Batch *batch, int input) {
+  const ValueType *type = &batch->inputs.items[input]->type;
+  if (!batch->bounds) return dims_from(type->sizes, type->rank);
+  return bounds_padded_shape(batch->bounds, batch->survey.inputs.items[input], type->rank);
+}
+
+Dims batch_output_shape(const Batch *batch, int output) {
+  const ValueType *type = &batch->recording->outputs.items[output]->type;
+  if (!batch->bounds) return dims_from(type->sizes, type->rank);
+  return bounds_padded_shape(batch->bounds, batch->survey.outputs.items[output], type->rank);
 }

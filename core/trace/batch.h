@@ -2,7 +2,8 @@
 #ifndef TT_TRACE_BATCH_H
 #define TT_TRACE_BATCH_H
 
-#include "trace/recording.h"
+#include "ir/bounds.h"
+#include "trace/survey.h"
 
 /* Zero is empty, and one may be used for launch after launch. */
 typedef struct Batch {
@@ -21,8 +22,20 @@ typedef struct Batch {
   VECTOR(uint64_t) doubles;
 
   bool has_checks, has_live_output;
+
+  Survey survey; /* taken only if no exact plan serves */
+  const Bounds
+      *bounds; /* if it runs padded; its variables and its checks' ids are then scalars too */
+  int own_words, own_doubles; /* how many are the records' */
 } Batch;
 
 TtStatus batch_gather(Batch *batch, const Recording *recording, int count);
+
+/* NULL makes it exact again. */
+TtStatus batch_bound(Batch *batch, const Bounds *bounds);
+
+/* The shapes of the buffers that the launch takes and gives. */
+Dims batch_input_shape(const Batch *batch, int input);
+Dims batch_output_shape(const Batch *batch, int output);
 
 #endif

@@ -14,13 +14,23 @@ Cell *cell_create(ValueType type) {
   return cell;
 }
 
+Dims cell_buffer_shape(const Cell *cell) {
+  return cell->padded ? *cell->padded : dims_from(cell->sizes, cell->type.rank);
+}
+
+int64_t cell_buffer_bytes(const Cell *cell) {
+  return cell->padded ? dims_product(*cell->padded) * dtype_bytes(cell->type.dtype) : cell->bytes;
+}
+
 void cell_empty(Cell *cell) {
   if (cell->buffer) {
-    gauge_remove(&engine.memory.buffer_bytes, cell->bytes);
+    gauge_remove(&engine.memory.buffer_bytes, cell_buffer_bytes(cell));
     buffer_release(engine.device, cell->buffer);
   }
   if (cell->loss) tt_status_free(cell->loss);
   cell->recording = NULL;
+  if (cell->padded) memory_free(cell->padded);
+  cell->padded = NULL;
   cell->buffer = NULL;
   cell->loss = NULL;
 }
@@ -31,10 +41,11 @@ void cell_release(Cell *cell) {
   memory_free(cell);
 }
 
-void cell_fill(Cell *cell, Buffer *buffer) {
+void cell_fill(Cell *cell, Buffer *buffer, Dims *padded) {
   cell->recording = NULL;
+  cell->padded = padded;
   cell->buffer = buffer;
-  gauge_add(&engine.memory.buffer_bytes, cell->bytes);
+  gauge_add(&engine.memory.buffer_bytes, cell_buffer_bytes(cell));
 }
 
 void cell_lose(Cell *cell, TtStatus cause) {

@@ -16,6 +16,7 @@ typedef struct Cell {
 
   int position; /* among its recording's outputs */
   int64_t bytes;
+  Dims *padded; /* the buffer's shape, where that is larger than the value's */
 
   /* Scratch for a walk with this stamp. */
   uint64_t stamp;
@@ -34,7 +35,10 @@ static inline Cell *cell_retain(Cell *cell) {
   return cell;
 }
 
-void cell_fill(Cell *cell, Buffer *buffer);
+Dims cell_buffer_shape(const Cell *cell);
+int64_t cell_buffer_bytes(const Cell *cell);
+
+void cell_fill(Cell *cell, Buffer *buffer, Dims *padded); /* takes over both */
 void cell_empty(Cell *cell); /* for one that was donated, and that nothing will read again */
 void cell_lose(Cell *cell, TtStatus cause); /* copies the cause */
 

@@ -121,7 +121,7 @@ static TtStatus wait_for_all(void) {
 
 TtStatus cut_after_call(void) {
   int count = engine.pending.records.count;
-  if (engine.mode != TT_MODE_FUSED || engine.check_nans) {
+  if (engine_cuts_each_op()) {
     TRY(cut(count, TT_CUT_OP));
     return engine_is_blocking() ? wait_for_all() : NULL;
   }

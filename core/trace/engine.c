@@ -129,6 +129,12 @@ TtStatus tt_set_check_nans(bool enabled) {
   return status;
 }
 
+void tt_set_bounding(TtBounding bounding) {
+  engine_lock();
+  engine.bounding = bounding;
+  engine_unlock();
+}
+
 TtMode tt_mode(void) {
   engine_lock();
   TtMode mode = engine.mode;

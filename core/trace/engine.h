@@ -10,6 +10,7 @@ typedef struct Engine {
   Device *device;
   TtMode mode;
   bool check_nans;
+  TtBounding bounding;
   Recording pending;
   uint64_t epoch; /* counts cuts */
   uint64_t stamp; /* a new one marks the objects that a walk has seen */
@@ -26,6 +27,10 @@ void engine_unlock(void);
 
 /* Locks, or fails because the device is not open or this is a forked child. */
 TtStatus engine_enter(void);
+
+static inline bool engine_cuts_each_op(void) {
+  return engine.mode != TT_MODE_FUSED || engine.check_nans;
+}
 
 /* Whether each op is launched and awaited at its call. */
 static inline bool engine_is_blocking(void) {

@@ -62,8 +62,9 @@ void explain_compile(const Batch *batch, double seconds) {
     now.items[now.count]->references++;
   }
   TtStatus reason = difference(&now);
-  log_event(TT_LOG_COMPILES, "compiled %d op%s in %.2f s: %s", now.count, now.count == 1 ? "" : "s",
-            seconds, tt_status_message(reason));
+  log_event(TT_LOG_COMPILES, "compiled %d op%s%s in %.2f s: %s", now.count,
+            now.count == 1 ? "" : "s", batch->bounds ? " with bounds" : "", seconds,
+            tt_status_message(reason));
   tt_status_free(reason);
 
   Sequence *slot = &recent[next_slot];

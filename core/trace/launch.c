@@ -6,11 +6,14 @@
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/plans.h"
+#include "trace/repad.h"
 
 enum { TRACKED_LAUNCHES = 3 };
 
 static Batch batch;
 static VECTOR(Buffer *) buffers;
+static VECTOR(Buffer *) repadded;       /* copies of inputs, for this launch only */
+static VECTOR(Dims *) output_shapes;    /* of a bounded launch; NULL where exact */
 static Fence *fences[TRACKED_LAUNCHES]; /* newest first */
 
 static TtStatus upload_scalars(Upload *upload, DType dtype, const void *scalars, int64_t count,
@@ -28,6 +31,39 @@ static TtStatus upload_scalars(Upload *upload, DType dtype, const void *scalars,
   return NULL;
 }
 
+static TtStatus find_input(int input, Buffer **out_buffer) {
+  Cell *cell = batch.inputs.items[input];
+  if (!batch.bounds) TRY(repad_to_exact(cell));
+  *out_buffer = cell->buffer;
+  if (!batch.bounds || dims_equal(batch_input_shape(&batch, input), cell_buffer_shape(cell)))
+    return NULL;
+  if (!VECTOR_RESERVE(&repadded, repadded.count + 1)) return status_no_memory();
+  TRY(repad_copy(cell, batch_input_shape(&batch, input), out_buffer));
+  repadded.items[repadded.count++] = *out_buffer;
+  return NULL;
+}
+
+/* Nothing may fail once the launch is made. */
+static TtStatus prepare_output_shapes(const Plan *plan) {
+  if (!VECTOR_RESERVE(&output_shapes, batch.end.output)) return status_no_memory();
+  for (int i = 0; i < batch.end.output; i++) {
+    Dims shape = batch_output_shape(&batch, i);
+    Dims **place = &output_shapes.items[output_shapes.count++];
+    *place = NULL;
+    if (!plan->wishes[i] || dims_equal(shape, cell_buffer_shape(engine.pending.outputs.items[i])))
+      continue;
+    *place = memory_allocate(sizeof shape);
+    if (!*place) return status_no_memory();
+    **place = shape;
+  }
+  return NULL;
+}
+
+static void release_leftovers(void) {
+  while (repadded.count) buffer_release(engine.device, repadded.items[--repadded.count]);
+  while (output_shapes.count) memory_free(output_shapes.items[--output_shapes.count]);
+}
+
 static TtStatus find_argument(Plan *plan, int parameter, Buffer **out_buffer) {
   switch (parameter) {
     case PARAMETER_WORDS:
@@ -36,7 +72,7 @@ static TtStatus find_argument(Plan *plan, int parameter, Buffer **out_buffer) {
       return upload_scalars(&plan->doubles, TT_F64, batch.doubles.items, batch.doubles.count,
                             out_buffer);
     case PARAMETER_FAULT: return faults_input(out_buffer);
-    default: *out_buffer = batch.inputs.items[parameter]->buffer; return NULL;
+    default: return find_input(parameter, out_buffer);
   }
 }
 
@@ -60,7 +96,10 @@ static void distribute(const Plan *plan, Buffer **outputs) {
     if (plan->program->donations[i] != NOT_DONATED)
       cell_empty(batch.inputs.items[plan->program->parameters[i]]);
   for (int i = 0; i < batch.end.output; i++)
-    if (plan->wishes[i]) cell_fill(engine.pending.outputs.items[i], *outputs++);
+    if (plan->wishes[i])
+      cell_fill(engine.pending.outputs.items[i], *outputs++,
+                batch.bounds ? output_shapes.items[i] : NULL);
+  output_shapes.count = 0;
   if (batch.has_checks) faults_replace(*outputs);
 }
 
@@ -72,6 +111,7 @@ static TtStatus execute(void) {
     return status_no_memory();
   for (int i = 0; i < program->parameter_count; i++)
     TRY(find_argument(plan, program->parameters[i], &buffers.items[i]));
+  if (batch.bounds) TRY(prepare_output_shapes(plan));
   Buffer **outputs = buffers.items + program->parameter_count;
   Fence *fence = NULL;
   TtStatus status =
@@ -89,7 +129,9 @@ static TtStatus execute(void) {
 
 TtStatus launch(int count) {
   TRY(batch_gather(&batch, &engine.pending, count));
-  if (batch.has_live_output || batch.has_checks) TRY(execute());
+  TtStatus status = batch.has_live_output || batch.has_checks ? execute() : NULL;
+  release_leftovers();
+  if (status) return status;
   for (int i = 0; i < count; i++) engine.pending.records.items[i].is_finished = true;
   recording_compact(&engine.pending);
   return NULL;

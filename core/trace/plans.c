@@ -6,6 +6,7 @@
 #include "base/map.h"
 #include "trace/engine.h"
 #include "trace/explain.h"
+#include "trace/kin.h"
 
 enum {
   MOST_PLANS = 2048,
@@ -48,6 +49,7 @@ void tt_clear_programs(void) {
   if (!tt_is_open() || tt_is_forked()) return;
   engine_lock();
   map_clear(&plans, drop_list);
+  kin_clear();
   device_clear_executables(engine.device);
   engine_unlock();
 }
@@ -125,19 +127,19 @@ static void append(void **place, Plan *plan) {
   drop_list(oldest);
 }
 
-TtStatus plans_obtain(const Batch *batch, Plan **out_plan) {
-  size_t key_bytes = (size_t)batch->key.count * sizeof *batch->key.items;
-  void **place = map_find(&plans, batch->key.items, key_bytes);
+static bool recall(const Batch *batch, const uint32_t *key, int count, Plan **out_plan) {
+  void **place = map_find(&plans, key, (size_t)count * sizeof *key);
   *out_plan = place ? find(*place, batch) : NULL;
-  if (*out_plan) {
-    engine.stats.memory_hits++;
-    return NULL;
-  }
+  engine.stats.memory_hits += *out_plan != NULL;
+  return *out_plan != NULL;
+}
+
+static TtStatus create(const Batch *batch, const uint32_t *key, int count, Plan **out_plan) {
   Plan *plan = memory_zeroed(sizeof *plan + (size_t)batch->wishes.count);
   if (!plan) return status_no_memory();
   memcpy(plan->wishes, batch->wishes.items, (size_t)batch->wishes.count);
   TtStatus status = build(plan, batch);
-  place = status ? NULL : map_insert(&plans, batch->key.items, key_bytes);
+  void **place = status ? NULL : map_insert(&plans, key, (size_t)count * sizeof *key);
   if (!place) {
     release_plan(plan);
     return status ? status : status_no_memory();
@@ -147,4 +149,27 @@ TtStatus plans_obtain(const Batch *batch, Plan **out_plan) {
     drop_list(map_remove_oldest(&plans));
   *out_plan = plan;
   return NULL;
+}
+
+static TtStatus obtain_bounded(Batch *batch, const Member *member, Plan **out_plan) {
+  const uint32_t key[] = {0, member_id(member)}; /* no fragment has the id zero */
+  TRY(batch_bound(batch, member_bounds(member)));
+  return recall(batch, key, COUNT_OF(key), out_plan) ? NULL
+                                                     : create(batch, key, COUNT_OF(key), out_plan);
+}
+
+TtStatus plans_obtain(Batch *batch, Plan **out_plan) {
+  if (recall(batch, batch->key.items, batch->key.count, out_plan)) return NULL;
+  Member *member = NULL;
+  TRY(kin_choose(batch, &member));
+  if (member) {
+    TtStatus status = obtain_bounded(batch, member, out_plan);
+    if (!status) return NULL;
+    log_event(TT_LOG_COMPILES, "each size gets a program of its own: %s",
+              tt_status_message(status));
+    tt_status_free(status);
+    member_give_up(member);
+    TRY(batch_bound(batch, NULL));
+  }
+  return create(batch, batch->key.items, batch->key.count, out_plan);
 }

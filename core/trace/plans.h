@@ -19,7 +19,7 @@ typedef struct Plan {
   bool wishes[]; /* those that it was made for */
 } Plan;
 
-/* Borrowed from the cache. Compiles if it must. */
-TtStatus plans_obtain(const Batch *batch, Plan **out_plan);
+/* Borrowed from the cache. Compiles if it must, and may give the batch bounds. */
+TtStatus plans_obtain(Batch *batch, Plan **out_plan);
 
 #endif

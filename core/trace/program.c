@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "ir/padding.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 
@@ -18,47 +19,65 @@ typedef struct Assembly {
   Value *inputs, *values;
   Value words, doubles, fault;
   int words_used, doubles_used;
+  Padding padding;
+  int next_check_word;
 } Assembly;
-
-static Value element(Builder *b, Value vector, int position) {
-  return ir_reshape(b, ir_narrow(b, vector, 0, position, 1), NO_DIMS);
-}
 
 static Value supply(void *context, const Source *source, const Cell *cell, int scalar) {
   Assembly *assembly = context;
   Builder *b = assembly->b;
   (void)scalar;
   if (cell) return assembly->inputs[cell->number];
-  if (source->dtype == TT_F64) return element(b, assembly->doubles, assembly->doubles_used++);
-  Value word = element(b, assembly->words, assembly->words_used++);
+  if (source->dtype == TT_F64) return ir_element(b, assembly->doubles, assembly->doubles_used++);
+  Value word = ir_element(b, assembly->words, assembly->words_used++);
   return source->dtype == TT_U32 ? word : ir_bitcast(b, word, source->dtype);
 }
 
 static void declare_parameters(Assembly *assembly) {
   Builder *b = assembly->b;
   const Batch *batch = assembly->batch;
-  for (int i = 0; i < batch->inputs.count; i++) {
-    ValueType type = batch->inputs.items[i]->type;
-    assembly->inputs[i] = ir_parameter(b, type.dtype, dims_from(type.sizes, type.rank));
-  }
+  for (int i = 0; i < batch->inputs.count; i++)
+    assembly->inputs[i] =
+        ir_parameter(b, batch->inputs.items[i]->type.dtype, batch_input_shape(batch, i));
   assembly->words = ir_parameter(b, TT_U32, DIMS(batch->words.count));
   assembly->doubles = ir_parameter(b, TT_F64, DIMS(batch->doubles.count));
   assembly->fault = ir_parameter(b, TT_U32, NO_DIMS);
+  if (!batch->bounds) return;
+  assembly->padding = (Padding){
+      b, batch->bounds, assembly->words, assembly->doubles, batch->own_words, batch->own_doubles};
+  assembly->next_check_word = batch->own_words + 2 * batch->bounds->variables.count;
+  for (int i = 0; i < batch->inputs.count; i++)
+    assembly->inputs[i] =
+        padding_enter(&assembly->padding, assembly->inputs[i], batch->survey.inputs.items[i]);
+}
+
+static void inline_padded(void *context, int record, const Value *arguments, Value *out_outputs) {
+  const Assembly *assembly = context;
+  const Batch *batch = assembly->batch;
+  const Fragment *fragment = batch->recording->records.items[record].fragment;
+  bool had_failed = builder_failed(assembly->b);
+  padding_inline(&assembly->padding, fragment->graph, batch->survey.records.items[record],
+                 arguments, out_outputs);
+  if (!had_failed && builder_failed(assembly->b))
+    log_event(TT_LOG_COMPILES, "%s cannot be padded", fragment->description);
 }
 
 static void emit_check(Assembly *assembly, const Check *check, Value passed) {
   Builder *b = assembly->b;
   builder_fail_with(b, faults_remember(check));
   Value stands = ir_or(b, passed, ir_ne(b, assembly->fault, ir_int(b, TT_U32, 0)));
-  assembly->fault = ir_select(b, stands, assembly->fault, ir_int(b, TT_U32, check->id));
+  /* Messages hold sizes, so a bounded program is told their ids. */
+  Value id = assembly->batch->bounds ? ir_element(b, assembly->words, assembly->next_check_word++)
+                                     : ir_int(b, TT_U32, check->id);
+  assembly->fault = ir_select(b, stands, assembly->fault, id);
 }
 
 static void emit_records(Assembly *assembly) {
   const Recording *recording = assembly->batch->recording;
   for (Cursor at = {0}; at.record < assembly->batch->end.record; at = cursor_next(recording, at)) {
     const Fragment *fragment = cursor_fragment(recording, at);
-    const Value *passed =
-        recording_emit(recording, at, assembly->b, assembly->values, supply, assembly);
+    const Value *passed = recording_emit(recording, at, assembly->b, assembly->values, supply,
+                                         assembly->batch->bounds ? inline_padded : NULL, assembly);
     if (!passed) return;
     for (int i = 0; i < fragment->checks.count; i++)
       emit_check(assembly, &fragment->checks.items[i], passed[i]);
@@ -79,15 +98,19 @@ static void find_ancestors(const Batch *batch, int *ancestors) {
   }
 }
 
-static bool same_type(ValueType first, ValueType second) {
-  return first.dtype == second.dtype &&
-         dims_equal(dims_from(first.sizes, first.rank), dims_from(second.sizes, second.rank));
+/* A buffer's shape and then its dtype. */
+static Dims input_type(const Batch *batch, int input) {
+  return dims_append(batch_input_shape(batch, input), batch->inputs.items[input]->type.dtype);
 }
 
-/* How many outputs of the cell's type still have no donor. */
-static int *wanted_count(Builder *b, Map *wanted, const Cell *cell) {
-  Dims key = dims_append(dims_from(cell->type.sizes, cell->type.rank), cell->type.dtype);
-  void **place = map_insert(wanted, key.at, (size_t)key.count * sizeof *key.at);
+static Dims output_type(const Batch *batch, int output) {
+  return dims_append(batch_output_shape(batch, output),
+                     batch->recording->outputs.items[output]->type.dtype);
+}
+
+/* How many outputs of the type still have no donor. */
+static int *wanted_count(Builder *b, Map *wanted, Dims type) {
+  void **place = map_insert(wanted, type.at, (size_t)type.count * sizeof *type.at);
   if (place && !*place) *place = builder_scratch(b, sizeof(int));
   return place ? *place : NULL;
 }
@@ -105,16 +128,16 @@ static void choose_donations(Builder *b, const Batch *batch, const bool *wishes,
     int input = ancestors[i] - 1;
     if (!wishes[i]) continue;
     if (input >= 0 && dies[input] && kept[input] && donations[input] == NOT_DONATED &&
-        same_type(cell->type, batch->inputs.items[input]->type)) {
+        dims_equal(output_type(batch, i), input_type(batch, input))) {
       donations[input] = output;
-    } else if (cell->bytes >= FEWEST_BYTES_TO_RECYCLE) {
-      int *count = wanted_count(b, &wanted, cell);
+    } else if (batch->bounds || cell->bytes >= FEWEST_BYTES_TO_RECYCLE) {
+      int *count = wanted_count(b, &wanted, output_type(batch, i));
       if (count) ++*count;
     }
   }
   for (int i = 0; i < batch->inputs.count; i++) {
     if (!dies[i] || !kept[i] || donations[i] != NOT_DONATED) continue;
-    int *count = wanted_count(b, &wanted, batch->inputs.items[i]);
+    int *count = wanted_count(b, &wanted, input_type(batch, i));
     if (count && (*count)-- > 0) donations[i] = DONATED_TO_ANY;
   }
   map_clear(&wanted, NULL);
@@ -129,7 +152,11 @@ static TtStatus assemble(Builder *b, const Batch *batch, const bool *wishes, TtP
   declare_parameters(&assembly);
   emit_records(&assembly);
   for (int i = 0; i < outputs; i++)
-    if (wishes[i]) assembly.values[program->output_count++] = assembly.values[i];
+    if (wishes[i])
+      assembly.values[program->output_count++] =
+          batch->bounds
+              ? padding_leave(&assembly.padding, assembly.values[i], batch->survey.outputs.items[i])
+              : assembly.values[i];
   if (batch->has_checks) assembly.values[program->output_count++] = assembly.fault;
   TRY(builder_finish(b, assembly.values, program->output_count, kept, &program->graph));
 

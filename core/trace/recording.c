@@ -113,7 +113,7 @@ void recording_deinitialize(Recording *recording, TtStatus cause) {
 }
 
 const Value *recording_emit(const Recording *recording, Cursor cursor, Builder *b, Value *values,
-                            Supply supply, void *context) {
+                            Supply supply, Inline place, void *context) {
   const Fragment *fragment = cursor_fragment(recording, cursor);
   int count = fragment->sources.count + graph_output_count(fragment->graph);
   Value *arguments = builder_scratch(b, (size_t)count * sizeof *arguments);
@@ -128,7 +128,10 @@ const Value *recording_emit(const Recording *recording, Cursor cursor, Builder *
     else
       arguments[i] = supply(context, source, cell, cell ? -1 : cursor.scalar++);
   }
-  ir_inline(b, fragment->graph, arguments, results);
+  if (place)
+    place(context, cursor.record, arguments, results);
+  else
+    ir_inline(b, fragment->graph, arguments, results);
   for (int i = 0; i < fragment->outputs.count; i++) values[cursor.output + i] = results[i];
   return builder_failed(b) ? NULL : results + fragment->outputs.count;
 }

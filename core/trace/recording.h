@@ -53,8 +53,11 @@ void recording_deinitialize(Recording *recording, TtStatus cause);
  * outside, or else the scalar at that position. */
 typedef Value (*Supply)(void *context, const Source *source, const Cell *cell, int scalar);
 
+/* Stands in for ir_inline, if given. */
+typedef void (*Inline)(void *context, int record, const Value *arguments, Value *out_outputs);
+
 /* Returns a boolean for each of the fragment's checks, or NULL with the builder failed. */
 const Value *recording_emit(const Recording *recording, Cursor cursor, Builder *b, Value *values,
-                            Supply supply, void *context);
+                            Supply supply, Inline place, void *context);
 
 #endif

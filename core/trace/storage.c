@@ -6,6 +6,7 @@
 #include "trace/cut.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
+#include "trace/repad.h"
 #include "trace/tracing.h"
 
 /* Addresses come from a range that no process maps, so a stray dereference faults at once. */
@@ -120,7 +121,7 @@ static TtStatus upload(TtStorage *storage, ValueType type, const void *data) {
     engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
     cell_release(cell);
   } else {
-    cell_fill(cell, buffer);
+    cell_fill(cell, buffer, NULL);
     storage_assign(storage, cell);
     if (!engine.pending.records.count) storage->epoch = engine.epoch - 1; /* as weights are */
     status = cut_after_upload(cell->bytes);
@@ -154,12 +155,12 @@ static TtStatus download(const Cell *cell, void *out_data, size_t bytes) {
   return status;
 }
 
-static TtStatus compute(const Cell *cell) {
+static TtStatus compute(Cell *cell) {
   if (trace_current()) return trace_refuse(trace_current(), "it reads a value");
   if (!cell) return NULL;
   if (cell->recording == &engine.pending) TRY(cut_all(TT_CUT_READ));
   if (cell->loss) return cell_loss(cell);
-  return cell->buffer ? NULL : trace_escape_error();
+  return cell->buffer ? repad_to_exact(cell) : trace_escape_error();
 }
 
 TtStatus cell_read(Cell *cell, void *out_data, int64_t bytes) {

@@ -160,7 +160,8 @@ static void join_records(Joining *joining) {
   Draft *draft = &joining->draft;
   for (Cursor at = {0}; at.record < recording->records.count; at = cursor_next(recording, at)) {
     const Fragment *fragment = cursor_fragment(recording, at);
-    const Value *passed = recording_emit(recording, at, draft->b, joining->values, supply, joining);
+    const Value *passed =
+        recording_emit(recording, at, draft->b, joining->values, supply, NULL, joining);
     if (!passed) return;
     for (int i = 0; i < fragment->checks.count; i++)
       draft_check(draft, passed[i], fragment->checks.items[i].code,

@@ -26,6 +26,7 @@ def configure() -> None:
         if _is_configured:
             return
         _core.check("tt_set_mode", _settings.MODES.index(_settings.eager_mode()))
+        _core.library().tt_set_bounding(_settings.BOUNDINGS.index(_settings.bounding()))
         if _settings.check_nans():
             _core.check("tt_set_check_nans", True)
             keep_forward_tracebacks()

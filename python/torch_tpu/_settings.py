@@ -17,6 +17,7 @@ _TRUTH = {
 }
 
 MODES = ("debug", "strict", "fused")  # in the order of TtMode
+BOUNDINGS = ("auto", "eager", "off")  # in the order of TtBounding
 _GOOGLE_MODES = {
     "defer_never_and_launch_blocking": "debug",
     "defer_never": "strict",
@@ -94,6 +95,10 @@ def eager_mode() -> str:
     return "strict" if _flag("TORCH_TPU_DEFER_AND_FUSE") is False else "fused"
 
 
+def bounding() -> str:
+    return _choose_name("TORCH_TPU_BOUNDS", _read("TORCH_TPU_BOUNDS") or "auto", BOUNDINGS)
+
+
 def check_nans() -> bool:
     return bool(_flag("TORCH_TPU_CHECK_NANS"))
 
@@ -110,7 +115,7 @@ def log_topics() -> set[str]:
 
 def validate() -> None:
     """Raises ValueError for the first variable that has a wrong value."""
-    for setting in (platform, eager_mode, check_nans, allows_fallback, log_topics):
+    for setting in (platform, eager_mode, bounding, check_nans, allows_fallback, log_topics):
         setting()
 
 

@@ -1,0 +1,26 @@
+/* Deciding when batches that differ only in their numbers share a bounded program.
+ *
+ * Padding wastes work and a compile costs time, so waste is tolerated until it has added up to
+ * about the price of the compile that would end it. Both are reckoned from the graphs, never timed.
+ */
+#ifndef TT_TRACE_KIN_H
+#define TT_TRACE_KIN_H
+
+#include "trace/batch.h"
+
+/* Bounds that some batch of a family gave rise to. */
+typedef struct Member Member;
+
+/* For a batch that no exact plan serves. Gives NULL if it should have one. The member is borrowed
+ * until the next call. */
+TtStatus kin_choose(Batch *batch, Member **out_member);
+
+const Bounds *member_bounds(const Member *member);
+uint32_t member_id(const Member *member); /* never reused */
+
+/* Its program cannot be built, so the batches that it admits get exact ones. */
+void member_give_up(Member *member);
+
+void kin_clear(void);
+
+#endif
