@@ -129,6 +129,17 @@ def test_channels_last_is_kept(layer):
     assert module.to("tpu")(x.to("tpu")).is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.parametrize("function", [functional.conv2d, functional.conv_transpose2d])
+@pytest.mark.parametrize("kernel", [(4, 1, 3, 2), (4, 1, 4, 4)])
+def test_depthwise_convolution(function, kernel):
+    settings = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 4}
+    check(functools.partial(function, **settings), whole(2, 4, 8, 7), whole(*kernel))
+
+
+def test_a_large_pool_with_overlapping_windows():
+    check(nn.MaxPool2d(3, 2, 1), whole(4, 16, 32, 32))
+
+
 def test_conv_tbc():
     check(torch.conv_tbc, whole(7, 2, 3), whole(3, 3, 4), whole(4), 1)
 

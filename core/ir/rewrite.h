@@ -5,6 +5,7 @@
 #include "ir/emit.h"
 
 Place place_anywhere, place_on_cpu, place_on_tpu;
+Place place_convolution_on_cpu;
 
 /* The node again, on other operands, giving their dtype. */
 Value emit_on(Builder *b, Node node, const Value *operands);

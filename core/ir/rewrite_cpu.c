@@ -49,6 +49,17 @@ static Value update_safely(Builder *b, Node node) {
 /* Smaller reductions gain less than the extra loops cost to compile. */
 enum { FEWEST_ELEMENTS_TO_TUNE = 1 << 14 };
 
+/* Otherwise a large array is fused across the barrier, and made again for each of its uses. */
+static Value place_barrier(Builder *b, Node node) {
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  for (int i = 0; i < node.operand_count; i++)
+    if (numel_of(b, operands[i]) >= FEWEST_ELEMENTS_TO_TUNE)
+      operands[i] = materialized(b, operands[i]);
+  node.operands = operands;
+  return emit_node(b, node);
+}
+
 /* Maps floats' bits to integers of the same order, and back. */
 static Value flip_negatives(Builder *b, Value bits) {
   DType dtype = dtype_of(b, bits);
@@ -100,6 +111,9 @@ static Value place_result(Builder *b, Node node) {
 Value place_on_cpu(Builder *b, Node node) {
   if (node.prim == PRIM_RESULT) return place_result(b, node);
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
+  if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
+  if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)
+    return place_convolution_on_cpu(b, node);
   /* Its kernels accumulate in the operands' dtype. */
   if (is_product(&node) && node.dtype != TT_BOOL)
     return compute_in(b, node, dtype_opmath(node.dtype));

@@ -410,6 +410,8 @@ static Value scatter_to_planes(Builder *b, const Pool *pool, Prim combiner, Valu
 static Value collect_from_windows(Builder *b, const Pool *pool, Value grad, Value indices,
                                   int64_t choices) {
   Value positions = tile_positions(b, pool), total = 0;
+  /* Fused with their uses, the indices would be found again for each element and each window. */
+  if (choices > 1) ir_barrier(b, (Value[]){indices}, 1, &indices);
   for (int64_t choice = 0; choice < choices; choice++) {
     Value is_chosen = ir_eq(b, to_tiles(b, pool, indices, choice, -1), positions);
     Value share = keep_where(b, is_chosen, to_tiles(b, pool, grad, choice, 0));
