@@ -246,7 +246,9 @@ Call::Call(const Operator &op, Arguments arguments) {
           .default_dtype = core_dtype(c10::get_default_dtype_as_scalartype()),
           .matmul_precision = matmul_precision,
           .random = op.is_random ? &random_state(generator) : nullptr,
-          .in_backward = torch::autograd::get_current_graph_task_id() != -1};
+          .in_backward = torch::autograd::get_current_graph_task_id() != -1,
+          .is_recomputing = false};
+  core.is_recomputing = core.in_backward && c10::AutogradState::get_tls_state().get_grad_mode();
 }
 
 void Call::convert(const Operator::Parameter &parameter, const c10::IValue &value, TtArg &arg) {

@@ -317,6 +317,7 @@ typedef struct TtCall {
   TtPrecision (*matmul_precision)(void); /* asked only where it matters, with the lock held */
   TtRandom *random;                      /* the caller guards it; NULL if the op draws nothing */
   bool in_backward;                      /* autograd is running; marks where steps end */
+  bool is_recomputing; /* a forward op that runs again in backward, as under checkpointing */
 } TtCall;
 
 typedef enum TtResultKind {

@@ -1,7 +1,10 @@
 """Programs as text, and what the TPU compiler makes of them."""
 
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from bench import workloads
 
@@ -81,3 +84,24 @@ def test_small_benchmark_programs_compile_for_tpus(name):
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_every_benchmark_program_compiles_for_tpus(name, eager_mode, target):
     check_compiles(name, eager_mode, [target])
+
+
+@pytest.mark.not_strict
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_eager_checkpointing_saves_memory_in_a_fused_step(reentrant):
+    def layer(x, weight):
+        return ((x @ weight).tanh() @ weight.t()).tanh()
+
+    def peak_bytes(run):
+        weights = [torch.zeros(128, 4096).bfloat16().to("tpu").requires_grad_() for _ in range(6)]
+        x = torch.empty(1 << 13, 128).bfloat16().to("tpu").requires_grad_()
+        with torch.tpu.capture() as programs:
+            for weight in weights:
+                x = run(layer, x, weight)
+            x.sum().backward()
+            del x
+        (program,) = programs
+        return program.compile_for("v5e-1").peak_bytes
+
+    saving = peak_bytes(functools.partial(checkpoint, use_reentrant=reentrant))
+    assert saving < 0.6 * peak_bytes(lambda function, *arguments: function(*arguments))

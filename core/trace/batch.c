@@ -18,7 +18,8 @@ static void gather_record(Batch *batch) {
   const Recording *recording = batch->recording;
   const Fragment *fragment = cursor_fragment(recording, batch->end);
   Cursor *at = &batch->end;
-  batch->key.items[batch->key.count++] = fragment->id;
+  batch->key.items[batch->key.count++] =
+      fragment->id << 1 | recording->records.items[at->record].is_recomputed;
   batch->has_checks |= fragment->checks.count > 0;
   for (int i = 0; i < fragment->sources.count; i++) {
     const Source *source = &fragment->sources.items[i];

@@ -72,10 +72,42 @@ static void emit_check(Assembly *assembly, const Check *check, Value passed) {
   assembly->fault = ir_select(b, stands, assembly->fault, id);
 }
 
+/* Checkpointing saves memory only if the ops from `first` on are neither merged with their first
+ * run nor moved up to it. So what they read passes a barrier, together with the latest gradient. */
+static void protect_recomputation(Assembly *assembly, Cursor first) {
+  Builder *b = assembly->b;
+  const Recording *recording = assembly->batch->recording;
+  Cursor end = first;
+  while (end.record < assembly->batch->end.record &&
+         recording->records.items[end.record].is_recomputed)
+    end = cursor_next(recording, end);
+  size_t most = (size_t)(end.input - first.input) + 1;
+  Value **places = (Value **)builder_scratch(b, most * sizeof *places);
+  Value *values = builder_scratch(b, 2 * most * sizeof *values);
+  if (!places || !values) return;
+  int count = 0;
+  if (first.output) places[count++] = &assembly->values[first.output - 1];
+  engine.stamp++;
+  for (int i = first.input; i < end.input; i++) {
+    Cell *cell = recording->inputs.items[i];
+    if (cell->stamp == engine.stamp || (cell->recording && cell->position >= first.output - 1))
+      continue;
+    cell->stamp = engine.stamp;
+    places[count++] =
+        cell->recording ? &assembly->values[cell->position] : &assembly->inputs[cell->number];
+  }
+  for (int i = 0; i < count; i++) values[i] = *places[i];
+  if (count) ir_barrier(b, values, count, values + count);
+  for (int i = 0; i < count; i++) *places[i] = values[count + i];
+}
+
 static void emit_records(Assembly *assembly) {
   const Recording *recording = assembly->batch->recording;
   for (Cursor at = {0}; at.record < assembly->batch->end.record; at = cursor_next(recording, at)) {
     const Fragment *fragment = cursor_fragment(recording, at);
+    const Record *record = &recording->records.items[at.record];
+    if (record->is_recomputed && at.record && !record[-1].is_recomputed)
+      protect_recomputation(assembly, at);
     const Value *passed = recording_emit(recording, at, assembly->b, assembly->values, supply,
                                          assembly->batch->bounds ? inline_padded : NULL, assembly);
     if (!passed) return;

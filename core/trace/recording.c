@@ -59,7 +59,8 @@ TtStatus recording_append(Recording *recording, Fragment *fragment, const Operan
     }
   }
   fragment->references++;
-  recording->records.items[recording->records.count++] = (Record){fragment, (uint32_t)habit, false};
+  recording->records.items[recording->records.count++] =
+      (Record){fragment, (uint32_t)habit, operands->call->is_recomputing};
   return NULL;
 }
 

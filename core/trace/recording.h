@@ -10,6 +10,7 @@
 typedef struct Record {
   Fragment *fragment;
   uint32_t habit; /* equal for the passes of a loop; see loops.h */
+  bool is_recomputed;
   bool is_finished;
 } Record;
 

@@ -32,7 +32,8 @@ static TtStatus add_record(Batch *batch, Cursor at) {
   const Outline *outline = &fragment->outline;
   if (!VECTOR_RESERVE(&survey->numbers, survey->numbers.count + outline->count + 1))
     return status_no_memory();
-  survey->key.items[survey->key.count++] = outline->structure;
+  survey->key.items[survey->key.count++] =
+      outline->structure ^ batch->recording->records.items[at.record].is_recomputed;
   for (int i = 0; i < fragment->input_count; i++, survey->key.count++)
     survey->key.items[survey->key.count] = batch->key.items[survey->key.count];
   survey->work += outline->work;
