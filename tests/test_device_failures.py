@@ -57,4 +57,9 @@ SCRIPT = """
 def test_failures_are_reported_and_lose_nothing(run_script, monkeypatch):
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cpu")
     cpu_plugin, _ = _platform.choose_plugin()
-    run_script(SCRIPT, TORCH_TPU_PLATFORM=None, TORCH_TPU_PLUGIN=STRICT_PLUGIN, STRICT_PLUGIN_INNER=cpu_plugin)
+    run_script(
+        SCRIPT,
+        TORCH_TPU_PLATFORM=None,
+        TORCH_TPU_PLUGIN=STRICT_PLUGIN,
+        STRICT_PLUGIN_INNER=cpu_plugin,
+    )

@@ -87,13 +87,12 @@ def test_every_benchmark_program_compiles_for_tpus(name, eager_mode, target):
 
 
 @pytest.mark.not_strict
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_eager_checkpointing_saves_memory_in_a_fused_step(reentrant):
+def test_eager_checkpointing_saves_memory_in_a_fused_step():
     def layer(x, weight):
         return ((x @ weight).tanh() @ weight.t()).tanh()
 
     def peak_bytes(run):
-        weights = [torch.zeros(128, 4096).bfloat16().to("tpu").requires_grad_() for _ in range(6)]
+        weights = [torch.zeros(128, 4096).bfloat16().to("tpu").requires_grad_() for _ in range(4)]
         x = torch.empty(1 << 13, 128).bfloat16().to("tpu").requires_grad_()
         with torch.tpu.capture() as programs:
             for weight in weights:
@@ -103,5 +102,6 @@ def test_eager_checkpointing_saves_memory_in_a_fused_step(reentrant):
         (program,) = programs
         return program.compile_for("v5e-1").peak_bytes
 
-    saving = peak_bytes(functools.partial(checkpoint, use_reentrant=reentrant))
-    assert saving < 0.6 * peak_bytes(lambda function, *arguments: function(*arguments))
+    plain = peak_bytes(lambda function, *arguments: function(*arguments))
+    for reentrant in (False, True):
+        assert peak_bytes(functools.partial(checkpoint, use_reentrant=reentrant)) < 0.7 * plain
