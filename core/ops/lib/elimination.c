@@ -87,8 +87,7 @@ Cholesky factor_cholesky(Builder *b, Value x) {
 /* Clears column j below a pivot that is in place, and keeps the multipliers there. */
 static Value eliminate(Builder *b, Value x, Value j) {
   Value row = row_at(b, x, j), pivot = column_at(b, row, j), columns = column_numbers(b, x);
-  Value multipliers =
-      ir_div(b, column_at(b, x, j), replace_where(b, is_equal_to(b, pivot, 0), 1, pivot));
+  Value multipliers = ir_div(b, column_at(b, x, j), nonzero_or_one(b, pivot));
   Value below = ir_select(b, ir_gt(b, columns, j), ir_sub(b, x, ir_mul(b, multipliers, row)),
                           ir_select(b, ir_eq(b, columns, j), multipliers, x));
   return ir_select(b, ir_gt(b, row_numbers(b, x), j), below, x);

@@ -132,14 +132,14 @@ Value divided_by(Builder *b, Value x, Value divisor) {
   return on_each_part(b, PRIM_DIV, x, divisor);
 }
 
+Value nonzero_or_one(Builder *b, Value x) { return replace_where(b, is_equal_to(b, x, 0), 1, x); }
+
 Value squared_modulus(Builder *b, Value x) {
   if (!has_kind(b, x, KIND_COMPLEX)) return square_of(b, x);
   return ir_add(b, square_of(b, ir_real(b, x)), square_of(b, ir_imag(b, x)));
 }
 
-Value phase_of(Builder *b, Value x) {
-  return replace_where(b, is_equal_to(b, x, 0), 1, ir_sign(b, x));
-}
+Value phase_of(Builder *b, Value x) { return nonzero_or_one(b, ir_sign(b, x)); }
 
 Value pivot_size(Builder *b, Value x) {
   if (!has_kind(b, x, KIND_COMPLEX)) return ir_abs(b, x);
@@ -149,8 +149,7 @@ Value pivot_size(Builder *b, Value x) {
 Value binary_scale(Builder *b, Value x, Dims axes) {
   Value largest = at_least(b, ir_reduce_keepdim(b, PRIM_MAX, pivot_size(b, x), axes), 0);
   Value exponent = plus(b, ir_floor(b, times(b, ir_log(b, largest), M_LOG2E)), -1);
-  Value power = ir_pow(b, ir_like(b, largest, 2), exponent);
-  return replace_where(b, is_equal_to(b, power, 0), 1, power);
+  return nonzero_or_one(b, ir_pow(b, ir_like(b, largest, 2), exponent));
 }
 
 Value column_norms(Builder *b, Value x) {

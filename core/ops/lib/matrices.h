@@ -69,6 +69,7 @@ Value row_sums(Builder *b, Value x);    /* a column */
 Value scaled_by(Builder *b, Value x, Value factor);
 Value divided_by(Builder *b, Value x, Value divisor);
 
+Value nonzero_or_one(Builder *b, Value x);
 Value squared_modulus(Builder *b, Value x);
 Value phase_of(Builder *b, Value x);   /* x / |x|, and one for zero */
 Value pivot_size(Builder *b, Value x); /* |real| + |imaginary|, by which LAPACK picks pivots */

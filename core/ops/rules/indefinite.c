@@ -66,7 +66,7 @@ static Value eliminate_block(Op *op, Value x, Value j, Value is_double) {
   Block block = {row_at(b, left, j), row_at(b, left, next), row_at(b, right, j),
                  row_at(b, right, next)};
   Block reversed = {block.other, block.back, block.across, block.own};
-  Value single = ir_div(b, left, replace_where(b, is_equal_to(b, block.own, 0), 1, block.own));
+  Value single = ir_div(b, left, nonzero_or_one(b, block.own));
   Value first = ir_select(b, is_double, solve_block(b, block, left, right), single);
   Value second = keep_where(b, is_double, solve_block(b, reversed, right, left));
   Value update =

@@ -7,6 +7,7 @@
 #include "ops/lib/matrix_args.h"
 #include "ops/lib/reducing.h"
 #include "ops/lib/reflectors.h"
+#include "ops/lib/schur.h"
 
 /* ---- QR ---- */
 
@@ -119,6 +120,28 @@ static void lower_eigh(Op *op) {
     result_column_major(op, eigen.vectors, batch);
   else
     result_omitted(op, matrix->dtype);
+}
+
+enum { VALUES_ONLY, WITH_VECTORS };
+
+static void lower_eig(Op *op) {
+  Builder *b = op->b;
+  Arg *self = arg(op, "self");
+  check_square(op, self);
+  Dims batch = batch_of(self);
+  Value x = load_stack(op, self, batch);
+  Value nothing = ir_convert(b, x, dtype_complex(dtype_real(self->dtype)));
+  Eigen eigen = {diagonal_of(b, nothing), nothing};
+  if (numel_of(b, x)) {
+    Value is_finite = ir_is_finite(b, ir_abs(b, x)), has_failed;
+    require_on_device(op, is_finite, TT_RUNTIME_ERROR,
+                      "input tensor should not contain infs or NaNs.");
+    eigen = general_eigen(b, keep_where(b, is_finite, x), op->rule->variant == WITH_VECTORS,
+                          &has_failed);
+    require_success(op, has_failed, function_name(op));
+  }
+  result_vectors(op, eigen.values, batch);
+  if (op->rule->variant == WITH_VECTORS) result_column_major(op, eigen.vectors, batch);
 }
 
 static void lower_svd(Op *op) {
@@ -251,6 +274,9 @@ const Rule orthogonal_rules[] = {
      .data = "torch.linalg.householder_product"},
     {"ormqr", lower_ormqr, .data = "torch.ormqr"},
     {"_linalg_eigh", lower_eigh, .data = "linalg.eigh"},
+    {"linalg_eig", lower_eig, WITH_VECTORS, "linalg.eig"},
+    {"linalg_eigvals", lower_eig, VALUES_ONLY, "linalg.eigvals"},
+    {"_linalg_eigvals", lower_eig, VALUES_ONLY, "linalg.eigvals"},
     {"_linalg_svd", lower_svd, .data = "linalg.svd"},
     {"linalg_lstsq", lower_lstsq, .data = "torch.linalg.lstsq"},
     {0},
