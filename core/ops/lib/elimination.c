@@ -88,8 +88,10 @@ Cholesky factor_cholesky(Builder *b, Value x) {
 static Value eliminate(Builder *b, Value x, Value j) {
   Value row = row_at(b, x, j), pivot = column_at(b, row, j), columns = column_numbers(b, x);
   Value multipliers = ir_div(b, column_at(b, x, j), nonzero_or_one(b, pivot));
-  Value below = ir_select(b, ir_gt(b, columns, j), ir_sub(b, x, ir_mul(b, multipliers, row)),
-                          ir_select(b, ir_eq(b, columns, j), multipliers, x));
+  /* Masking the product keeps it out of a fused multiply-add. Rounded, it more often cancels
+   * exactly in a singular matrix of small integers, which is then reported as singular. */
+  Value update = keep_where(b, ir_gt(b, columns, j), ir_mul(b, multipliers, row));
+  Value below = ir_select(b, ir_eq(b, columns, j), multipliers, ir_sub(b, x, update));
   return ir_select(b, ir_gt(b, row_numbers(b, x), j), below, x);
 }
 
