@@ -72,11 +72,37 @@ enum { TT_MAX_RANK = 32 };
 typedef enum TtDType { TT_NO_DTYPE, TT_DTYPES(TT_DTYPE_ENUMERATOR) TT_DTYPE_COUNT } TtDType;
 #undef TT_DTYPE_ENUMERATOR
 
+/* ---- The disk cache ---- */
+
+typedef struct TtCache TtCache;
+
+typedef struct TtCacheOptions {
+  const char *folder; /* created, as private, if it is missing */
+  int64_t most_bytes;
+  bool is_shared; /* trust it even if other users own it or can write to it */
+  /* A borrowed stream socket to a store of entries behind the folder, or 0. A request is an entry's
+   * file name, a native uint64 size, and that many bytes to store. With size 0 it asks for the
+   * entry, and the answer is a size, 0 for a miss, and the bytes. */
+  int bucket_socket;
+} TtCacheOptions;
+
+typedef struct TtCacheUsage {
+  int64_t entries, bytes;
+  bool is_writable;
+} TtCacheUsage;
+
+/* None of these needs an open device, and none touches a file that is not the cache's own. */
+TT_API TtStatus tt_cache_open(const TtCacheOptions *options, TtCache **out_cache);
+TT_API TtStatus tt_cache_usage(TtCache *cache, TtCacheUsage *out_usage);
+TT_API TtStatus tt_cache_clear(TtCache *cache);
+TT_API void tt_cache_release(TtCache *cache);
+
 /* ---- The device ---- */
 
 typedef struct TtOptions {
   const char *plugin_path; /* a PJRT plugin */
   bool is_libtpu;          /* the plugin drives a TPU that is on this machine */
+  TtCache *cache;          /* NULL for none; it must outlive the device */
 } TtOptions;
 
 /* Opens the device. After a failure it may be called again; after a success it does nothing. */

@@ -11,6 +11,7 @@ import torch
 import torch_tpu  # noqa: F401 (opts in on a machine that has another accelerator)
 
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
+os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
 
 
 @pytest.fixture(params=["debug", "strict", "fused"])
@@ -36,7 +37,7 @@ def run_script(tmp_path):
     def run(source, *, check=True, timeout=300, **variables):
         script = tmp_path / "script.py"
         script.write_text(textwrap.dedent(source).lstrip("\n"))
-        environment = os.environ | variables
+        environment = os.environ | {"TORCH_TPU_CACHE_DIR": "off"} | variables
         result = subprocess.run(
             [sys.executable, script],
             env={name: str(value) for name, value in environment.items() if value is not None},

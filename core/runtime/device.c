@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "runtime/host.h"
+#include "runtime/identity.h"
 #include "runtime/recycler.h"
 
 static TtStatus create_client(Device *device, const PJRT_NamedValue *options, size_t count) {
@@ -106,6 +107,8 @@ static TtStatus open_device(Device *device, const TtOptions *options) {
   TRY(describe_platform(device));
   TRY(take_first_device(device));
   device->info.memory_bytes = memory_limit(device);
+  if (options->cache && identify_compiler(options->plugin_path, &device->info, &device->identity))
+    device->disk = options->cache;
   TRY(device_probe_raw_pointers(device));
   if (device->has_raw_pointers)
     recycler_attach((const void *)device->api->PJRT_Client_Create,

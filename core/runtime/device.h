@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "runtime/plugin.h"
 #include "runtime/runtime.h"
+#include "runtime/sha256.h"
 
 struct Device {
   const PJRT_Api *api;
@@ -18,6 +19,9 @@ struct Device {
   bool has_raw_pointers; /* buffers are row-major host memory that we may read in place */
   TtDeviceInfo info;
   Arena strings;
+
+  TtCache *disk;   /* borrowed; may be NULL */
+  Digest identity; /* of the compiler, for the disk cache's keys */
 
   pthread_mutex_t cache_lock;
   Map executables; /* by their text */

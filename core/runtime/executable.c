@@ -2,8 +2,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "runtime/device.h"
-#include "runtime/options.h"
+#include "runtime/compiler.h"
 #include "runtime/recycler.h"
 
 /* On the CPU plugin, each KiB of text costs about 50 KiB of heap and 2 to 4 memory mappings, and a
@@ -28,25 +27,6 @@ void executable_release(Executable *executable) {
   memory_free(executable);
 }
 
-static Compiler compiler_of(const Device *device) {
-  enum { MEASURED_API_MINOR = 81 }; /* xla-cpu-pjrt 0.0.1 */
-  if (!device->is_cpu) return COMPILER_OTHER;
-  return device->info.api_minor == MEASURED_API_MINOR ? COMPILER_MEASURED_CPU : COMPILER_CPU;
-}
-
-static TtStatus compile(Device *device, const char *text, size_t size,
-                        PJRT_LoadedExecutable **out_loaded) {
-  CompileOptions options;
-  TRY(options_encode(compiler_of(device), device->id, text, &options));
-  PJRT_Program program = program_from_text(text, size);
-  PJRT_ARGS(Client_Compile, args, .client = device->client, .program = &program,
-            .compile_options = options.bytes, .compile_options_size = options.size);
-  TtStatus status = PJRT_CALL(device->api, Client_Compile, &args);
-  memory_free(options.bytes);
-  if (!status) *out_loaded = args.executable;
-  return status_prefix(status, "XLA could not compile a program");
-}
-
 /* Linux grants more memory than it has, and kills the process that then uses it. So we refuse a
  * program that cannot fit, as the TPU compiler does, before a launch consumes its donations. */
 static TtStatus check_fit(const Device *device, PJRT_LoadedExecutable *loaded) {
@@ -61,19 +41,18 @@ static TtStatus check_fit(const Device *device, PJRT_LoadedExecutable *loaded) {
 }
 
 /* Makes what is not in memory. No lock is held, so other threads go on launching and compiling. */
-static TtStatus create(Device *device, const char *text, size_t size, Executable **out_executable,
+static TtStatus create(Device *device, const char *text, Executable **out_executable,
                        Origin *out_origin) {
   Executable *executable = memory_allocate(sizeof *executable);
   if (!executable) return status_no_memory();
   *executable = (Executable){.references = 1, .api = device->api};
-  TtStatus status = compile(device, text, size, &executable->loaded);
+  TtStatus status = compiler_load(device, text, &executable->loaded, out_origin);
   if (!status && device->has_raw_pointers) status = check_fit(device, executable->loaded);
   if (status) {
     executable_release(executable);
     return status;
   }
   *out_executable = executable;
-  *out_origin = ORIGIN_COMPILER;
   return NULL;
 }
 
@@ -103,7 +82,7 @@ TtStatus executable_obtain(Device *device, const char *text, Executable **out_ex
   *out_origin = ORIGIN_MEMORY;
   *out_executable = recall(device, text, size);
   if (*out_executable) return NULL;
-  TRY(create(device, text, size, out_executable, out_origin));
+  TRY(create(device, text, out_executable, out_origin));
   remember(device, text, size, *out_executable);
   return NULL;
 }

@@ -89,6 +89,8 @@ def _cached_build() -> Path:
 
     compiler = _find_compiler()
     try:
+        # The disk cache is there too, and refuses a folder that others can write.
+        _settings.user_cache_folder().mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a job start together

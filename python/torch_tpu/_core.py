@@ -29,7 +29,20 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
 
 
 class _Options(ctypes.Structure):
-    _fields_ = (("plugin_path", c_char_p), ("is_libtpu", c_bool))
+    _fields_ = (("plugin_path", c_char_p), ("is_libtpu", c_bool), ("cache", c_void_p))
+
+
+class _CacheOptions(ctypes.Structure):
+    _fields_ = (
+        ("folder", c_char_p),
+        ("most_bytes", c_int64),
+        ("is_shared", c_bool),
+        ("bucket_socket", c_int),
+    )
+
+
+class _CacheUsage(ctypes.Structure):
+    _fields_ = (("entries", c_int64), ("bytes", c_int64), ("is_writable", c_bool))
 
 
 class _DeviceInfo(ctypes.Structure):
@@ -68,6 +81,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_status_message": (c_char_p, _STATUS),
     "tt_status_free": (None, _STATUS),
     "tt_text_free": (None, c_void_p),
+    "tt_cache_open": (_STATUS, POINTER(_CacheOptions), _OUT_HANDLE),
+    "tt_cache_usage": (_STATUS, c_void_p, POINTER(_CacheUsage)),
+    "tt_cache_clear": (_STATUS, c_void_p),
+    "tt_cache_release": (None, c_void_p),
     "tt_open": (_STATUS, POINTER(_Options)),
     "tt_is_forked": (c_bool,),
     "tt_device_info": (_STATUS, POINTER(_DeviceInfo)),
@@ -105,6 +122,12 @@ class DeviceInfo(NamedTuple):
     version: str
     api_version: tuple[int, int]
     memory_bytes: int
+
+
+class CacheUsage(NamedTuple):
+    entries: int
+    size: int
+    is_writable: bool
 
 
 class Chips(NamedTuple):
@@ -151,8 +174,26 @@ def _decode(text: bytes | None) -> str:
     return (text or b"").decode(errors="replace")
 
 
-def open_device(plugin: Path, is_libtpu: bool) -> None:
-    check("tt_open", byref(_Options(os.fsencode(plugin), is_libtpu)))
+def open_cache(folder: Path, most_bytes: int, is_shared: bool, bucket_socket: int) -> int:
+    cache = c_void_p()
+    options = _CacheOptions(os.fsencode(folder), most_bytes, is_shared, bucket_socket)
+    check("tt_cache_open", byref(options), byref(cache))
+    return cache.value or 0
+
+
+def cache_usage(cache: int) -> CacheUsage:
+    usage = _CacheUsage()
+    check("tt_cache_usage", cache, byref(usage))
+    return CacheUsage(usage.entries, usage.bytes, usage.is_writable)
+
+
+def open_device(plugin: Path, is_libtpu: bool, cache: int | None) -> None:
+    """Takes over the cache."""
+    try:
+        check("tt_open", byref(_Options(os.fsencode(plugin), is_libtpu, cache)))
+    except Exception:
+        call("tt_cache_release", cache)
+        raise
 
 
 def is_forked() -> bool:

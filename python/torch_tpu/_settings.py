@@ -16,6 +16,9 @@ _TRUTH = {
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
 
+_URL = re.compile(r"[a-z][a-z0-9+]*(::|://)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes)?", re.IGNORECASE)
+
 MODES = ("debug", "strict", "fused")  # in the order of TtMode
 BOUNDINGS = ("auto", "eager", "off")  # in the order of TtBounding
 _GOOGLE_MODES = {
@@ -113,9 +116,47 @@ def log_topics() -> set[str]:
     return {_choose_name("A topic in TORCH_TPU_LOG", word, _LOG_TOPICS) for word in words if word}
 
 
+def cache_place() -> Path | str | None:
+    """A folder, a bucket's URL, or None if the disk cache is off."""
+    text = _read("TORCH_TPU_CACHE_DIR")
+    if url := _URL.match(text):
+        return url[0].lower() + text[url.end() :]
+    is_on = (_TRUTH | {"": True, "none": False}).get(text.lower())
+    if is_on is None:
+        return _path("TORCH_TPU_CACHE_DIR")
+    return user_cache_folder() if is_on else None
+
+
+def cache_is_shared() -> bool:
+    return bool(_flag("TORCH_TPU_CACHE_SHARED"))
+
+
+def cache_bytes() -> int:
+    text = _read("TORCH_TPU_CACHE_SIZE") or "2GB"
+    if size := _SIZE.fullmatch(text):
+        number, prefix, is_binary = size.groups()
+        power = "_kmgt".index((prefix or "_").lower())
+        count = float(number) * (1024 if is_binary else 1000) ** power
+        if count >= 1:
+            return round(min(count, 2**62))
+    raise ValueError(
+        f"TORCH_TPU_CACHE_SIZE cannot be {text!r}. Use a size such as 2GB, 1.5G or 500 MiB. "
+        "To have no cache, set TORCH_TPU_CACHE_DIR=off."
+    )
+
+
 def validate() -> None:
     """Raises ValueError for the first variable that has a wrong value."""
-    for setting in (platform, eager_mode, bounding, check_nans, allows_fallback, log_topics):
+    for setting in (
+        platform,
+        eager_mode,
+        bounding,
+        check_nans,
+        allows_fallback,
+        log_topics,
+        cache_is_shared,
+        cache_bytes,
+    ):
         setting()
 
 

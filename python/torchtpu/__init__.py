@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_OWN_MODULES = ("torchtpu.__main__", "torchtpu._info")
+_OWN_MODULES = ("torchtpu.__main__", "torchtpu._cache", "torchtpu._info")
 
 
 class _AliasImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from torchtpu import _info
+from torchtpu import _cache, _info
 
 
 def main() -> int:
@@ -11,7 +11,9 @@ def main() -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     info = commands.add_parser("info", help="show versions, devices and faults of the set-up")
     info.set_defaults(run=_info.run)
-    return int(parser.parse_args().run())
+    _cache.add_commands(commands)
+    arguments = vars(parser.parse_args())
+    return int(arguments.pop("run")(**arguments))
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def _probe() -> Iterator[Finding]:
     import torch
 
     was_autoloaded = hasattr(torch, "tpu")
-    from torch_tpu import _C, _platform, tpu
+    from torch_tpu import _C, _disk_cache, _platform, tpu
 
     yield "autoload", "on" if was_autoloaded else "off here: a script must `import torch_tpu`"
     yield "bridge", _C.__file__
@@ -100,6 +100,10 @@ def _probe() -> Iterator[Finding]:
     yield "platform", device.platform + ("" if device.platform == "tpu" else " (not a TPU)")
     yield "tpu:0", f"{device.name}, {device.total_memory / 2**30:.1f} GiB"
     yield "eager mode", tpu.get_eager_mode().value
+    try:
+        yield "disk cache", _disk_cache.describe()
+    except RuntimeError as error:
+        yield _PROBLEM, f"Every run compiles afresh: {error}."
 
     answer = (torch.tensor([1.0, 2.0]).to("tpu") * 3).tolist()
     if answer != [3.0, 6.0]:

@@ -1,6 +1,9 @@
 """Runs PyTorch's op_db, module_db and optim_db on the device and compares with the CPU."""
 
 import gc
+import os
+
+os.environ.setdefault("TORCH_TPU_CACHE_DIR", "off")  # a sweep would flood the user's cache
 
 # Importing PyTorch's databases makes millions of objects, and none of them is garbage.
 gc.disable()

@@ -36,9 +36,21 @@ struct PJRT_LoadedExecutable {
   int64_t working_bytes;
 };
 
-typedef enum Kind { ANY, OPEN, COMPILE, UPLOAD, READ, EXECUTE, WAIT, COMPLETION, KIND_COUNT } Kind;
-static const char *const kind_names[KIND_COUNT] = {"any",  "open",    "compile", "upload",
-                                                   "read", "execute", "wait",    "completion"};
+typedef enum Kind {
+  ANY,
+  OPEN,
+  COMPILE,
+  UPLOAD,
+  READ,
+  EXECUTE,
+  WAIT,
+  COMPLETION,
+  SAVE,
+  LOAD,
+  KIND_COUNT
+} Kind;
+static const char *const kind_names[KIND_COUNT] = {
+    "any", "open", "compile", "upload", "read", "execute", "wait", "completion", "save", "load"};
 
 static const PJRT_Api *inner;
 static _Atomic int64_t memory_limit = (int64_t)16 << 30, bytes_in_use, last_turn, finished_turn;
@@ -327,17 +339,47 @@ static PJRT_Error *executable_destroy(PJRT_LoadedExecutable_Destroy_Args *args) 
   return INNER(LoadedExecutable_Destroy, &theirs);
 }
 
-static PJRT_Error *compile(PJRT_Client_Compile_Args *args) {
-  RETURN_IF(count_call(COMPILE));
-  RETURN_IF(INNER(Client_Compile, args));
+static PJRT_Error *wrap_executable(PJRT_LoadedExecutable **place) {
   PJRT_LoadedExecutable *executable = allocate(sizeof *executable);
-  executable->inner = args->executable;
-  args->executable = executable;
+  executable->inner = *place;
+  *place = executable;
   live_executables++;
   PJRT_Error *error = measure(executable);
   if (error)
     discard(executable_destroy(&(PJRT_LoadedExecutable_Destroy_Args){.executable = executable}));
   return error;
+}
+
+static PJRT_Error *compile(PJRT_Client_Compile_Args *args) {
+  RETURN_IF(count_call(COMPILE));
+  RETURN_IF(INNER(Client_Compile, args));
+  return wrap_executable(&args->executable);
+}
+
+static PJRT_Error *deserialize(PJRT_Executable_DeserializeAndLoad_Args *args) {
+  RETURN_IF(count_call(LOAD));
+  RETURN_IF(INNER(Executable_DeserializeAndLoad, args));
+  return wrap_executable(&args->loaded_executable);
+}
+
+/* An unloaded executable is the inner plugin's own, but we count it. */
+static PJRT_Error *get_unloaded(PJRT_LoadedExecutable_GetExecutable_Args *args) {
+  PJRT_ARGS(LoadedExecutable_GetExecutable, theirs,
+            .loaded_executable = args->loaded_executable->inner);
+  RETURN_IF(INNER(LoadedExecutable_GetExecutable, &theirs));
+  args->executable = theirs.executable;
+  live_executables++;
+  return NULL;
+}
+
+static PJRT_Error *unloaded_destroy(PJRT_Executable_Destroy_Args *args) {
+  live_executables--;
+  return INNER(Executable_Destroy, args);
+}
+
+static PJRT_Error *serialize(PJRT_Executable_Serialize_Args *args) {
+  RETURN_IF(count_call(SAVE));
+  return INNER(Executable_Serialize, args);
 }
 
 /* The inner plugin knows which inputs are donations: it deletes them, and refuses a clash. */
@@ -449,6 +491,10 @@ static PJRT_Api api = {.struct_size = PJRT_Api_STRUCT_SIZE,
                        .PJRT_Client_BufferFromHostBuffer = upload,
                        .PJRT_Device_MemoryStats = memory_stats,
                        .PJRT_LoadedExecutable_Destroy = executable_destroy,
+                       .PJRT_LoadedExecutable_GetExecutable = get_unloaded,
+                       .PJRT_Executable_Destroy = unloaded_destroy,
+                       .PJRT_Executable_Serialize = serialize,
+                       .PJRT_Executable_DeserializeAndLoad = deserialize,
                        .PJRT_LoadedExecutable_Execute = execute,
                        .PJRT_Buffer_Destroy = buffer_destroy,
                        .PJRT_Buffer_Dimensions = buffer_dimensions,

@@ -30,6 +30,7 @@
  *   NULL, "any"  all of the following but "completion"
  *   "open"       creating the client, and questions about it and its device
  *   "compile", "upload", "read"
+ *   "save", "load" serializing an executable, and deserializing one
  *   "execute"    the launch is refused, and its donations survive
  *   "wait"       waiting for an event
  *   "completion" the launch is accepted and fails later, as does all that uses its outputs

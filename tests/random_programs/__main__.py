@@ -1,10 +1,13 @@
 """Runs any number of random programs: python -m tests.random_programs --count 10000."""
 
 import argparse
+import os
 
 from tests.quick_compiles import use_quick_compiles
 
 from .check import find_faults
+
+os.environ.setdefault("TORCH_TPU_CACHE_DIR", "off")  # a sweep would flood the user's cache
 
 parser = argparse.ArgumentParser("python -m tests.random_programs")
 parser.add_argument("--count", type=int, default=1000)

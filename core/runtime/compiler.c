@@ -1,0 +1,103 @@
+#include "runtime/compiler.h"
+
+#include <string.h>
+
+#include "runtime/cache.h"
+#include "runtime/notice.h"
+#include "runtime/options.h"
+
+typedef struct Job {
+  Device *device;
+  const char *text;
+  size_t size;
+  CompileOptions options;
+  Digest key;
+  PJRT_LoadedExecutable *loaded;
+  Origin origin;
+} Job;
+
+static Compiler compiler_of(const Device *device) {
+  enum { MEASURED_API_MINOR = 81 }; /* xla-cpu-pjrt 0.0.1 */
+  if (!device->is_cpu) return COMPILER_OTHER;
+  return device->info.api_minor == MEASURED_API_MINOR ? COMPILER_MEASURED_CPU : COMPILER_CPU;
+}
+
+static TtStatus compile(Job *job) {
+  PJRT_Program program = program_from_text(job->text, job->size);
+  PJRT_ARGS(Client_Compile, args, .client = job->device->client, .program = &program,
+            .compile_options = job->options.bytes, .compile_options_size = job->options.size);
+  TtStatus status = PJRT_CALL(job->device->api, Client_Compile, &args);
+  if (!status) job->loaded = args.executable;
+  job->origin = ORIGIN_COMPILER;
+  return status_prefix(status, "XLA could not compile a program");
+}
+
+static Digest key_of(const Job *job) {
+  Sha256 hash = sha256_begin();
+  sha256_add_field(&hash, &job->device->identity, sizeof(Digest));
+  sha256_add_field(&hash, job->options.bytes, job->options.size);
+  sha256_add_field(&hash, job->text, job->size);
+  return sha256_end(&hash);
+}
+
+/* Consumes the entry. One that the plugin refuses is a miss. */
+static bool load(Job *job, Entry entry) {
+  if (!entry.bytes) return false;
+  PJRT_ARGS(Executable_DeserializeAndLoad, args, .client = job->device->client,
+            .serialized_executable = entry.bytes + ENTRY_HEADER_BYTES,
+            .serialized_executable_size = entry.size - ENTRY_HEADER_BYTES);
+  TtStatus status = PJRT_CALL(job->device->api, Executable_DeserializeAndLoad, &args);
+  entry_deinitialize(&entry);
+  if (!status) job->loaded = args.loaded_executable;
+  tt_status_free(status);
+  job->origin = ORIGIN_DISK;
+  return job->loaded != NULL;
+}
+
+static TtStatus save(const Job *job) {
+  const PJRT_Api *api = job->device->api;
+  PJRT_ARGS(LoadedExecutable_GetExecutable, unloaded, .loaded_executable = job->loaded);
+  TRY(PJRT_CALL(api, LoadedExecutable_GetExecutable, &unloaded));
+  PJRT_ARGS(Executable_Serialize, args, .executable = unloaded.executable);
+  TtStatus status = PJRT_CALL(api, Executable_Serialize, &args);
+  PJRT_DESTROY(api, Executable, executable, unloaded.executable);
+  TRY(status);
+  cache_write(job->device->disk, &job->key, args.serialized_bytes, args.serialized_bytes_size);
+  args.serialized_executable_deleter(args.serialized_executable);
+  return NULL;
+}
+
+static TtStatus load_or_compile(Job *job) {
+  TtCache *disk = job->device->disk;
+  if (!disk) return compile(job);
+  job->key = key_of(job);
+  if (load(job, cache_read(disk, &job->key))) return NULL;
+
+  /* Many times what a compile takes: half a minute, and a second for each KB of text. */
+  cache_claim(disk, &job->key, 30000 + (int64_t)job->size);
+  TtStatus status = NULL;
+  if (!load(job, cache_fetch(disk, &job->key))) {
+    status = compile(job);
+    if (!status) tt_status_free(save(job));
+  }
+  cache_unclaim(disk, &job->key);
+  return status;
+}
+
+TtStatus compiler_load(Device *device, const char *text, PJRT_LoadedExecutable **out_loaded,
+                       Origin *out_origin) {
+  Job job = {.device = device, .text = text, .size = strlen(text)};
+  TRY(options_encode(compiler_of(device), device->id, text, &job.options));
+  Notice notice;
+  notice_begin(
+      &notice,
+      device->disk
+          ? "torchtpu: XLA is compiling a program; later runs will load it from the cache\n"
+          : "torchtpu: XLA is compiling a program; with the cache off, every run does\n");
+  TtStatus status = load_or_compile(&job);
+  notice_end(&notice);
+  memory_free(job.options.bytes);
+  *out_loaded = job.loaded;
+  *out_origin = job.origin;
+  return status;
+}
