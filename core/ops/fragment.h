@@ -115,6 +115,7 @@ typedef struct Fragment {
   VECTOR(Check) checks;
   VECTOR(Result) results;
   int input_count; /* sources that are storages */
+  int inner_ops;   /* how many ops a traced fragment stands for, beyond the first */
   uint64_t random_advance;
   const char *name, *description, *reason;
   Arena arena;

@@ -99,7 +99,9 @@ TtStatus cut_before_call(bool in_backward) {
   if (in_backward == was_in_backward) return NULL;
   was_in_backward = in_backward;
   if (!in_backward) backward_end = engine.pending.records.count;
-  if (!in_backward || backward_end < FEWEST_OPS_PER_BACKWARD) return NULL;
+  if (!in_backward ||
+      records_op_count(engine.pending.records.items, backward_end) < FEWEST_OPS_PER_BACKWARD)
+    return NULL;
   return cut_and_pace(backward_end, TT_CUT_BACKWARD);
 }
 
@@ -125,10 +127,14 @@ TtStatus cut_after_call(void) {
     TRY(cut(count, TT_CUT_OP));
     return engine_is_blocking() ? wait_for_all() : NULL;
   }
-  if (count < FIRST_LOOP_SEARCH || (count & (count - 1))) return NULL;
+  int ops = engine.pending.op_count;
+  if (ops < FIRST_LOOP_SEARCH) return NULL;
+  int ops_before = ops - record_op_count(&engine.pending.records.items[count - 1]);
+  bool passed_power_of_two = (ops ^ ops_before) > ops_before;
+  if (!passed_power_of_two) return NULL;
   TRY(cut_loop());
-  count = engine.pending.records.count;
-  return count < MOST_PENDING_OPS ? NULL : cut_and_pace(count, TT_CUT_CAP);
+  if (engine.pending.op_count < MOST_PENDING_OPS) return NULL;
+  return cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
 }
 
 TtStatus cut_after_upload(int64_t bytes) {

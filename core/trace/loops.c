@@ -25,6 +25,7 @@ Repetition loops_find(const Record *records, int count) {
   }
   memory_free(borders);
   if (!period) return (Repetition){0};
-  int chunk = round_up(FEWEST_OPS_PER_CHUNK, period);
+  int pass_ops = records_op_count(records + count - period, period);
+  int chunk = round_up(FEWEST_OPS_PER_CHUNK, pass_ops) / pass_ops * period;
   return (Repetition){period, covered == count ? chunk : round_up(count - covered, chunk), chunk};
 }

@@ -61,12 +61,20 @@ TtStatus recording_append(Recording *recording, Fragment *fragment, const Operan
   fragment->references++;
   recording->records.items[recording->records.count++] =
       (Record){fragment, (uint32_t)habit, operands->call->is_recomputing};
+  recording->op_count += record_op_count(&recording->records.items[recording->records.count - 1]);
   return NULL;
+}
+
+int records_op_count(const Record *records, int count) {
+  int total = 0;
+  for (int i = 0; i < count; i++) total += record_op_count(&records[i]);
+  return total;
 }
 
 static void release_record(Recording *recording, Cursor from, Cursor to) {
   for (int i = from.input; i < to.input; i++) cell_release(recording->inputs.items[i]);
   for (int i = from.output; i < to.output; i++) cell_release(recording->outputs.items[i]);
+  recording->op_count -= record_op_count(&recording->records.items[from.record]);
   fragment_release(recording->records.items[from.record].fragment);
 }
 

@@ -20,7 +20,12 @@ typedef struct Recording {
   VECTOR(Cell *) inputs;
   VECTOR(uint64_t) scalars;
   VECTOR(Cell *) outputs;
+  int op_count; /* of all its records */
 } Recording;
+
+/* What a record weighs in the choice of cuts: a compiled model is one record, but many ops. */
+static inline int record_op_count(const Record *record) { return 1 + record->fragment->inner_ops; }
+int records_op_count(const Record *records, int count);
 
 /* A place between two records. Zero is the start. */
 typedef struct Cursor {

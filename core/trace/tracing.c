@@ -250,6 +250,7 @@ static TtStatus join(Joining *joining, const TtArg *results, int count) {
   for (int i = 0; i < trace->signature.operands.scalars.count; i++) draft_fix_scalar(draft, i);
   for (int i = 0; i < trace->signature.operands.tensors.count; i++) draft_fix_offset(draft, i);
   draft->fragment->random_advance = trace->random.offset;
+  if (trace->recording.op_count) draft->fragment->inner_ops = trace->recording.op_count - 1;
   join_records(joining);
   TRY(join_writes(joining));
   TRY(join_results(joining, results, count));
