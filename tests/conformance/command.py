@@ -19,7 +19,7 @@ from . import manual, results
 from .compare import describe_error
 from .execute import Settings, run_subject
 from .pool import WorkerLost, run_tasks
-from .subject import CHECKS, dtype_name
+from .subject import CHECKS, QUICK_CHECKS, dtype_name
 
 _DATABASES = ("ops", "modules", "optimizers")
 _DTYPES = (
@@ -52,7 +52,7 @@ def _parse_arguments(argv):
 
     add_list("-b", "--databases", _DATABASES, ("ops",))
     add_list("-d", "--dtypes", _DTYPES, ("float32",))
-    add_list("-c", "--checks", CHECKS, CHECKS[:-1])
+    add_list("-c", "--checks", CHECKS, QUICK_CHECKS)
     add("-n", "--samples", type=int, help="pick this many samples of each entry at random")
     add("-i", "--index", type=int, action="append", default=[], help="pick the sample #INDEX")
     add("--seed", type=int, default=0, help="of the samples' values, and of the picking")

@@ -197,7 +197,7 @@ class _Run:
                 trial.actual = _attempt(trial.case.run, place)
         waiting = [trial for trial in trials if isinstance(trial.actual, Backward)]
         if waiting:
-            with self._counting_fallbacks("grad"):
+            with self._counting_fallbacks(waiting[0].case.check):
                 found = _attempt(_gradients, [trial.actual for trial in waiting])
             for index, trial in enumerate(waiting):
                 trial.actual = found if isinstance(found, Exception) else found[index]

@@ -1,6 +1,7 @@
 """Subjects from op_db."""
 
 import functools
+import math
 
 import torch
 from torch.testing._internal import common_methods_invocations
@@ -29,6 +30,9 @@ _BROKEN_OUT = {"fft.ihfftn"}
 
 # Positions of the tensors that PyTorch wants on the CPU whatever the device.
 _HOST_ARGUMENTS = {"tensor_split": 1}
+
+# torch.compile takes far longer over a sample than all other checks together.
+_MOST_COMPILED_SAMPLES = 3
 
 
 def subjects():
@@ -67,6 +71,11 @@ def _make_cases(entry, dtype, checks, pick):
         if form and check in checks
         for call in calls
     ]
+    if "compile" in checks:
+        chosen = calls[:: math.ceil(len(calls) / _MOST_COMPILED_SAMPLES) or 1]
+        cases += [call.case("compile", _Call.compiled) for call in chosen]
+        if has_grad:
+            cases += [call.case("compile", _Call.compiled_grad) for call in chosen[-1:]]
     # Error inputs choose their own dtypes, so they run once.
     if "errors" in checks and entry.error_inputs_func and dtype == _main_dtype(entry):
         for index, error in enumerate(entry.error_inputs_func(entry, "cpu")):
@@ -90,7 +99,8 @@ class _Call:
         self._args = [sample.input, *sample.args]
 
     def case(self, check, form):
-        canonical = CANONICAL_FORMS.get(self._entry.name) if check != "grad" else None
+        is_grad = form in (_Call.grad, _Call.compiled_grad)
+        canonical = None if is_grad else CANONICAL_FORMS.get(self._entry.name)
         return Case(
             check,
             self._index,
@@ -113,9 +123,9 @@ class _Call:
             kwargs.setdefault("device", place.device)
         return args, kwargs
 
-    def forward(self, place):
+    def forward(self, place, function=None):
         args, kwargs = self._place(place)
-        result = self._entry(*args, **kwargs)
+        result = (function or self._entry)(*args, **kwargs)
         # An op may write to its arguments, as batch norm does, and no other op may.
         return {"result": result, "argument": tensors_in((args, kwargs))}
 
@@ -144,8 +154,22 @@ class _Call:
         result = self._entry.inplace_variant(*args, **kwargs)
         return {"result": args[0], "returns self": result is args[0]}
 
-    def grad(self, place):
+    def grad(self, place, function=None):
         args, kwargs = self._place(place, grad=True)
         inputs = tensors_in((args, kwargs))
-        result = self._sample.output_process_fn_grad(self._entry(*args, **kwargs))
+        result = self._sample.output_process_fn_grad((function or self._entry)(*args, **kwargs))
         return Backward.of(result, inputs)
+
+    def compiled(self, place):
+        return self.forward(place, self._compile_for(place))
+
+    def compiled_grad(self, place):
+        return self.grad(place, self._compile_for(place))
+
+    def _compile_for(self, place):
+        """The reference stays eager. Graph breaks are allowed, as they are for users."""
+        op = self._entry.op
+        if place.device.type == "cpu":
+            return op
+        torch.compiler.reset()
+        return torch.compile(lambda *args, **kwargs: op(*args, **kwargs), backend="tpu")

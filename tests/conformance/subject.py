@@ -7,7 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 # `strides` judges the results of `forward` and `noncontiguous`; `tpu` compiles what the rest ran.
-CHECKS = ("forward", "noncontiguous", "out", "inplace", "grad", "errors", "strides", "tpu")
+QUICK_CHECKS = ("forward", "noncontiguous", "out", "inplace", "grad", "errors", "strides")
+CHECKS = (*QUICK_CHECKS, "compile", "tpu")
 
 
 @dataclasses.dataclass
