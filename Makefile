@@ -38,7 +38,7 @@ test: build $(VENV)/.extra-dev
 test-strict: build $(VENV)/.extra-dev
 	TORCH_TPU_PLUGIN="$(CURDIR)/python/torch_tpu/libstrict_plugin.so" \
 		STRICT_PLUGIN_INNER="$(abspath $(CPU_PLUGIN))" \
-		$(PYTEST) -m "not (not_strict or slow or install)" $(ARGS)
+		$(PYTEST) -m "not (not_strict or slow or install or long)" $(ARGS)
 
 test-install: build $(VENV)/.extra-dev
 	$(PYTEST) -m install tests/test_install.py $(ARGS)

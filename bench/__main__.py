@@ -16,7 +16,7 @@ from bench import peer
 
 WORKLOADS = ("adds", "mlp", "transformer", "cnn")
 CONTENDERS = (
-    *("cpu:eager", "ours:fused", "ours:strict", "ours:debug"),
+    *("cpu:eager", "ours:fused", "ours:compiled", "ours:strict", "ours:debug"),
     *("google:strict", "google:fused", "google:compiled"),
 )
 LOSS_TOLERANCE = 1e-3

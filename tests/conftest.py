@@ -27,6 +27,13 @@ def allow_fallback(monkeypatch):
 
 
 @pytest.fixture
+def fresh_dynamo():
+    """Forgets what torch.compile has compiled and counted."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture
 def run_script(tmp_path):
     """Runs source text as script.py in a new process, and returns the CompletedProcess.
 

@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule
+from torch._functorch import config as aot_config
+from torch.fx import Graph, GraphModule
 
+from torch_tpu import _core
 from torch_tpu._compile import checkpointing, floats, nodes, splitting
-from torch_tpu._compile.options import Options
+from torch_tpu._compile.options import Options, TpuCompileDebug
 
 _aten = torch.ops.aten
+# A smaller graph costs little to compile again.
+_FEWEST_NODES_ALONE = 100
 
 
 def compile_graph(
@@ -22,28 +26,93 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """What torch.compile(backend="tpu") calls for each graph that Dynamo captures."""
     chosen = Options.parse(mode, options or {})
-
-    def lower(graph: GraphModule, _inputs: object, visible: int | None = None) -> splitting.Boxed:
-        _relax_views(graph)
-        return splitting.split(graph, chosen.name, visible)
-
-    def lower_forward(graph: GraphModule, inputs: object) -> splitting.Boxed:
-        metadata = torch._guards.TracingContext.get().fw_metadata
-        return lower(graph, inputs, metadata.num_forward_returns if metadata else None)
-
-    return aot_autograd(
-        fw_compiler=lower_forward,
-        bw_compiler=lower,
-        inference_compiler=lower,
-        partition_fn=checkpointing.partition,
-        decompositions=floats.DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    compiler = _Compiler(chosen)
+    compiler.note("pre_autograd_fx", module)
+    # The backward graph is otherwise made at its first use, after the callback.
+    backward_now = {"force_non_lazy_backward_lowering": True} if chosen.debug_callback else {}
+    with aot_config.patch(backward_now):
+        compiled = aot_autograd(
+            fw_compiler=compiler.forward,
+            bw_compiler=compiler.backward,
+            inference_compiler=compiler.inference,
+            partition_fn=checkpointing.partition,
+            decompositions=floats.DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)
+    if chosen.debug_callback:
+        chosen.debug_callback(compiler.debug)
+    return compiled
 
 
 def uses_device(module: GraphModule) -> bool:
     """Whether one of Dynamo's graphs takes or makes a "tpu" tensor."""
     return any(nodes.holds_device(node.meta.get("example_value")) for node in module.graph.nodes)
+
+
+class _Compiler:
+    """Takes the graphs that AOTAutograd makes of one of Dynamo's."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.debug = TpuCompileDebug()
+
+    def note(self, stage: str, module: GraphModule) -> None:
+        if self._options.debug_callback:
+            self.debug.add(stage, module)
+
+    def inference(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
+        self.note("post_autograd_fx_forward", module)
+        function = self._lower(module, None)
+        return _launched_alone(function) if _is_decoding_step(module.graph) else function
+
+    def forward(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
+        self.note("post_autograd_fx_forward", module)
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        return self._lower(module, metadata.num_forward_returns if metadata else None)
+
+    def backward(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
+        self.note("post_autograd_fx_backward", module)
+        _separate_gradients(module.graph)
+        return self._lower(module, 0)
+
+    def _lower(self, module: GraphModule, visible_outputs: int | None) -> splitting.Boxed:
+        _relax_views(module)
+        return splitting.split(module, self._options.name, visible_outputs)
+
+
+def _is_decoding_step(graph: Graph) -> bool:
+    """Whether the graph is a large one that both updates state and gives results."""
+    writes = (nodes.value_of(node) for node in graph.nodes if nodes.is_write(node))
+    results = [*map(nodes.value_of, graph.output_node().all_input_nodes)]
+    is_large = len(graph.nodes) >= _FEWEST_NODES_ALONE
+    return is_large and any(map(nodes.holds_device, writes)) and nodes.holds_device(results)
+
+
+def _launched_alone(function: splitting.Boxed) -> splitting.Boxed:
+    """The work around a decoding step grows with the text, and would have it compiled anew."""
+
+    def run(inputs: list[Any]) -> Any:
+        _core.check("tt_end_step")
+        results = function(inputs)
+        _core.check("tt_end_step")
+        return results
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _separate_gradients(graph: Graph) -> None:
+    """Autograd keeps a tensor that nobody else holds as a `grad`, even if it shares its memory."""
+    taken = set().union(*map(nodes.storages_of, graph.find_nodes(op="placeholder")))
+    output = graph.output_node()
+    for gradient in output.all_input_nodes:
+        storages = nodes.storages_of(gradient)
+        if gradient.op != "placeholder" and not taken.isdisjoint(storages):
+            with graph.inserting_before(output):
+                separate = graph.call_function(_aten.clone.default, (gradient,))
+            separate.meta["val"] = nodes.value_of(gradient)
+            output.replace_input_with(gradient, separate)
+        taken |= storages
 
 
 def _relax_views(module: GraphModule) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves
 
@@ -43,6 +44,11 @@ def holds_device(value: object) -> bool:
 
 def is_host_tensor(value: object) -> bool:
     return isinstance(value, Tensor) and value.device.type != "tpu"
+
+
+def storages_of(node: Node) -> set[StorageWeakRef]:
+    strided = (x for x in tensors_in(value_of(node)) if x.layout == torch.strided)
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in strided}
 
 
 def is_random(node: Node) -> bool:

@@ -94,7 +94,7 @@ class _Tracer:
 
 
 class Segment:
-    """A run of device ops, recorded as one. `copyable` lists the arguments that a copy can replace."""
+    """A run of device ops, recorded as one. A copy may stand in for a `copyable` argument."""
 
     def __init__(self, name: str, module: GraphModule, copyable: Set[int]) -> None:
         self._function = node_by_node(module)

@@ -28,7 +28,7 @@ _STORAGE_OPS = ("as_strided", "sym_storage_offset", "sym_stride", "_reshape_alia
 def split(module: GraphModule, name: str, visible_outputs: int | None) -> Boxed:
     """Returns a function that takes a list of the inputs, and empties it.
 
-    Outputs past `visible_outputs` are only saved for the backward pass.
+    Outputs past `visible_outputs` are read only for their values, as saved tensors are.
     """
     places = nodes.assign_places(module.graph)
     outer = _OuterGraph(module, places, _storages_in_view(module.graph, visible_outputs))
@@ -61,11 +61,6 @@ def _with_items_in_place(run: Iterable[Node]) -> Iterable[Node]:
     return ordered
 
 
-def _storages(node: Node) -> set[StorageWeakRef]:
-    strided = (x for x in nodes.tensors_in(value_of(node)) if x.layout == torch.strided)
-    return {StorageWeakRef(tensor.untyped_storage()) for tensor in strided}
-
-
 def _storages_in_view(graph: Graph, visible_outputs: int | None) -> set[StorageWeakRef]:
     """Those whose identity or layout matters: written, returned, or addressed by strides."""
     outputs = graph.output_node().args[0]
@@ -74,7 +69,7 @@ def _storages_in_view(graph: Graph, visible_outputs: int | None) -> set[StorageW
     for node in graph.nodes:
         if nodes.is_write(node) or getattr(node.target, "__name__", "").startswith(_STORAGE_OPS):
             watched += node.all_input_nodes[:1]
-    return set().union(*map(_storages, watched))
+    return set().union(*map(nodes.storages_of, watched))
 
 
 def _upload(numbers: Sequence[Tensor]) -> Tensor:
@@ -169,4 +164,6 @@ class _OuterGraph(_Copier):
         ]
 
     def _is_copyable(self, node: Node) -> bool:
-        return nodes.holds_device(value_of(node)) and self._in_view.isdisjoint(_storages(node))
+        return nodes.holds_device(value_of(node)) and self._in_view.isdisjoint(
+            nodes.storages_of(node)
+        )
