@@ -14,7 +14,21 @@ class Known:
     database: str = "ops"
 
 
-KNOWN_FAILURES = (Known("chalf", "*", "forward noncontiguous grad", "XLA has no complex32."),)
+KNOWN_FAILURES = (
+    Known("chalf", "*", "forward noncontiguous grad", "XLA has no complex32."),
+    Known(
+        "matrix_exp",
+        "bfloat16 float16",
+        "forward noncontiguous grad",
+        "The CPU gives NaN for half types. Here they are computed in float32.",
+    ),
+    Known(
+        "linalg.lstsq linalg.lstsq.grad_oriented",
+        "*",
+        "strides",
+        "The CPU's solution is a slice of LAPACK's workspace. Here it has no gaps.",
+    ),
+)
 
 
 def known_cause(database, entry, dtype, check):
