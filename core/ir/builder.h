@@ -173,10 +173,6 @@ Value ir_reduce_window(Builder *b, Prim combiner, Value x, const Window *window)
 void ir_reduce_window_many(Builder *b, const Value *xs, const Value *initial, int count,
                            const Window *window, Value body, Value *out_results);
 
-/* Adds each element of source at the place that the `select` block picks in its window of x.
- * The TPU compiler refuses it for 64-bit dtypes. */
-Value ir_select_and_scatter(Builder *b, Value x, Value source, const Window *window, Value select);
-
 /* Stable. The block takes two elements of xs[0], two of xs[1], and so on, and tells whether the
  * first goes strictly before the second. */
 void ir_sort(Builder *b, const Value *xs, int count, int axis, Value before, Value *out_sorted);

@@ -80,14 +80,6 @@ Value ir_reduce_window(Builder *b, Prim combiner, Value x, const Window *window)
   return result;
 }
 
-Value ir_select_and_scatter(Builder *b, Value x, Value source, const Window *window, Value select) {
-  Dims lists[WINDOW_LIST_COUNT];
-  window_lists(window, rank_of(b, x), lists);
-  Value zero = ir_like(b, x, 0), add = ir_combiner(b, PRIM_ADD, dtype_of(b, x));
-  return emit(b, (Draft){PRIM_SELECT_AND_SCATTER, OPERANDS(x, source, zero, select, add), lists,
-                         COUNT_OF(lists)});
-}
-
 void ir_sort(Builder *b, const Value *xs, int count, int axis, Value before, Value *out_sorted) {
   const Value *operands = join_values(b, xs, count, &before, 1);
   emit_results(b, (Draft){PRIM_SORT, operands, count + 1, LISTS(DIMS(axis))}, count, out_sorted);

@@ -269,7 +269,6 @@ Value fold_node(Builder *b, const Node *node) {
     case PRIM_DYNAMIC_UPDATE: return fold_dynamic_update(b, node);
     case PRIM_DOT:
     case PRIM_CONVOLUTION: return fold_contraction(b, node);
-    case PRIM_SELECT_AND_SCATTER: return has_empty_operand(b, node) ? zeros_like(b, node) : 0;
     case PRIM_GATHER:
     case PRIM_FFT: return numel_of(b, node->operands[0]) ? 0 : zeros_like(b, node);
     case PRIM_SCATTER: return numel_of(b, node->operands[2]) ? 0 : node->operands[0];

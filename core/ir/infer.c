@@ -317,18 +317,6 @@ static Unmet infer_reduction(const Node *nodes, const Node *node, Type *type) {
   return NULL;
 }
 
-static Unmet infer_select_and_scatter(const Node *nodes, const Node *node, Type *type) {
-  NEED(OPERAND(1)->dtype == type->dtype && is_scalar(OPERAND(2), type->dtype));
-  NEED(compares(nodes, node, 1, OPERAND(3)) && combines(nodes, node, 1));
-  Dims positions = type->shape, undilated = dims_filled(positions.count, 1);
-  Unmet unmet = slide_window(node, node_list(node, WINDOW_SIZES), &positions);
-  if (unmet) return unmet;
-  NEED(dims_equal(positions, node_shape(OPERAND(1))));
-  NEED(dims_equal(node_list(node, WINDOW_DILATION), undilated));
-  NEED(dims_equal(node_list(node, WINDOW_BASE_DILATION), undilated));
-  return NULL;
-}
-
 static Unmet infer_sort(const Node *nodes, const Node *node, Type *type) {
   int count = result_count(nodes, node);
   NEED(are_axes(node_list(node, 0), type->shape.count));
@@ -511,7 +499,6 @@ static Rule *const rules[PRIM_COUNT] = {
     [PRIM_CONVOLUTION] = infer_convolution,
     [PRIM_REDUCE] = infer_reduction,
     [PRIM_REDUCE_WINDOW] = infer_reduction,
-    [PRIM_SELECT_AND_SCATTER] = infer_select_and_scatter,
     [PRIM_SORT] = infer_sort,
     [PRIM_TOP_K] = infer_top_k,
     [PRIM_GATHER] = infer_gather,

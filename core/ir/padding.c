@@ -481,7 +481,6 @@ static Value pad_node(const Site *site) {
     case PRIM_FFT: return pad_batch(site, node_list(&site->node, FFT_LENGTHS).count);
     case PRIM_CHOLESKY:
     case PRIM_TRIANGULAR_SOLVE: return pad_batch(site, 2);
-    case PRIM_SELECT_AND_SCATTER: return pad_batch(site, TT_MAX_RANK);
     case PRIM_SELECT:
     case PRIM_CONVERT:
     case PRIM_BITCAST:

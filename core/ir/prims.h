@@ -77,41 +77,40 @@
   X(GE, ge, KIND_ORDERED)
 
 /* X(NAME, MLIR op, fewest tensor operands, blocks). The blocks are the last operands. */
-#define STRUCTURAL_PRIMS(X)                                   \
-  X(PARAMETER, NULL, 0, 0)                                    \
-  X(BLOCK_BEGIN, NULL, 0, 0)                                  \
-  X(ARGUMENT, NULL, 0, 0)                                     \
-  X(BLOCK_END, NULL, 0, 0)                                    \
-  X(COMBINER, NULL, 0, 0)                                     \
-  X(RESULT, NULL, 0, 0)                                       \
-  X(CONSTANT, "stablehlo.constant", 0, 0)                     \
-  X(IOTA, "stablehlo.iota", 0, 0)                             \
-  X(SELECT, "stablehlo.select", 3, 0)                         \
-  X(CONVERT, "stablehlo.convert", 1, 0)                       \
-  X(BITCAST, "stablehlo.bitcast_convert", 1, 0)               \
-  X(RESHAPE, "stablehlo.reshape", 1, 0)                       \
-  X(TRANSPOSE, "stablehlo.transpose", 1, 0)                   \
-  X(BROADCAST, "stablehlo.broadcast_in_dim", 1, 0)            \
-  X(SLICE, "stablehlo.slice", 1, 0)                           \
-  X(CONCAT, "stablehlo.concatenate", 1, 0)                    \
-  X(REVERSE, "stablehlo.reverse", 1, 0)                       \
-  X(PAD, "stablehlo.pad", 2, 0)                               \
-  X(DYNAMIC_SLICE, "stablehlo.dynamic_slice", 1, 0)           \
-  X(DYNAMIC_UPDATE, "stablehlo.dynamic_update_slice", 2, 0)   \
-  X(DOT, "stablehlo.dot_general", 2, 0)                       \
-  X(CONVOLUTION, "stablehlo.convolution", 2, 0)               \
-  X(REDUCE, "stablehlo.reduce", 2, 1)                         \
-  X(REDUCE_WINDOW, "stablehlo.reduce_window", 2, 1)           \
-  X(SELECT_AND_SCATTER, "stablehlo.select_and_scatter", 3, 2) \
-  X(SORT, "stablehlo.sort", 1, 1)                             \
-  X(TOP_K, "chlo.top_k", 1, 0)                                \
-  X(GATHER, "stablehlo.gather", 2, 0)                         \
-  X(SCATTER, "stablehlo.scatter", 3, 1)                       \
-  X(WHILE, "stablehlo.while", 1, 2)                           \
-  X(CASE, "stablehlo.case", 1, 1)                             \
-  X(BARRIER, "stablehlo.optimization_barrier", 1, 0)          \
-  X(FFT, "stablehlo.fft", 1, 0)                               \
-  X(CHOLESKY, "stablehlo.cholesky", 1, 0)                     \
+#define STRUCTURAL_PRIMS(X)                                 \
+  X(PARAMETER, NULL, 0, 0)                                  \
+  X(BLOCK_BEGIN, NULL, 0, 0)                                \
+  X(ARGUMENT, NULL, 0, 0)                                   \
+  X(BLOCK_END, NULL, 0, 0)                                  \
+  X(COMBINER, NULL, 0, 0)                                   \
+  X(RESULT, NULL, 0, 0)                                     \
+  X(CONSTANT, "stablehlo.constant", 0, 0)                   \
+  X(IOTA, "stablehlo.iota", 0, 0)                           \
+  X(SELECT, "stablehlo.select", 3, 0)                       \
+  X(CONVERT, "stablehlo.convert", 1, 0)                     \
+  X(BITCAST, "stablehlo.bitcast_convert", 1, 0)             \
+  X(RESHAPE, "stablehlo.reshape", 1, 0)                     \
+  X(TRANSPOSE, "stablehlo.transpose", 1, 0)                 \
+  X(BROADCAST, "stablehlo.broadcast_in_dim", 1, 0)          \
+  X(SLICE, "stablehlo.slice", 1, 0)                         \
+  X(CONCAT, "stablehlo.concatenate", 1, 0)                  \
+  X(REVERSE, "stablehlo.reverse", 1, 0)                     \
+  X(PAD, "stablehlo.pad", 2, 0)                             \
+  X(DYNAMIC_SLICE, "stablehlo.dynamic_slice", 1, 0)         \
+  X(DYNAMIC_UPDATE, "stablehlo.dynamic_update_slice", 2, 0) \
+  X(DOT, "stablehlo.dot_general", 2, 0)                     \
+  X(CONVOLUTION, "stablehlo.convolution", 2, 0)             \
+  X(REDUCE, "stablehlo.reduce", 2, 1)                       \
+  X(REDUCE_WINDOW, "stablehlo.reduce_window", 2, 1)         \
+  X(SORT, "stablehlo.sort", 1, 1)                           \
+  X(TOP_K, "chlo.top_k", 1, 0)                              \
+  X(GATHER, "stablehlo.gather", 2, 0)                       \
+  X(SCATTER, "stablehlo.scatter", 3, 1)                     \
+  X(WHILE, "stablehlo.while", 1, 2)                         \
+  X(CASE, "stablehlo.case", 1, 1)                           \
+  X(BARRIER, "stablehlo.optimization_barrier", 1, 0)        \
+  X(FFT, "stablehlo.fft", 1, 0)                             \
+  X(CHOLESKY, "stablehlo.cholesky", 1, 0)                   \
   X(TRIANGULAR_SOLVE, "stablehlo.triangular_solve", 2, 0)
 
 #define ALL_PRIMS(X) UNARY_PRIMS(X) BINARY_PRIMS(X) COMPARE_PRIMS(X) STRUCTURAL_PRIMS(X)

@@ -119,7 +119,6 @@ static const char *const attribute_forms[PRIM_COUNT] = {
     [PRIM_REDUCE] = "dimensions = $A0",
     [PRIM_REDUCE_WINDOW] = ("window_dimensions = $A0, window_strides = $A1, padding = $W2, "
                             "base_dilations = $A4, window_dilations = $A5"),
-    [PRIM_SELECT_AND_SCATTER] = "window_dimensions = $A0, window_strides = $A1, padding = $W2",
     [PRIM_SORT] = "dimension = $I0 : i64, is_stable = true",
     [PRIM_TOP_K] = "k = $I0 : i64",
     [PRIM_GATHER] = ("dimension_numbers = #stablehlo.gather<offset_dims = [$I0], "

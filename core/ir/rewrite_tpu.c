@@ -62,33 +62,10 @@ static Value fourier_by_dots(Builder *b, Node node) {
   return ir_convert(b, x, node.dtype);
 }
 
-/* The compiler wants two axes that the window does not move along, and two more do no harm. */
-static Value scatter_with_spare_axes(Builder *b, Node node) {
-  Dims lists[WINDOW_LIST_COUNT];
-  for (int i = 0; i < WINDOW_LIST_COUNT; i++)
-    lists[i] =
-        dims_concat(dims_filled(2, i != WINDOW_LOW && i != WINDOW_HIGH), node_list(&node, i));
-  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
-  for (int i = 0; operands && i < 2; i++)
-    operands[i] = ir_reshape(b, operands[i], dims_concat(DIMS(1, 1), shape_of(b, operands[i])));
-  Value scattered =
-      emit(b, (Draft){node.prim, operands, node.operand_count, lists, COUNT_OF(lists)});
-  return ir_reshape(b, scattered, node_shape(&node));
-}
-
-static bool lacks_spare_axes(const Node *node) {
-  Dims sizes = node_list(node, WINDOW_SIZES), strides = node_list(node, WINDOW_STRIDES);
-  int spare = 0;
-  for (int i = 0; i < sizes.count; i++) spare += sizes.at[i] == 1 && strides.at[i] == 1;
-  return spare < 2;
-}
-
 /* It has no 64-bit integer products, and no double-precision Fourier transform. */
 Value place_on_tpu(Builder *b, Node node) {
   if (is_product(&node) && (node.dtype == TT_I64 || node.dtype == TT_U64))
     return product_of_limbs(b, node);
   if (node.prim == PRIM_FFT && dtype_real(node.dtype) == TT_F64) return fourier_by_dots(b, node);
-  if (node.prim == PRIM_SELECT_AND_SCATTER && lacks_spare_axes(&node))
-    return scatter_with_spare_axes(b, node);
   return place_anywhere(b, node);
 }

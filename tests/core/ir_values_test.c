@@ -175,10 +175,6 @@ static void test_reductions(Program *p) {
   EXPECT(p, ir_reduce(b, PRIM_ADD, ir_gt(b, x, ir_like(b, x, 5)), DIMS(0)), 1);
   EXPECT(p, ir_reduce_window(b, PRIM_ADD, x, &(Window){DIMS(4), .pad_low = DIMS(3)}), 3, 10, 11,
          18);
-  EXPECT(p,
-         ir_select_and_scatter(b, x, INPUT(p, TT_F32, DIMS(2), 5, 6), &pairs,
-                               ir_combiner(b, PRIM_GE, TT_F32)),
-         0, 5, 0, 6);
 
   Value begun = ir_scalar_block(b, (DType[]){TT_F32, TT_I32, TT_F32, TT_I32}, 4, arguments);
   Value combined[] = {ir_max(b, arguments[0], arguments[2]), ir_add(b, arguments[1], arguments[3])};
