@@ -241,6 +241,18 @@ def test_bytes_are_resized_exactly(mode, antialias):
     check(resize, torch.randint(256, (1, 3, 20, 17), dtype=torch.uint8))
 
 
+@pytest.mark.parametrize("scales", [(1.1, 1.1), (1.1, 1.5)])
+@pytest.mark.parametrize("antialias", [False, True])
+def test_a_scale_that_keeps_a_size(scales, antialias):
+    settings = {"scale_factor": scales, "mode": "bicubic", "antialias": antialias}
+    resize = functools.partial(functional.interpolate, **settings)
+    check(resize, real(1, 2, 5, 5), atol=1e-4, rtol=1e-5)
+
+
+def test_a_stride_far_past_the_end():
+    check(nn.MaxPool2d(2, 2**31 - 1), whole(1, 2, 4, 4))
+
+
 def test_lanczos():
     check(aten._upsample_lanczos2d_aa, real(1, 2, 20, 7), [9, 11], False, atol=1e-4, rtol=1e-5)
 

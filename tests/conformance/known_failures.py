@@ -16,6 +16,7 @@ class Known:
 
 KNOWN_FAILURES = (
     Known("chalf", "*", "forward noncontiguous grad", "XLA has no complex32."),
+    Known("addbmm", "*", "inplace", "The CPU resizes a self that is too small; we raise an error."),
     Known(
         "matrix_exp",
         "bfloat16 float16",

@@ -95,14 +95,23 @@ static Value smooth_l1_slope(Op *op, Value x, Value target) {
                          ir_like(b, x, 1));
 }
 
+/* The CPU rounds the soft margin's steps, and so overflows in half types. */
+static Value rounded_step(Op *op, Value x) {
+  return ir_convert(op->b, ir_convert(op->b, x, arg(op, "self")->dtype), dtype_of(op->b, x));
+}
+
+static Value odds_against(Op *op, Value x, Value target) {
+  return rounded_step(op, ir_exp(op->b, ir_neg(op->b, ir_mul(op->b, x, target))));
+}
+
 static Value soft_margin(Op *op, Value x, Value target) {
-  Builder *b = op->b;
-  return ir_log1p(b, ir_exp(b, ir_neg(b, ir_mul(b, x, target))));
+  return ir_log1p(op->b, odds_against(op, x, target));
 }
 
 static Value soft_margin_slope(Op *op, Value x, Value target) {
   Builder *b = op->b;
-  return ir_neg(b, ir_mul(b, target, ir_logistic(b, ir_neg(b, ir_mul(b, x, target)))));
+  Value odds = odds_against(op, x, target);
+  return ir_neg(b, ir_div(b, rounded_step(op, ir_mul(b, target, odds)), plus(b, odds, 1)));
 }
 
 static void require_probabilities(Op *op, Value x, const char *name) {

@@ -58,6 +58,9 @@ static void read_windows(Op *op, Pool *pool) {
     REQUIRE(op, sliding->output.at[i] > 0,
             "Given input size: %s and kernel size: %s. Output size is too small",
             dims_text(pool->self->shape).text, dims_text(sliding->kernel).text);
+    /* A stride past the end changes nothing, but would size the gradient's tiles. */
+    int64_t padded = sliding->input.at[i] + 2 * sliding->padding.at[i];
+    if (sliding->stride.at[i] > padded) sliding->stride.at[i] = padded;
   }
   pool->is_regular = true;
 }
@@ -215,6 +218,10 @@ static void lower_average(Op *op) {
   Builder *b = op->b;
   Pool pool;
   read_pool(op, &pool);
+  for (int i = 0; op->rule->variant == 3 && i < pool.sliding.kernel.count && pool.is_regular; i++)
+    REQUIRE(op, pool.sliding.kernel.at[i] <= pool.sliding.input.at[i],
+            "input image %s smaller than kernel size %s", dims_text(pool.sliding.input).text,
+            dims_text(pool.sliding.kernel).text);
   if (builder_failed(b)) return;
   Value x = load_wide(op, pool.self);
   if (pool.is_regular) {

@@ -137,10 +137,10 @@ static void read_resize(Op *op, Dims shape, bool is_double, bool ignores_scale, 
 }
 
 /* Whether PyTorch copies along this axis, whatever the scale. */
-static bool is_copied(const Op *op, const Axis *axis, bool is_fixed_point) {
+static bool is_copied(const Op *op, const Axis *axis) {
   const Method *method = op->rule->data;
   if (axis->inputs != axis->outputs) return false;
-  return axis->scale == 1 || method->antialias || method->add_taps == add_linear || is_fixed_point;
+  return axis->scale == 1 || method->add_taps == add_linear;
 }
 
 /* Joins the taps that clamping sent to one input. Gives the largest weight seen on the way. */
@@ -194,9 +194,11 @@ static void lower_upsample(Op *op) {
   Value x = is_fixed_point     ? load_as(op, self, TT_I32)
             : interpolates(op) ? load_wide(op, self)
                                : load(op, self);
+  bool skips_equal_sizes = is_fixed_point || ((const Method *)op->rule->data)->antialias;
   for (int i = op->rule->variant - 1; i >= 0; i--) {
-    if (is_copied(op, &resize.axes[i], is_fixed_point)) continue;
-    Taps taps = axis_taps(op, &resize.axes[i]);
+    const Axis *axis = &resize.axes[i];
+    if (is_copied(op, axis) || (skips_equal_sizes && axis->inputs == axis->outputs)) continue;
+    Taps taps = axis_taps(op, axis);
     x = is_fixed_point ? apply_fixed_point(op, &taps, x, 2 + i) : taps_apply(op, &taps, x, 2 + i);
   }
   result_as(op, x, self);
@@ -210,8 +212,11 @@ static void lower_upsample_backward(Op *op) {
   require_shape(op, grad_output, resize.output_shape);
   REQUIRE_KIND(op, grad_output->dtype, KIND_FLOAT);
   Value grad = load_wide(op, grad_output);
+  /* PyTorch passes the gradient through an equal size, even where the forward op resampled. */
+  bool is_cubic = ((const Method *)op->rule->data)->add_taps == add_cubic;
+  bool keeps_size = is_cubic && dims_equal(resize.input_shape, resize.output_shape);
   for (int i = 0; i < op->rule->variant; i++) {
-    if (is_copied(op, &resize.axes[i], false)) continue;
+    if (keeps_size || is_copied(op, &resize.axes[i])) continue;
     Taps forward = axis_taps(op, &resize.axes[i]), taps = taps_transposed(op, &forward);
     grad = taps_apply(op, &taps, grad, 2 + i);
   }
