@@ -15,7 +15,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTORCHTPU_TESTS=ON 
 	-DTORCHTPU_WERROR=$(WERROR) -DPython_EXECUTABLE="$(abspath $(BIN))/python"
 PYTEST := $(BIN)/python -m pytest
 
-C_SOURCES = $(shell find bridge core tests -name '*.c' -o -name '*.cpp')
+C_SOURCES = $(shell find bridge core examples tests -name '*.c' -o -name '*.cpp')
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 

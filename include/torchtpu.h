@@ -416,6 +416,9 @@ TT_API TtProgram *tt_capture_program(const TtCapture *capture, int index); /* th
 TT_API void tt_capture_release(TtCapture *capture);
 TT_API void tt_program_release(TtProgram *program);
 
+/* Succeeds for the name of a TPU target, and otherwise lists the right ones. */
+TT_API TtStatus tt_check_target(const char *name);
+
 /* StableHLO text, for the open device if target is NULL, else for a TPU such as "v6e-8". */
 TT_API TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text);
 
@@ -430,6 +433,46 @@ typedef struct TtEstimate {
  * does not fit fails with TT_OUT_OF_MEMORY. */
 TT_API TtStatus tt_compile_for(const char *text, const char *target, const char *libtpu_path,
                                TtEstimate *out_estimate);
+
+/* ---- Exporting: see docs/export.md ---- */
+
+/* A function's StableHLO for each compiler, and a line for each of its device checks. The caller
+ * frees all three with tt_text_free. */
+typedef struct TtExport {
+  char *cpu_text, *tpu_text, *checks;
+} TtExport;
+
+/* A trace of no call. The ops torchtpu::export_inputs and torchtpu::export_outputs mark its ends.
+ * tt_export_end ends it even on failure, and TT_DECLINED says what it was refused. */
+TT_API TtStatus tt_export_begin(TtTrace **out_trace);
+TT_API TtStatus tt_export_end(TtTrace *trace, TtExport *out_export);
+
+/* ---- Running an exported model ---- */
+
+typedef struct TtModel TtModel;
+
+typedef struct TtModelTensor {
+  const char *name;
+  const int64_t *sizes;
+  int rank;
+  TtDType dtype;
+  int64_t bytes;
+} TtModelTensor;
+
+typedef struct TtModelInfo {
+  const TtModelTensor *inputs, *outputs;
+  int input_count, output_count;
+} TtModelInfo;
+
+/* Checks the file, compiles its program for the open device and uploads its weights. */
+TT_API TtStatus tt_model_load(const char *path, TtModel **out_model);
+TT_API void tt_model_release(TtModel *model);
+
+/* Lives as long as the model. */
+TT_API const TtModelInfo *tt_model_info(const TtModel *model);
+
+/* Takes row-major host memory for each input and each output, and waits for the results. */
+TT_API TtStatus tt_model_run(const TtModel *model, const void *const *inputs, void *const *outputs);
 
 #ifdef __cplusplus
 }

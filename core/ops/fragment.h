@@ -106,8 +106,23 @@ typedef enum FragmentKind {
   FRAGMENT_DECLINED, /* only guards and a reason */
 } FragmentKind;
 
+/* A marker is a copy of its tensors that gives structure to the trace that it is recorded in. See
+ * rules/control.c. */
+typedef enum Marker {
+  MARKER_NONE,
+  MARKER_IF,
+  MARKER_ELSE,
+  MARKER_END_IF,
+  MARKER_WHILE,
+  MARKER_FOR,
+  MARKER_END_LOOP,
+  MARKER_INPUTS,
+  MARKER_OUTPUTS,
+} Marker;
+
 typedef struct Fragment {
   FragmentKind kind;
+  Marker marker;
   Graph *graph; /* returns the outputs, then a boolean for each check */
   VECTOR(Source) sources;
   VECTOR(Guard) guards;

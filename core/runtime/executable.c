@@ -87,6 +87,17 @@ TtStatus executable_obtain(Device *device, const char *text, Executable **out_ex
   return NULL;
 }
 
+TtStatus executable_count_outputs(const Executable *executable, int64_t *out_count) {
+  const PJRT_Api *api = executable->api;
+  PJRT_ARGS(LoadedExecutable_GetExecutable, unloaded, .loaded_executable = executable->loaded);
+  TRY(PJRT_CALL(api, LoadedExecutable_GetExecutable, &unloaded));
+  PJRT_ARGS(Executable_NumOutputs, args, .executable = unloaded.executable);
+  TtStatus status = PJRT_CALL(api, Executable_NumOutputs, &args);
+  PJRT_DESTROY(api, Executable, executable, unloaded.executable);
+  *out_count = (int64_t)args.num_outputs;
+  return status;
+}
+
 static void release_value(void *executable) { executable_release(executable); }
 
 void device_clear_executables(Device *device) {

@@ -34,6 +34,7 @@ typedef enum Origin { ORIGIN_MEMORY, ORIGIN_DISK, ORIGIN_COMPILER } Origin;
 TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
                            Origin *out_origin);
 void executable_release(Executable *executable);
+TtStatus executable_count_outputs(const Executable *executable, int64_t *out_count);
 void device_clear_executables(Device *device);
 
 /* Queues a launch. The program's text says which inputs it takes as donations; the caller still
@@ -46,8 +47,5 @@ bool buffer_is_alive(Device *device, Buffer *buffer);
 bool fence_is_ready(Device *device, Fence *fence);
 TtStatus fence_wait(Device *device, Fence *fence); /* reports the failure of its launch */
 void fence_release(Device *device, Fence *fence);
-
-/* Succeeds for the name of an offline TPU target, and otherwise lists the right ones. */
-TtStatus target_check(const char *name);
 
 #endif

@@ -89,7 +89,7 @@ TtStatus target_parse(const char *name, Target *out_target) {
   return unknown_target(name);
 }
 
-TtStatus target_check(const char *name) {
+TtStatus tt_check_target(const char *name) {
   Target target;
   return target_parse(name, &target);
 }

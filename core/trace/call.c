@@ -41,6 +41,9 @@ static Caller *this_caller(void) {
 
 static TtStatus record(Fragment *fragment, const Operands *operands, TtTrace *trace) {
   const TtRandom *random = trace ? trace_random(trace) : operands->call->random;
+  if (fragment->random_advance && !random && trace)
+    return status_create(TT_NOT_IMPLEMENTED,
+                         "it draws random numbers, and an exported model has no generator");
   if (fragment->random_advance && !random)
     return status_create(TT_DECLINED, "it draws random numbers, and was given no generator");
   if (!fragment->outputs.count && !fragment->checks.count) return NULL;

@@ -236,6 +236,6 @@ TtStatus program_print(const TtProgram *program, char **out_text) {
 
 TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text) {
   if (!target) return program_print(program, out_text);
-  TRY(target_check(target));
+  TRY(tt_check_target(target));
   return graph_print(program->graph, BACKEND_TPU, program->donations, out_text);
 }

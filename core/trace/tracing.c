@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "ops/draft.h"
 #include "trace/engine.h"
+#include "trace/markers.h"
 #include "trace/signature.h"
 #include "trace/storage.h"
 
@@ -23,6 +23,8 @@ struct TtTrace {
   TtRandom random;
   StandIn *stand_ins; /* for each operand; set for those that own their storage */
   const char *refusal;
+  bool is_export;
+  Value *values; /* of the recording's outputs, once it is emitted */
 };
 
 static _Thread_local TtTrace *current;
@@ -31,7 +33,8 @@ TtTrace *trace_current(void) { return current; }
 bool tt_is_tracing(void) { return current != NULL; }
 uint64_t trace_id(const TtTrace *trace) { return trace ? trace->id : 0; }
 Recording *trace_recording(TtTrace *trace) { return &trace->recording; }
-TtRandom *trace_random(TtTrace *trace) { return &trace->random; }
+TtRandom *trace_random(TtTrace *trace) { return trace->is_export ? NULL : &trace->random; }
+void trace_set_export(TtTrace *trace) { trace->is_export = true; }
 
 TtStatus trace_refuse(TtTrace *trace, const char *reason) {
   if (!trace->refusal) trace->refusal = reason;
@@ -130,13 +133,12 @@ TtStatus tt_trace_begin(const TtCall *call, TtStorage **out_stand_ins, TtTrace *
 /* Turning the recording into a fragment. */
 typedef struct Joining {
   TtTrace *trace;
-  Draft draft;
-  Value *values; /* of the recording's outputs */
+  Draft *draft;
 } Joining;
 
 static Value value_of(Joining *joining, const Cell *cell) {
-  if (cell->position >= 0) return joining->values[cell->position];
-  return draft_parameter(&joining->draft, (Source){SOURCE_STORAGE, -1 - cell->position});
+  if (cell->position >= 0) return joining->trace->values[cell->position];
+  return draft_parameter(joining->draft, (Source){SOURCE_STORAGE, -1 - cell->position});
 }
 
 /* Scalars are baked in, but for the generator's state. */
@@ -147,26 +149,34 @@ static Value supply(void *context, const Source *source, const Cell *cell, int s
   if (source->kind == SOURCE_SEED || source->kind == SOURCE_POSITION) {
     Source shifted = *source;
     shifted.number = (int64_t)evaluated;
-    return draft_parameter(&joining->draft, shifted);
+    return draft_parameter(joining->draft, shifted);
   }
   uint64_t bits = source_bits(source, evaluated);
   uint32_t word = (uint32_t)bits;
   const void *data = source->dtype == TT_F64 ? (const void *)&bits : (const void *)&word;
-  return ir_literal(joining->draft.b, source->dtype, NO_DIMS, data);
+  return ir_literal(joining->draft->b, source->dtype, NO_DIMS, data);
 }
 
-static void join_records(Joining *joining) {
-  const Recording *recording = &joining->trace->recording;
-  Draft *draft = &joining->draft;
+TtStatus trace_emit(TtTrace *trace, Draft *draft) {
+  const Recording *recording = &trace->recording;
+  if (trace->refusal) return trace_refuse(trace, trace->refusal);
+  trace->values = builder_scratch(draft->b, (size_t)recording->outputs.count * sizeof(Value));
+  if (!trace->values) return status_no_memory();
+  Joining joining = {trace, draft};
+  Markers markers = {draft, trace->is_export};
   for (Cursor at = {0}; at.record < recording->records.count; at = cursor_next(recording, at)) {
     const Fragment *fragment = cursor_fragment(recording, at);
+    if (fragment->random_advance && markers.open_loops)
+      return trace_refuse(trace, "it draws random numbers in a loop");
     const Value *passed =
-        recording_emit(recording, at, draft->b, joining->values, supply, NULL, joining);
-    if (!passed) return;
+        recording_emit(recording, at, draft->b, trace->values, supply, NULL, &joining);
+    if (!passed) break;
     for (int i = 0; i < fragment->checks.count; i++)
       draft_check(draft, passed[i], fragment->checks.items[i].code,
                   fragment->checks.items[i].message);
+    markers_apply(&markers, fragment->marker, trace->values + at.output, fragment->outputs.count);
   }
+  return NULL;
 }
 
 static TtStatus join_writes(Joining *joining) {
@@ -178,7 +188,7 @@ static TtStatus join_writes(Joining *joining) {
     if (stand_in->storage->bytes != trace->signature.operands.tensors.items[i].storage_bytes ||
         (!cell && stand_in->initial))
       return trace_refuse(trace, "it resizes an argument");
-    if (cell != stand_in->initial) draft_output(&joining->draft, value_of(joining, cell), i);
+    if (cell != stand_in->initial) draft_output(joining->draft, value_of(joining, cell), i);
   }
   return NULL;
 }
@@ -202,7 +212,7 @@ static void join_tensor(Joining *joining, const TtTensor *tensor, int position) 
     result.result.kind = TT_RESULT_NEW;
     result.bytes = storage->bytes;
     if (storage->cell)
-      result.output = draft_output(&joining->draft, value_of(joining, storage->cell), -1);
+      result.output = draft_output(joining->draft, value_of(joining, storage->cell), -1);
   } else if (storage->number < 0) {
     const Operands *operands = &joining->trace->signature.operands;
     int owner = -1 - storage->number;
@@ -213,7 +223,7 @@ static void join_tensor(Joining *joining, const TtTensor *tensor, int position) 
           same_view(tensor, operands->tensors.items[i].tensor))
         result.result = (TtResult){TT_RESULT_ARG, i};
   }
-  draft_result(&joining->draft, result);
+  draft_result(joining->draft, result);
 }
 
 static TtStatus join_results(Joining *joining, const TtArg *results, int count) {
@@ -230,9 +240,9 @@ static TtStatus join_results(Joining *joining, const TtArg *results, int count) 
       TRY(trace_admit(trace, results[i].tensor.storage));
       join_tensor(joining, &results[i].tensor, i);
     } else if (results[i].kind == TT_ARG_INT) {
-      draft_result(&joining->draft, (Result){{TT_RESULT_INT, .integer = results[i].integer}, -1});
+      draft_result(joining->draft, (Result){{TT_RESULT_INT, .integer = results[i].integer}, -1});
     } else if (results[i].kind == TT_ARG_NONE) {
-      draft_result(&joining->draft, (Result){{TT_RESULT_NONE}, -1});
+      draft_result(joining->draft, (Result){{TT_RESULT_NONE}, -1});
     } else {
       return trace_refuse(trace, "it returns something other than device tensors and integers");
     }
@@ -242,16 +252,12 @@ static TtStatus join_results(Joining *joining, const TtArg *results, int count) 
 
 static TtStatus join(Joining *joining, const TtArg *results, int count) {
   TtTrace *trace = joining->trace;
-  Draft *draft = &joining->draft;
-  if (trace->refusal) return trace_refuse(trace, trace->refusal);
-  joining->values =
-      builder_scratch(draft->b, (size_t)trace->recording.outputs.count * sizeof(Value));
-  if (!joining->values) return status_no_memory();
+  Draft *draft = joining->draft;
   for (int i = 0; i < trace->signature.operands.scalars.count; i++) draft_fix_scalar(draft, i);
   for (int i = 0; i < trace->signature.operands.tensors.count; i++) draft_fix_offset(draft, i);
   draft->fragment->random_advance = trace->random.offset;
   if (trace->recording.op_count) draft->fragment->inner_ops = trace->recording.op_count - 1;
-  join_records(joining);
+  TRY(trace_emit(trace, draft));
   TRY(join_writes(joining));
   TRY(join_results(joining, results, count));
   Fragment *fragment = NULL;
@@ -261,11 +267,11 @@ static TtStatus join(Joining *joining, const TtArg *results, int count) {
 
 TtStatus tt_trace_end(TtTrace *trace, const TtArg *results, int result_count) {
   engine_lock();
-  Joining joining = {trace};
-  TtStatus status = draft_initialize(&joining.draft, &trace->signature.operands);
+  Draft draft;
+  TtStatus status = draft_initialize(&draft, &trace->signature.operands);
   if (!status) {
-    status = join(&joining, results, result_count);
-    draft_deinitialize(&joining.draft);
+    status = join(&(Joining){trace, &draft}, results, result_count);
+    draft_deinitialize(&draft);
   }
   engine_unlock();
   tt_trace_abandon(trace);

@@ -2,6 +2,7 @@
 #ifndef TT_TRACE_TRACING_H
 #define TT_TRACE_TRACING_H
 
+#include "ops/draft.h"
 #include "trace/recording.h"
 
 /* This thread's innermost trace, or NULL. Needs no lock. */
@@ -9,7 +10,14 @@ TtTrace *trace_current(void);
 
 uint64_t trace_id(const TtTrace *trace); /* zero for NULL */
 Recording *trace_recording(TtTrace *trace);
-TtRandom *trace_random(TtTrace *trace); /* counts from wherever the generator will stand */
+
+/* Counts from wherever the generator will stand. NULL in an export, which has no generator. */
+TtRandom *trace_random(TtTrace *trace);
+void trace_set_export(TtTrace *trace);
+
+/* Emits all that was recorded, unless the trace was refused. An export's inputs become the draft's
+ * parameters, and its outputs the draft's. */
+TtStatus trace_emit(TtTrace *trace, Draft *draft);
 
 /* Marks the trace as impossible, and returns the TT_DECLINED that unwinds it. */
 TtStatus trace_refuse(TtTrace *trace, const char *reason);

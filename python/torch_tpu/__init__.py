@@ -1,6 +1,8 @@
 """An independent PyTorch back end for TPUs. Importing it registers the "tpu" device."""
 
+import importlib
 import sys
+from types import ModuleType
 
 __version__ = "0.1.0"
 
@@ -15,6 +17,12 @@ def _autoload() -> None:
     """The entry point that `import torch` calls."""
     if _is_autoloading:
         _loader.autoload()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "export":  # it imports Dynamo, which takes seconds
+        return importlib.import_module("torch_tpu.export")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 from torch_tpu import _loader  # noqa: E402 (this imports torch, which looks for _autoload)

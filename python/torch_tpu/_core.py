@@ -71,6 +71,29 @@ class _Estimate(ctypes.Structure):
     )
 
 
+class _Export(ctypes.Structure):
+    _fields_ = (("cpu_text", c_void_p), ("tpu_text", c_void_p), ("checks", c_void_p))
+
+
+class _ModelTensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("sizes", POINTER(c_int64)),
+        ("rank", c_int),
+        ("dtype", c_int),
+        ("bytes", c_int64),
+    )
+
+
+class _ModelInfo(ctypes.Structure):
+    _fields_ = (
+        ("inputs", POINTER(_ModelTensor)),
+        ("outputs", POINTER(_ModelTensor)),
+        ("input_count", c_int),
+        ("output_count", c_int),
+    )
+
+
 _Logger = ctypes.CFUNCTYPE(None, c_int, c_char_p)
 _STATUS = c_void_p
 _OUT_HANDLE = POINTER(c_void_p)
@@ -111,6 +134,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_program_release": (None, c_void_p),
     "tt_program_text": (_STATUS, c_void_p, c_char_p, _OUT_HANDLE),
     "tt_compile_for": (_STATUS, c_char_p, c_char_p, c_char_p, POINTER(_Estimate)),
+    "tt_check_target": (_STATUS, c_char_p),
+    "tt_export_begin": (_STATUS, _OUT_HANDLE),
+    "tt_export_end": (_STATUS, c_void_p, POINTER(_Export)),
+    "tt_model_load": (_STATUS, c_char_p, _OUT_HANDLE),
+    "tt_model_release": (None, c_void_p),
+    "tt_model_info": (POINTER(_ModelInfo), c_void_p),
+    "tt_model_run": (_STATUS, c_void_p, _OUT_HANDLE, _OUT_HANDLE),
 }
 
 _loggers: list[object] = []  # another thread may still be inside one that was replaced
@@ -136,6 +166,12 @@ class Chips(NamedTuple):
     number: int
     name: str | None
     devices_per_chip: int
+
+
+class ExportTexts(NamedTuple):
+    cpu: str
+    tpu: str
+    checks: str
 
 
 @functools.cache
@@ -275,10 +311,26 @@ def end_capture(capture: int) -> list[int]:
 def program_text(program: int, target: str | None) -> str:
     text = c_void_p()
     check("tt_program_text", program, None if target is None else target.encode(), byref(text))
+    return _take_text(text)
+
+
+def _take_text(text: c_void_p) -> str:
     try:
         return _decode(ctypes.string_at(text))
     finally:
         call("tt_text_free", text)
+
+
+def begin_export() -> int:
+    trace = c_void_p()
+    check("tt_export_begin", byref(trace))
+    return trace.value or 0
+
+
+def end_export(trace: int) -> ExportTexts:
+    texts = _Export()
+    check("tt_export_end", trace, byref(texts))
+    return ExportTexts(*map(_take_text, (texts.cpu_text, texts.tpu_text, texts.checks)))
 
 
 def compile_for(text: str, target: str, libtpu: Path) -> dict[str, Any]:

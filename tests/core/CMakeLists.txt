@@ -12,6 +12,10 @@ set_target_properties(strict_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TORCHT
 
 add_library(false_libtpu SHARED false_libtpu.c)
 
+# Users build it with plain cc. Here it meets our warnings and the linter.
+add_executable(run_exported ${PROJECT_SOURCE_DIR}/examples/run_exported.c)
+target_link_libraries(run_exported PRIVATE torchtpu)
+
 # Empty without libtpu, and the test that needs it is then skipped.
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
@@ -30,6 +34,7 @@ foreach(file ${test_files})
     STRICT_PLUGIN_PATH="${TORCHTPU_OUTPUT}/libstrict_plugin.so"
     FALSE_LIBTPU_PATH="${CMAKE_CURRENT_BINARY_DIR}/libfalse_libtpu.so"
     OTHER_LIBRARY_PATH="${TORCHTPU_OUTPUT}/libtorchtpu.so"
+    MODEL_PATH="${PROJECT_SOURCE_DIR}/tests/data/version1.ttm"
     LIBTPU_PATH="${libtpu_path}")
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300

@@ -74,7 +74,7 @@ static void test_target_names(void) {
                                       "%s%n",
                                       "v6e-99999999999999999999"};
   for (int i = 0; i < COUNT_OF(wrong); i++)
-    CHECK_FAILS(target_check(wrong[i]), TT_VALUE_ERROR, "v6e-1, v6e-4, v6e-8");
+    CHECK_FAILS(tt_check_target(wrong[i]), TT_VALUE_ERROR, "v6e-1, v6e-4, v6e-8");
 }
 
 int main(void) {

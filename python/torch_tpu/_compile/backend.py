@@ -9,7 +9,7 @@ from torch._functorch import config as aot_config
 from torch.fx import Graph, GraphModule
 
 from torch_tpu import _core
-from torch_tpu._compile import checkpointing, floats, nodes, splitting
+from torch_tpu._compile import checkpointing, control_flow, floats, nodes, splitting
 from torch_tpu._compile.options import Options, TpuCompileDebug
 
 _aten = torch.ops.aten
@@ -76,7 +76,8 @@ class _Compiler:
         return self._lower(module, 0)
 
     def _lower(self, module: GraphModule, visible_outputs: int | None) -> splitting.Boxed:
-        _relax_views(module)
+        relax_views(module)
+        control_flow.lower_control_flow(module)
         return splitting.split(module, self._options.name, visible_outputs)
 
 
@@ -115,7 +116,7 @@ def _separate_gradients(graph: Graph) -> None:
         taken |= storages
 
 
-def _relax_views(module: GraphModule) -> None:
+def relax_views(module: GraphModule) -> None:
     """A view was legal for the strides that PyTorch predicted, which need not be the real ones.
 
     The graph writes only to whole inputs, so a copy in a view's place changes no value.
@@ -123,3 +124,7 @@ def _relax_views(module: GraphModule) -> None:
     for view in (_aten.view.default, _aten._unsafe_view.default):
         for node in module.graph.find_nodes(op="call_function", target=view):
             node.target = _aten.reshape.default
+    for body in module.children():
+        if isinstance(body, GraphModule):
+            relax_views(body)
+            body.recompile()

@@ -38,11 +38,15 @@ def _blame(error: Exception, module: GraphModule) -> None:
     node = next((node for node in module.graph.nodes if node.name not in finished), None)
     if node is None or node.op != "call_function":
         return
-    origin = f"(in {getattr(node.target, '__name__', node.target)}{_line_of(node)})"
+    origin = origin_of(node)
     if len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (f"{error.args[0]} {origin}",)
     else:
         error.add_note(origin)
+
+
+def origin_of(node: Node) -> str:
+    return f"(in {getattr(node.target, '__name__', node.target)}{_line_of(node)})"
 
 
 def _line_of(node: Node) -> str:

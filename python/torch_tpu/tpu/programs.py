@@ -37,20 +37,28 @@ class Program:
 
     def stablehlo(self, target: str | None = None) -> str:
         """The program's text, for this platform or as lowered for a TPU such as "v6e-8"."""
-        if not isinstance(target, str | None):
-            raise TypeError(f'A target is a name such as "v6e-8", not {target!r}.')
+        if target is not None:
+            check_target(target)
         return _core.program_text(self._handle, target)
 
     def compile_for(self, target: str) -> Estimate:
         """Compiles with libtpu, which needs no TPU. Raises OutOfMemoryError if it does not fit."""
-        text = self.stablehlo(target or "")
-        libtpu = _platform.find_libtpu()
-        if libtpu is None:
-            raise RuntimeError(
-                f"Compiling for {target} needs libtpu, which is not installed. "
-                "Run: pip install libtpu"
-            )
-        return Estimate(target, **_core.compile_for(text, target, libtpu))
+        return compile_text_for(self.stablehlo(target or ""), target)
+
+
+def check_target(target: str) -> None:
+    if not isinstance(target, str):
+        raise TypeError(f'A target is a name such as "v6e-8", not {target!r}.')
+    _core.check("tt_check_target", target.encode())
+
+
+def compile_text_for(text: str, target: str) -> Estimate:
+    libtpu = _platform.find_libtpu()
+    if libtpu is None:
+        raise RuntimeError(
+            f"Compiling for {target} needs libtpu, which is not installed. Run: pip install libtpu"
+        )
+    return Estimate(target, **_core.compile_for(text, target, libtpu))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Google's way to export."""
