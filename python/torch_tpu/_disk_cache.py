@@ -104,7 +104,7 @@ def _connect(url: str) -> int:
         # Run as a file it imports no PyTorch, and in its own session it outlives a Ctrl-C.
         server = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("_bucket_server.py")],
-            stdin=theirs,
+            stdin=theirs.fileno(),
             env=os.environ | {"TORCH_TPU_CACHE_DIR": url},
             start_new_session=True,
         )
