@@ -60,6 +60,16 @@ def test_the_cpus_own_error_is_allowed_up_to_a_limit():
     assert gross.failed == 1
 
 
+@pytest.mark.usefixtures("allow_fallback")
+@pytest.mark.filterwarnings("ignore:.*planted::twice")
+def test_a_fallback_is_found():
+    with torch.library._scoped_library("planted", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CPU")
+        outcome = run_planted(torch.ops.planted.twice, judge="fallback")
+    assert outcome.faults == ["planted::twice"]
+
+
 def test_a_known_failure_must_fail(monkeypatch):
     known = known_failures.Known("planted", "*", "forward", "It is planted.")
     monkeypatch.setattr(known_failures, "KNOWN_FAILURES", [known])

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from . import compare
 from .placement import Placement
 from .results import Outcome
-from .subject import Backward, dtype_name, tensors_in
+from .subject import FORMS, Backward, dtype_name, tensors_in
 from .tolerances import tolerance
 
 TPU_TARGET = "v6e-1"
@@ -114,6 +114,9 @@ class _Run:
         for start in range(0, len(samples), _SAMPLES_PER_PROGRAM):
             chosen = samples[start : start + _SAMPLES_PER_PROGRAM]
             self._check_batch([trial for trial in trials if trial.case.sample in chosen])
+        if trials and "fallback" in self.outcomes:
+            names = sorted({name for each in self.outcomes.values() for name in each.fallbacks})
+            self.outcomes["fallback"].add(" ".join(names) or None)
         for outcome in self.outcomes.values():
             outcome.is_whole = self._is_whole
 
@@ -152,7 +155,7 @@ class _Run:
     def _prepare(self):
         """Makes the cases and runs them on the CPU."""
         checks = set(self._settings.checks)
-        if "strides" in checks or checks == {"tpu"}:
+        if "strides" in checks or checks.isdisjoint({*FORMS, "compile"}):
             checks.add("forward")
         random.seed(self._seed)
         torch.manual_seed(self._seed)

@@ -76,14 +76,6 @@ def _table(title, headings, rows):
     return [f"\n### {title}\n", *lines] if rows else []
 
 
-def _fallbacks_seen(outcomes):
-    entries = collections.defaultdict(set)
-    for outcome in outcomes:
-        for name in outcome.fallbacks:
-            entries[name].add(outcome.entry)
-    return [(f"`{name}`", ", ".join(sorted(entries[name]))) for name in sorted(entries)]
-
-
 def _looser_rows():
     return [
         (f"`{row.entries}`".replace("|", "`, `"), f"{row.rtol:g}", f"{row.atol:g}", row.reason)
@@ -98,7 +90,6 @@ def op_table(outcomes):
         *results.summary(outcomes),
         *_table("Known failures", ("entries", "dtypes", "checks", "cause"), known),
         *_table("Looser tolerances", ("entries", "rtol", "atol", "reason"), _looser_rows()),
-        *_table("Fallbacks in the sweep", ("op", "entries"), _fallbacks_seen(outcomes)),
         _TIERS_INTRODUCTION,
     ]
     ops = _ops_by_tier()

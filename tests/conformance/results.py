@@ -77,15 +77,13 @@ def news(outcomes, verbose=False):
         yield from (f"    {each.check} {fault}" for fault in shown)
     if passes := [each.check for each in outcomes if each.is_new_pass]:
         yield f"PASSES NOW {title}: take {', '.join(passes)} out of the known failures"
-    if fallbacks := sorted({name for each in outcomes for name in each.fallbacks}):
-        yield f"FALLBACK {title}: {' '.join(fallbacks)}"
 
 
 def summary(outcomes):
     """A Markdown table that counts entries, each of which passes only if all its cases do."""
     groups = collections.defaultdict(list)
     for outcome in outcomes:
-        if outcome.cases:
+        if outcome.cases and outcome.check != "fallback":
             groups[outcome.database, outcome.dtype, outcome.check].append(outcome)
     yield "| database | dtype | check | cases | entries | pass | pass with no fallback |"
     yield "|---|---|---|--:|--:|--:|--:|"

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.utils._pytree import tree_leaves
 
-# `strides` judges the results of `forward` and `noncontiguous`; `tpu` compiles what the rest ran.
-QUICK_CHECKS = ("forward", "noncontiguous", "out", "inplace", "grad", "errors", "strides")
+# These have cases of their own. `strides`, `fallback` and `tpu` judge what they ran.
+FORMS = ("forward", "noncontiguous", "out", "inplace", "grad", "errors")
+QUICK_CHECKS = (*FORMS, "strides", "fallback")
 CHECKS = (*QUICK_CHECKS, "compile", "tpu")
 
 
