@@ -97,6 +97,19 @@ Stack make_stand_ins(Arguments arguments, c10::ArrayRef<TtStorage *> core_storag
   return stand_ins;
 }
 
+// The core sees only storages, so it would miss a resize that fits in the one that is there.
+bool was_resized(Arguments stand_ins, c10::ArrayRef<const at::Tensor *> originals) {
+  bool resized = false;
+  const auto *next = originals.begin();
+  for (const c10::IValue &stand_in : stand_ins) {
+    map_tensors(stand_in, [&](const at::Tensor &tensor) {
+      if (is_on_device(tensor)) resized |= tensor.sizes() != (*next++)->sizes();
+      return tensor;
+    });
+  }
+  return resized;
+}
+
 // Gives nothing if the core could not give such results again.
 std::optional<std::vector<TtArg>> core_results(const Results &results) {
   std::vector<TtArg> args;
@@ -142,7 +155,7 @@ Trace trace(const Operator &op, const Decomposition &decomposition, Arguments ar
   try {
     stand_ins = make_stand_ins(arguments, storages);
     results = evaluate(op, decomposition, stand_ins);
-    if (results) args = core_results(*results);
+    if (results && !was_resized(stand_ins, call.tensors)) args = core_results(*results);
   } catch (...) {
     if (tt_trace_abandon(core_trace) || trace_needs_host) return Trace::kImpossible;
     throw;

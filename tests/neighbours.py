@@ -33,6 +33,16 @@ def case_views_survive_storage_regrowth(dev):
     return half, pending
 
 
+def case_out_shrinks_in_its_storage(dev):
+    """An out= tensor takes the result's shape also when its storage need not grow."""
+    source = torch.arange(6.0, device=dev).view(2, 3)
+    outs = [torch.zeros(12, device=dev).resize_(0) for _ in range(3)]
+    torch.neg(source, out=outs[0])
+    torch.narrow_copy(source, 1, 1, 2, out=outs[1])
+    torch.narrow_copy(source, 1, 1, 0, out=outs[2])
+    return outs
+
+
 def case_write_through_dtype_view(dev):
     """Bits written as integers of another width show in the floats."""
     values = torch.tensor([1.5, -2.0, 3.0, -0.25]).to(dev)
