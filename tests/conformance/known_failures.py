@@ -15,7 +15,13 @@ class Known:
 
 
 KNOWN_FAILURES = (
-    Known("chalf", "*", "forward noncontiguous grad", "XLA has no complex32."),
+    Known("chalf", "*", "fallback", "XLA has no complex32, so the CPU converts."),
+    Known(
+        "narrow_copy",
+        "float32",
+        "errors",
+        "For a bad `dim` we raise IndexError, where the CPU trips an internal RuntimeError.",
+    ),
     Known("addbmm", "*", "inplace", "The CPU resizes a self that is too small; we raise an error."),
     Known(
         "matrix_exp",
