@@ -515,7 +515,7 @@ static Value copy_node(const Padding *padding, const Node *nodes, Copy *copies, 
   for (int i = 0; i < node->operand_count; i++) site.operands[i] = copies[node->operands[i]].value;
   site.node.operands = site.operands;
   site.node.sizes = site.shape.at;
-  Value copy = is_countable(site.shape) ? pad_node(&site) : 0;
+  Value copy = b->error ? 0 : pad_node(&site);
   return copy && dims_equal(shape_of(b, copy), site.shape) ? copy : decline(&site);
 }
 
@@ -525,6 +525,8 @@ void padding_inline(const Padding *padding, const Graph *graph, int position,
   Copy *copies = builder_scratch(b, (size_t)graph->node_count * sizeof *copies);
   for (int at = 1; at < graph->node_count && copies && !b->error; at++) {
     copies[at].position = position;
+    if (!is_countable(bounds_padded_shape(padding->bounds, position, graph->nodes[at].rank)))
+      builder_fail(b, TT_DECLINED, "an axis is too long to be padded or sliced at run time");
     copies[at].value = at <= graph->parameter_count ? arguments[at - 1]
                                                     : copy_node(padding, graph->nodes, copies, at);
     position += node_number_count(&graph->nodes[at]);
