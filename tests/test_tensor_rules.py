@@ -273,3 +273,22 @@ def test_comparisons_that_the_compiler_folds_keep_their_sign():
         return zero >= -torch.ones_like(zero), x[zero]
 
     compare(compute, noise(3))
+
+
+@pytest.mark.filterwarnings("ignore:Use of index_put_ on expanded tensors")
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_index_put_writes_through_an_expanded_tensor(accumulate):
+    def bases(device):
+        rows, columns = torch.tensor([2, 1]).to(device), torch.tensor([3, 0]).to(device)
+        mask = (torch.arange(12).view(3, 4) % 5 == 1).to(device)
+        cases = [
+            ((1, 4), (rows, columns), noise(2)),
+            ((1, 4), (mask,), noise(3)),
+            ((3, 1), (rows,), noise(2, 1)),
+        ]
+        for shape, indices, values in cases:
+            base = noise(*shape).to(device)
+            base.expand(3, 4).index_put_(indices, values.to(device), accumulate)
+            yield base
+
+    torch.testing.assert_close([base.cpu() for base in list(bases("tpu"))], list(bases("cpu")))

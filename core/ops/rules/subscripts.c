@@ -128,19 +128,23 @@ static Dims selection_strides(const Subscripts *subscripts, const Arg *self, con
   return strides_for_elementwise(subscripts->selected, inputs, count);
 }
 
+/* The selection from x, which has the shape of self. */
+static Value take_selection(Builder *b, const Arg *self, const Subscripts *subscripts, Value x) {
+  Dims slice = self->shape;
+  for (int i = 0; i < subscripts->axes.count; i++) slice.at[subscripts->axes.at[i]] = 1;
+  Indexing indexing = indexing_of(subscripts);
+  return ir_gather(b, x, coordinates_of(b, subscripts, self), &indexing, slice);
+}
+
 static void lower_index(Op *op) {
   Builder *b = op->b;
   Arg *self = arg(op, "self"), *indices = arg(op, "indices");
   require_subscripts(op, self, indices);
   Subscripts subscripts = load_subscripts(op, self, indices);
   if (builder_failed(b)) return;
-  Dims slice = self->shape;
-  for (int i = 0; i < subscripts.axes.count; i++) slice.at[subscripts.axes.at[i]] = 1;
-  Indexing indexing = indexing_of(&subscripts);
-  Value selection =
-      dims_product(subscripts.selected) == 0
-          ? ir_full(b, self->dtype, subscripts.selected, 0)
-          : ir_gather(b, load(op, self), coordinates_of(b, &subscripts, self), &indexing, slice);
+  Value selection = dims_product(subscripts.selected) == 0
+                        ? ir_full(b, self->dtype, subscripts.selected, 0)
+                        : take_selection(b, self, &subscripts, load(op, self));
   forbid_overlap(op);
   result_strided(op, selection, selection_strides(&subscripts, self, indices));
 }
@@ -161,6 +165,31 @@ static bool expands_to(Dims shape, Dims target) {
   return dims_broadcast(shape, target, &both) && dims_equal(both, target);
 }
 
+/* The shape of the memory that the op writes to: an expanded axis is one element there. */
+static Dims written_shape(const Op *op, const Arg *self) {
+  Dims shape = self->shape;
+  for (int i = 0; op->is_in_place && i < shape.count; i++)
+    if (shape.at[i] > 1 && !self->strides.at[i]) shape.at[i] = 1;
+  return shape;
+}
+
+static bool writes_through_expansion(const Op *op, const Arg *self) {
+  return !dims_equal(written_shape(op, self), self->shape);
+}
+
+/* Each value goes to the place in memory that its element stands for. */
+static Value put_in_memory(Op *op, Arg *self, const Subscripts *subscripts, Value values,
+                           Prim combiner) {
+  Builder *b = op->b;
+  Dims shape = written_shape(op, self);
+  Value memory = load(op, self);
+  for (int i = 0; i < shape.count; i++) memory = ir_narrow(b, memory, i, 0, shape.at[i]);
+  Value places = ir_reshape(b, ir_iota(b, TT_I64, DIMS(dims_product(shape)), 0), shape);
+  places = take_selection(b, self, subscripts, ir_expand(b, places, self->shape));
+  memory = ir_put(b, combiner, ir_flatten(b, memory), 0, places, values);
+  return ir_expand(b, ir_reshape(b, memory, shape), self->shape);
+}
+
 static Value put_selection(Op *op, Arg *self, const Subscripts *subscripts, Value values,
                            Prim combiner) {
   Builder *b = op->b;
@@ -170,9 +199,12 @@ static Value put_selection(Op *op, Arg *self, const Subscripts *subscripts, Valu
                         "result of shape %s",
                         dims_text(shape_of(b, values)).text, dims_text(subscripts->selected).text);
   if (builder_failed(b) || dims_product(subscripts->selected) == 0) return load(op, self);
+  values = ir_expand(b, values, subscripts->selected);
+  if (writes_through_expansion(op, self))
+    return put_in_memory(op, self, subscripts, values, combiner);
   Indexing indexing = indexing_of(subscripts);
-  return ir_scatter(b, combiner, load(op, self), coordinates_of(b, subscripts, self),
-                    ir_expand(b, values, subscripts->selected), &indexing);
+  return ir_scatter(b, combiner, load(op, self), coordinates_of(b, subscripts, self), values,
+                    &indexing);
 }
 
 /* Each true element takes its own row of the values, or all take the same one. The values' shape
@@ -212,7 +244,7 @@ static void lower_index_put(Op *op) {
           dtype_name(self->dtype), dtype_name(source->dtype));
   Value values = load_as(op, source, self->dtype), updated = 0;
   int axis = lone_mask_axis(indices);
-  if (axis >= 0) {
+  if (axis >= 0 && !writes_through_expansion(op, self)) {
     Value mask = load_as(op, &indices->items[axis], TT_BOOL);
     updated = put_under_mask(op, self, axis, mask, values, combiner);
   }
@@ -220,7 +252,10 @@ static void lower_index_put(Op *op) {
     Subscripts subscripts = load_subscripts(op, self, indices);
     updated = put_selection(op, self, &subscripts, values, combiner);
   }
-  if (op->is_in_place) forbid_overlap(op);
+  if (op->is_in_place) {
+    allow_self_overlap(op);
+    forbid_overlap(op);
+  }
   result_like(op, updated, self);
 }
 
