@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "trace/cut.h"
 #include "trace/launch.h"
@@ -51,6 +52,8 @@ TtStatus engine_enter(void) {
   engine_lock();
   return NULL;
 }
+
+bool engine_is_on_cpu(void) { return strcmp(device_info(engine.device)->platform, "cpu") == 0; }
 
 bool log_wants(int topic) { return (logged_topics & topic) != 0; }
 

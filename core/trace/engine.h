@@ -28,6 +28,8 @@ void engine_unlock(void);
 /* Locks, or fails because the device is not open or this is a forked child. */
 TtStatus engine_enter(void);
 
+bool engine_is_on_cpu(void);
+
 static inline bool engine_cuts_each_op(void) {
   return engine.mode != TT_MODE_FUSED || engine.check_nans;
 }

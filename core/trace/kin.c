@@ -1,7 +1,6 @@
 #include "trace/kin.h"
 
 #include <limits.h>
-#include <string.h>
 
 #include "base/map.h"
 #include "trace/engine.h"
@@ -117,10 +116,9 @@ static double count_repadded(const Batch *batch, const Bounds *bounds, bool only
 static double compile_price(const Batch *batch) { return batch->end.record + 4; }
 
 static double waste_of(const Batch *batch, const Bounds *bounds) {
-  bool is_cpu = strcmp(device_info(engine.device)->platform, "cpu") == 0;
   double exact = count_elements(batch, NULL, batch->survey.numbers.items);
   double work = batch->survey.work * (count_elements(batch, bounds, NULL) - exact) / (exact + 1);
-  return work / (is_cpu ? 0x1p25 : 0x1p33) +
+  return work / (engine_is_on_cpu() ? 0x1p25 : 0x1p33) +
          (count_repadded(batch, bounds, false) + 0x1p12) / 0x1p21;
 }
 

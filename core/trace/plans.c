@@ -10,7 +10,9 @@
 
 enum {
   MOST_PLANS = 2048,
-  MOST_NODES = 1 << 17, /* a CPU executable holds memory mappings, of which Linux allows 65,530 */
+  /* Far above all the programs of one step, which would otherwise evict each other in turn. */
+  MOST_NODES = 1 << 22,
+  MOST_CPU_NODES = 1 << 17, /* such executables hold memory mappings; Linux allows 65,530 */
   MOST_PER_KEY = 16,
   /* A plan may waste this much, in outputs that nobody holds and in donations that it misses,
    * rather than have a stray tensor cost a compile. Each such buffer counts as at least the second.
@@ -145,7 +147,8 @@ static TtStatus create(const Batch *batch, const uint32_t *key, int count, Plan 
     return status ? status : status_no_memory();
   }
   append(place, plan);
-  while (plans.count > 1 && (plan_count > MOST_PLANS || node_count > MOST_NODES))
+  int most_nodes = engine_is_on_cpu() ? MOST_CPU_NODES : MOST_NODES;
+  while (plans.count > 1 && (plan_count > MOST_PLANS || node_count > most_nodes))
     drop_list(map_remove_oldest(&plans));
   *out_plan = plan;
   return NULL;

@@ -230,7 +230,7 @@ void tt_program_release(TtProgram *program) {
 TtStatus program_print(const TtProgram *program, char **out_text) {
   const char *platform = device_info(engine.device)->platform;
   Backend backend = strcmp(platform, "tpu") == 0 ? BACKEND_TPU : BACKEND_OTHER;
-  if (strcmp(platform, "cpu") == 0) backend = BACKEND_CPU;
+  if (engine_is_on_cpu()) backend = BACKEND_CPU;
   return graph_print(program->graph, backend, program->donations, out_text);
 }
 
