@@ -115,6 +115,7 @@ TtStatus call_core(Call &call, TtResults *out_results) {
 Refusal refusal_or_raise(TtStatus status) {
   const TtCode code = tt_status_code(status);
   std::string message = take_message(status);
+  tt_deliver_log();
   if (code == TT_DECLINED) return {Cause::kDeclined, std::move(message)};
   if (tt_mode() == TT_MODE_DEBUG || tt_check_nans()) {
     const std::string location = hooks::user_location();
@@ -400,6 +401,7 @@ std::optional<Refusal> record(const Operator &op, Stack &stack) {
     if (!core_results.must_resize) {
       Results results;
       for (const TtResult &item : items) results.push_back(result_value(item, call, results));
+      tt_deliver_log();
       finish(op, stack, results);
       return std::nullopt;
     }

@@ -210,6 +210,10 @@ enum { TT_LOG_COMPILES = 1, TT_LOG_CUTS = 2 };
 typedef void (*TtLogger)(int topic, const char *message);
 TT_API void tt_set_logger(int topics, TtLogger logger);
 
+/* A logger may block or run ops, so tt_call alone holds its events back. Its caller asks for them
+ * here, once it has taken the results and let go of the generator. */
+TT_API void tt_deliver_log(void);
+
 /* ---- Storages ---- */
 
 /* A run of bytes. Its contents are an immutable, typed, shaped value, laid out row-major from byte

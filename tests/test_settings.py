@@ -121,3 +121,27 @@ def test_the_log_gives_the_users_line(run_script):
     assert "read" in cut and cut.endswith("script.py:4]")
     assert "compile" in compiled and compiled.endswith("script.py:4]")
     assert "aten::foo.out" in fallback and fallback.endswith("script.py:5]")
+
+
+def test_a_logger_may_seed_and_run_ops(run_script):
+    run_script(
+        """
+        import torch
+        from torch_tpu import _core
+
+        other, seen = torch.ones(2, 5).to("tpu"), []
+
+        def log(message):
+            if not seen:
+                seen.append(message)
+                torch.tpu.manual_seed(1)
+                other + 1
+
+        _core.set_logger(_core.LOG_TOPICS["cuts"], log)
+        drawn = torch.bernoulli(torch.ones(3).to("tpu"))
+        _core.set_logger(0, log)
+        assert seen and drawn.tolist() == [1, 1, 1]
+        """,
+        timeout=120,
+        TORCH_TPU_EAGER_MODE="strict",
+    )

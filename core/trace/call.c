@@ -184,9 +184,11 @@ TtStatus tt_call(const TtCall *call, TtResults *out_results) {
   TRY(engine_enter());
   caller->results.count = caller->geometry.count = 0;
   bool must_resize = false;
+  log_hold_back(true);
   TtStatus status = run(caller, call, &must_resize);
   if (status) release_results(caller);
   *out_results = (TtResults){caller->results.items, caller->results.count, must_resize};
   engine_unlock();
+  log_hold_back(false);
   return status;
 }

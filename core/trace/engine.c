@@ -21,23 +21,27 @@ typedef struct Event {
 
 typedef VECTOR(Event) Events;
 
-static Events events;
-static TtLogger logger;
+static _Thread_local Events events;
+static _Thread_local bool is_log_held_back;
+static _Atomic(TtLogger) logger;
 static int logged_topics;
 
 void engine_lock(void) { pthread_mutex_lock(&mutex); }
 
 void engine_unlock(void) {
-  if (!events.count) {
-    pthread_mutex_unlock(&mutex);
-    return;
-  }
+  pthread_mutex_unlock(&mutex);
+  if (logger && !is_log_held_back) tt_deliver_log();
+}
+
+void log_hold_back(bool holds) { is_log_held_back = holds; }
+
+void tt_deliver_log(void) {
+  if (!events.count) return;
   Events taken = events;
   TtLogger deliver = logger;
   events = (Events){0};
-  pthread_mutex_unlock(&mutex);
   for (int i = 0; i < taken.count; i++) {
-    deliver(taken.items[i].topic, tt_status_message(taken.items[i].message));
+    if (deliver) deliver(taken.items[i].topic, tt_status_message(taken.items[i].message));
     tt_status_free(taken.items[i].message);
   }
   VECTOR_FREE(&taken);

@@ -25,6 +25,9 @@ void engine_lock(void);
 /* Also delivers the log, which may need the GIL and so must wait until the lock is free. */
 void engine_unlock(void);
 
+/* While this thread holds its log back, engine_unlock delivers nothing. Needs no lock. */
+void log_hold_back(bool holds);
+
 /* Locks, or fails because the device is not open or this is a forked child. */
 TtStatus engine_enter(void);
 
