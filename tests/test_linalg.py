@@ -153,11 +153,11 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("name", FAILURES)
-def test_a_failure_is_raised_by_the_next_read(name):
+def test_a_failure_is_raised_at_the_call(name):
     compute, message = FAILURES[name]
     for device in "cpu", "tpu":
         with pytest.raises(linalg.LinAlgError, match=message):
-            compute(torch.ones(2, 2).to(device)).cpu()
+            compute(torch.ones(2, 2).to(device))
 
 
 def test_pivots_out_of_range_are_refused():

@@ -132,6 +132,7 @@ typedef struct Fragment {
   int input_count; /* sources that are storages */
   int inner_ops;   /* how many ops a traced fragment stands for, beyond the first */
   uint64_t random_advance;
+  bool raises_at_call; /* its checks are waited for, in every mode */
   const char *name, *description, *reason;
   Arena arena;
 

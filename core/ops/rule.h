@@ -78,7 +78,8 @@ struct Op {
              (op)->rule->name, dtype_name(dtype))
 
 /* Fails later, on the device, unless all of `is_valid` is true: at this call in Debug, otherwise at
- * the next read. The op's name is added to the message. Not for use inside a block. */
+ * the next read. A TT_LINALG_ERROR is always waited for. The op's name is added to the message. Not
+ * for use inside a block. */
 void require_on_device(Op *op, Value is_valid, TtCode code, const char *format, ...)
     PRINTF_LIKE(4, 5);
 

@@ -173,7 +173,7 @@ static TtStatus run(Caller *caller, const TtCall *call, bool *out_must_resize) {
   if (random) random->offset += fragment->random_advance;
   assign_outputs(caller, fragment, trace ? trace_recording(trace) : &engine.pending);
   engine.stats.ops += !trace;
-  TtStatus status = trace ? NULL : cut_after_call();
+  TtStatus status = trace ? NULL : cut_after_call(fragment->raises_at_call);
   settle_overwritten(caller, fragment);
   return status;
 }

@@ -121,11 +121,11 @@ static TtStatus wait_for_all(void) {
   return status_first(status, faults_report(faults_take()));
 }
 
-TtStatus cut_after_call(void) {
+TtStatus cut_after_call(bool must_wait) {
   int count = engine.pending.records.count;
-  if (engine_cuts_each_op()) {
-    TRY(cut(count, TT_CUT_OP));
-    return engine_is_blocking() ? wait_for_all() : NULL;
+  if (engine_cuts_each_op() || must_wait) {
+    TRY(cut(count, engine_cuts_each_op() ? TT_CUT_OP : TT_CUT_READ));
+    return engine_is_blocking() || must_wait ? wait_for_all() : NULL;
   }
   int ops = engine.pending.op_count;
   if (ops < FIRST_LOOP_SEARCH) return NULL;

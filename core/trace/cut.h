@@ -11,7 +11,7 @@
 TtStatus cut_all(TtCut reason);
 
 TtStatus cut_before_call(bool in_backward);
-TtStatus cut_after_call(void);
+TtStatus cut_after_call(bool must_wait);
 TtStatus cut_after_upload(int64_t bytes);
 
 #endif

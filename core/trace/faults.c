@@ -44,7 +44,7 @@ TtStatus faults_report(Buffer *word) {
   void **place = map_find(&messages, &id, sizeof id);
   status = place ? status_copy(*place)
                  : status_create(TT_RUNTIME_ERROR, "an op found a bad value on the device");
-  if (engine_is_blocking()) return status;
+  if (engine_is_blocking() || tt_status_code(status) == TT_LINALG_ERROR) return status;
   TtStatus explained = status_create(
       tt_status_code(status),
       "%s\nThe device found this after the op's call had returned. With TORCH_TPU_EAGER_MODE=debug "
