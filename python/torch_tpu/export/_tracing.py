@@ -109,7 +109,7 @@ def _with_traced_strides(stand_ins: dict[Node, torch.Tensor]) -> dict[Node, torc
     def lay_out(tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
         if example.is_contiguous():
             return tensor
-        order = sorted(range(tensor.dim()), key=lambda axis: -int(example.stride(axis)))
+        order = sorted(range(tensor.dim()), key=lambda axis: -example.stride()[axis])
         empty = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="tpu")
         return empty.copy_(tensor)
 
