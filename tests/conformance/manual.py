@@ -87,6 +87,7 @@ def op_table(outcomes):
     known = [(each.entries, each.dtypes, each.checks, each.cause) for each in KNOWN_FAILURES]
     lines = [
         _INTRODUCTION.format(version=torch.__version__.partition("+")[0]),
+        *([] if all(each.is_whole for each in outcomes) else ["Not all samples were run.\n"]),
         *results.summary(outcomes),
         *_table("Known failures", ("entries", "dtypes", "checks", "cause"), known),
         *_table("Looser tolerances", ("entries", "rtol", "atol", "reason"), _looser_rows()),
