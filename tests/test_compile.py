@@ -187,6 +187,22 @@ def test_a_write_to_a_saved_input_is_noticed():
         result.sum().backward()
 
 
+@pytest.mark.parametrize("dynamic", [False, True], ids=["shortcut", "wrapped"])
+def test_the_rules_of_autograd_hold(dynamic):
+    x = torch.randn(3, 2, device="tpu", requires_grad=True)
+    result = compiled(lambda x: x.sin() * x, dynamic=dynamic)(x)
+    assert hasattr(result.grad_fn._forward_cls, "compiled_fw") == dynamic
+    cotangent = torch.randn(2, 3, device="tpu").t()
+    for options in ({"retain_graph": True}, {"create_graph": True}, {}):
+        (gradient,) = torch.autograd.grad(result, x, cotangent, **options)
+        assert_same(gradient, cotangent * (x.cos() * x + x.sin()))
+        if "create_graph" in options:
+            with pytest.raises(RuntimeError, match="double backward"):
+                gradient.sum().backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        result.sum().backward()
+
+
 def test_saved_tensors_are_freed_by_the_backward_pass():
     saved = []
 
@@ -437,28 +453,48 @@ def test_a_compiled_optimizer_settles_under_a_schedule(kind, options):
     assert set(history[5:]) == {(1, *history[-1][1:])}
 
 
-def block(x, first, second, dropout=0.0):
-    return x + functional.dropout(torch.tanh(x @ first), dropout) @ second
-
-
-def stack_of_blocks(x, *weights, recomputes, dropout=0.0):
-    for pair in zip(weights[::2], weights[1::2], strict=True):
-        if recomputes:
-            x = checkpoint(block, x, *pair, dropout, use_reentrant=False)
-        else:
-            x = block(x, *pair, dropout)
-    return x.square().mean()
-
-
 def test_checkpointing_with_dropout_gives_eagers_gradients():
+    def block(x, first, second):
+        return x + functional.dropout(torch.tanh(x @ first), 0.5) @ second
+
+    def function(x, *weights):
+        for pair in (weights[:2], weights[2:]):
+            x = checkpoint(block, x, *pair, use_reentrant=False)
+        return x.square().mean()
+
     arguments = moved([torch.randn(4, 4) for _ in range(5)], "tpu")
-    function = functools.partial(stack_of_blocks, recomputes=True, dropout=0.5)
 
     def run(function):
         torch.manual_seed(0)
         return gradients(function, *arguments)
 
     assert_same(run(compiled(function)), run(function))
+
+
+@pytest.mark.slow
+@pytest.mark.not_strict
+def test_checkpointing_saves_memory_in_the_tpu_compilers_estimate():
+    def region(x, weight):
+        for _ in range(3):
+            x = torch.tanh(x @ weight)
+        return x
+
+    def peak_bytes(call):
+        @compiled
+        def model(x, weight):
+            for _ in range(4):
+                x = call(region, x, weight)
+            return x.square().sum()
+
+        # Smaller activations would all fit in the chip's vector memory, which is not counted.
+        arguments = torch.zeros(65536, 128).tpu(), torch.zeros(128, 128).tpu()
+        with torch.tpu.precision("medium"), torch.tpu.capture() as programs:
+            _results = gradients(model, *arguments)
+        (program,) = programs
+        return program.compile_for("v6e-1").peak_bytes
+
+    recomputing = peak_bytes(functools.partial(checkpoint, use_reentrant=False))
+    assert recomputing < 0.7 * peak_bytes(lambda function, *arguments: function(*arguments))
 
 
 def test_optimization_barrier():

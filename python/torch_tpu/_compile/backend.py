@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch.fx import Graph, GraphModule
 
 from torch_tpu import _core
-from torch_tpu._compile import checkpointing, control_flow, floats, nodes, splitting
+from torch_tpu._compile import checkpointing, control_flow, floats, nodes, shortcut, splitting
 from torch_tpu._compile.options import Options, TpuCompileDebug
 
 _aten = torch.ops.aten
@@ -28,9 +29,9 @@ def compile_graph(
     chosen = Options.parse(mode, options or {})
     compiler = _Compiler(chosen)
     compiler.note("pre_autograd_fx", module)
-    # The backward graph is otherwise made at its first use, after the callback.
-    backward_now = {"force_non_lazy_backward_lowering": True} if chosen.debug_callback else {}
-    with aot_config.patch(backward_now):
+    may_take_shortcut = shortcut.may_suit(module)
+    needs_backward_now = may_take_shortcut or chosen.debug_callback is not None
+    with aot_config.patch(force_non_lazy_backward_lowering=needs_backward_now):
         compiled = aot_autograd(
             fw_compiler=compiler.forward,
             bw_compiler=compiler.backward,
@@ -41,7 +42,7 @@ def compile_graph(
         )(module, example_inputs)
     if chosen.debug_callback:
         chosen.debug_callback(compiler.debug)
-    return compiled
+    return (may_take_shortcut and compiler.shortcut(len(example_inputs))) or compiled
 
 
 def uses_device(module: GraphModule) -> bool:
@@ -55,6 +56,8 @@ class _Compiler:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.debug = TpuCompileDebug()
+        self._forward: tuple[ViewAndMutationMeta, splitting.Boxed] | None = None
+        self._backward: tuple[GraphModule, splitting.Boxed] | None = None
 
     def note(self, stage: str, module: GraphModule) -> None:
         if self._options.debug_callback:
@@ -68,12 +71,24 @@ class _Compiler:
     def forward(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
         self.note("post_autograd_fx_forward", module)
         metadata = torch._guards.TracingContext.get().fw_metadata
-        return self._lower(module, metadata.num_forward_returns if metadata else None)
+        assert metadata is not None
+        if metadata.bw_donated_idxs:  # We write to no saved tensor, so retain_graph can be allowed.
+            metadata.bw_donated_idxs.clear()
+        self._forward = metadata, self._lower(module, metadata.num_forward_returns)
+        return self._forward[1]
 
     def backward(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
         self.note("post_autograd_fx_backward", module)
         _separate_gradients(module.graph)
-        return self._lower(module, 0)
+        self._backward = module, self._lower(module, 0)
+        return self._backward[1]
+
+    def shortcut(self, input_count: int) -> Callable[..., Any] | None:
+        if not self._forward or not self._backward:
+            return None
+        (metadata, forward), (module, backward) = self._forward, self._backward
+        is_plain = shortcut.suits(input_count, metadata, module)
+        return shortcut.join(forward, backward) if is_plain else None
 
     def _lower(self, module: GraphModule, visible_outputs: int | None) -> splitting.Boxed:
         relax_views(module)
