@@ -16,7 +16,7 @@ def _route_the_default_compiler() -> None:
     For "tpu" it would generate Pallas kernels that call Google's package.
     """
     wrapper = torch._TorchCompileInductorWrapper
-    inductor = wrapper.__call__
+    inductor: Any = wrapper.__call__
 
     @functools.wraps(inductor)
     def compile_graph(self: Any, module: Any, inputs: Any, **keywords: Any) -> Any:

@@ -36,7 +36,8 @@ def _save_random_results(graph: Graph) -> None:
 def _find_gradients(graph: Graph) -> set[Node]:
     gradients: set[Node] = set()
     for node in graph.nodes:
-        if partitioners._is_tangent(node) or not gradients.isdisjoint(node.all_input_nodes):
+        is_tangent = node.op == "placeholder" and node.name.startswith("tangents")
+        if is_tangent or not gradients.isdisjoint(node.all_input_nodes):
             gradients.add(node)
     return gradients
 

@@ -85,7 +85,7 @@ def join(run_forward: Boxed, run_backward: Boxed) -> Callable[..., Any]:
             context.maybe_clear_saved_tensors()
             if torch.is_grad_enabled():
                 anchor = torch.empty(0, requires_grad=True)
-                return _LastDerivative.apply(run_backward, anchor, *inputs)
+                return _LastDerivative.apply(run_backward, anchor, *inputs)  # type: ignore[no-untyped-call]
             return tuple(run_backward(inputs))
 
-    return lambda *inputs: (CompiledFunction.apply(*inputs),)
+    return lambda *inputs: (CompiledFunction.apply(*inputs),)  # type: ignore[no-untyped-call]

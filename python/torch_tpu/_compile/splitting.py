@@ -139,7 +139,7 @@ class _OuterGraph(_Copier):
     def _sources_of(self, run: list[Node]) -> list[Node]:
         """What the run takes from outside, be it directly or through constants."""
         seen = set(run)
-        sources = []
+        sources: list[Node] = []
         waiting = list(run)
         for node in waiting:
             for source in node.all_input_nodes:
