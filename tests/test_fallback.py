@@ -215,3 +215,8 @@ class TestTraced:
         with pytest.raises(TypeError, match="not str"):
             traced(["text"])
         assert traced([numbers(2).to("tpu")])[0].tolist() == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_promotion_to_complex32_is_left_to_the_cpu(allow_fallback):
+    assert (torch.ones(2).half().to("tpu") * 1j).dtype == torch.complex32

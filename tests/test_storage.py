@@ -338,3 +338,16 @@ def test_results_go_to_the_device_that_is_asked_for():
     assert torch.ones_like(moved, device="cpu").is_cpu and moved.new_zeros(2, device="cpu").is_cpu
     assert torch.ones_like(numbers(3), device="tpu").device == moved.device
     assert moved.to("meta").is_meta
+
+
+def test_bfloat16_keeps_its_bits_when_it_is_moved():
+    bits = torch.tensor([3, 0x7FC1, -5, 0x0040], dtype=torch.int16)
+
+    def move(x):
+        moved = torch.nn.functional.pad(torch.cat([x, x]), (1, 1))
+        moved[:8:2] = x
+        moved[5:9] = x
+        moved[torch.tensor([0, 9])] = x[:2]
+        return moved.view(torch.int16).cpu()
+
+    assert torch.equal(move(bits.view(torch.bfloat16).to("tpu")), move(bits.view(torch.bfloat16)))

@@ -3,7 +3,8 @@
 
 /* The array whose buffer x may share. */
 static Value buffer_owner(const Builder *b, Value x) {
-  while (node_at(b, x).prim == PRIM_RESHAPE || node_at(b, x).prim == PRIM_TRANSPOSE)
+  while (node_at(b, x).prim == PRIM_RESHAPE || node_at(b, x).prim == PRIM_TRANSPOSE ||
+         node_at(b, x).prim == PRIM_BITCAST)
     x = node_at(b, x).operands[0];
   return x;
 }
@@ -108,7 +109,28 @@ static Value place_result(Builder *b, Node node) {
   return emit_node(b, node);
 }
 
+static bool only_places_elements(const Builder *b, const Node *node) {
+  if (node->prim != PRIM_SCATTER)
+    return node->prim == PRIM_CONCAT || node->prim == PRIM_PAD ||
+           node->prim == PRIM_DYNAMIC_UPDATE || node->prim == PRIM_SELECT;
+  Node body = node_at(b, node->operands[3]);
+  return body.prim == PRIM_COMBINER && node_number(&body, COMBINER_PRIM) == SCATTER_REPLACE;
+}
+
+/* It moves bfloat16 by way of float32, which loses subnormals and the payloads of NaNs. */
+static Value move_as_bits(Builder *b, Node node) {
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  for (int i = 0; i < node.operand_count; i++)
+    if (dtype_of(b, operands[i]) == TT_BF16) operands[i] = ir_bitcast(b, operands[i], TT_U16);
+  if (node.prim == PRIM_SCATTER) operands[3] = ir_combiner(b, SCATTER_REPLACE, TT_U16);
+  node.operands = operands;
+  node.dtype = TT_U16;
+  return ir_bitcast(b, place_on_cpu(b, node), TT_BF16);
+}
+
 Value place_on_cpu(Builder *b, Node node) {
+  if (node.dtype == TT_BF16 && only_places_elements(b, &node)) return move_as_bits(b, node);
   if (node.prim == PRIM_RESULT) return place_result(b, node);
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);

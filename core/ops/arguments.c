@@ -136,6 +136,8 @@ static DType promote(Op *op, DType first, DType second) {
 static DType combine_classes(Op *op, DType strong, DType weak) {
   if (!strong || !weak) return strong ? strong : weak;
   if (dtype_is(strong, KIND_COMPLEX)) return strong;
+  if (strong == TT_F16 && dtype_is(weak, KIND_COMPLEX))
+    builder_fail(op->b, TT_DECLINED, "the result is complex32, which the device lacks");
   if (dtype_is(weak, KIND_COMPLEX))
     return dtype_is(strong, KIND_FLOAT) ? dtype_complex(strong) : weak;
   if (dtype_is(strong, KIND_FLOAT)) return strong;
