@@ -19,7 +19,7 @@ C_SOURCES = $(shell find bridge core examples tests -name '*.c' -o -name '*.cpp'
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
-.PHONY: build demo test test-strict test-install sanitize lint format bench conformance \
+.PHONY: build demo test test-strict test-long test-install sanitize lint format bench conformance \
 	random-programs clean
 .NOTPARALLEL:
 
@@ -39,6 +39,9 @@ test-strict: build $(VENV)/.extra-dev
 	TORCH_TPU_PLUGIN="$(CURDIR)/python/torch_tpu/libstrict_plugin.so" \
 		STRICT_PLUGIN_INNER="$(abspath $(CPU_PLUGIN))" \
 		$(PYTEST) -m "not (not_strict or slow or install or long)" $(ARGS)
+
+test-long: build $(VENV)/.extra-dev
+	$(PYTEST) -m long $(ARGS)
 
 test-install: build $(VENV)/.extra-dev
 	$(PYTEST) -m install tests/test_install.py $(ARGS)

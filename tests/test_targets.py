@@ -78,7 +78,7 @@ def test_small_benchmark_programs_compile_for_tpus(name):
     check_compiles(name, "fused", TARGETS)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("eager_mode", ["strict", "fused"])
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
