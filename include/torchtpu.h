@@ -149,6 +149,7 @@ typedef enum TtBounding {
   TT_BOUNDING_OFF,
 } TtBounding;
 
+/* Also forgets the sizes that were seen so far. */
 TT_API void tt_set_bounding(TtBounding bounding);
 
 /* X(name, label): why pending work became a program. */

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 import torch
 
-import torch_tpu  # noqa: F401 (opts in on a machine that has another accelerator)
+from torch_tpu import _core, _settings  # also opts in on a machine that has another accelerator
 
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
@@ -19,6 +19,17 @@ def mode(request):
     """Runs the test in each eager mode."""
     with torch.tpu.set_eager_mode(request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def set_bounds():
+    """Takes a value of TORCH_TPU_BOUNDS. No test's sizes count towards another's bounds."""
+
+    def apply(name):
+        _core.library().tt_set_bounding(_settings.BOUNDINGS.index(name))
+
+    apply("auto")
+    return apply
 
 
 @pytest.fixture

@@ -11,17 +11,8 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from torch_tpu import _core, _settings
-
 # Each is a (batch, length) whose numbers have nothing in common, within the bounds of the first.
 SIZES = [(7, 29), (5, 18), (6, 23), (3, 26), (7, 17)]
-
-
-@pytest.fixture
-def bounds_at_once():
-    _core.library().tt_set_bounding(_settings.BOUNDINGS.index("eager"))
-    yield
-    _core.library().tt_set_bounding(_settings.BOUNDINGS.index("auto"))
 
 
 def compiles():
@@ -123,9 +114,9 @@ def test_one_program_serves_all_sizes_and_hides_its_padding(name):
     assert not any(counts[-len(SIZES) :])
 
 
-@pytest.mark.usefixtures("bounds_at_once")
 @pytest.mark.parametrize("name", ["reductions", "reshapes", "slices", "indexing"])
-def test_padded_values_pass_from_op_to_op_in_strict_mode(name):
+def test_padded_values_pass_from_op_to_op_in_strict_mode(name, set_bounds):
+    set_bounds("eager")
     with torch.tpu.set_eager_mode("strict"):
         check_sizes(PROGRAMS[name], SIZES[:3])
 

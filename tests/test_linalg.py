@@ -174,7 +174,9 @@ def test_transforms_over_many_axes_and_of_spectra_that_no_real_signal_has():
     compare(compute, noise(2, 3, 4, 2, 5, dtype=torch.complex128))
 
 
-def test_a_program_does_not_grow_with_the_matrix():
+def test_a_program_does_not_grow_with_the_matrix(set_bounds):
+    set_bounds("off")
+
     def lines(size):
         x = torch.eye(size).to("tpu")
         with torch.tpu.capture() as programs:

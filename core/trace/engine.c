@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "trace/cut.h"
+#include "trace/kin.h"
 #include "trace/launch.h"
 
 Engine engine = {.mode = TT_MODE_FUSED, .epoch = 1};
@@ -139,6 +140,7 @@ TtStatus tt_set_check_nans(bool enabled) {
 void tt_set_bounding(TtBounding bounding) {
   engine_lock();
   engine.bounding = bounding;
+  kin_clear();
   engine_unlock();
 }
 
