@@ -337,6 +337,109 @@ static void lower_batch_norm_backward(Op *op) {
   result_parameter_grads(op, weight_grad, bias_grad, norm.vector_shape, norm.parameter_dtype);
 }
 
+/* ---- Batch norm in the steps between which SyncBatchNorm talks to its peers. PyTorch has these
+ * for CUDA alone, so that is their specification. Statistics are never of a half type. ---- */
+
+static void lower_batch_norm_stats(Op *op) {
+  Builder *b = op->b;
+  BatchNorm norm;
+  read_batch_norm(op, &norm);
+  Value mean, variance;
+  observe_batch(op, &norm, load_wide(op, norm.input), &mean, &variance);
+  Value rstd = inverse_deviation(op, variance);
+  if (fixed_arg(op, "eps", 0) == 0) rstd = replace_where(b, is_equal_to(b, variance, 0), 0, rstd);
+  result(op, ir_reshape(b, mean, norm.vector_shape));
+  result(op, ir_reshape(b, rstd, norm.vector_shape));
+}
+
+/* How many elements of each channel each peer saw, as [peers, 1]. */
+static Value load_counts(Op *op, Value means) {
+  Dims shape = DIMS(size_of(op->b, means, 0), 1);
+  if (has_parameter(op, "counts")) return load_shaped(op, "counts", means, shape);
+  return ir_expand(op->b, load_as(op, arg(op, "count"), dtype_of(op->b, means)), shape);
+}
+
+/* A peer that saw nothing counts for nothing, whatever its statistics hold. */
+static Value sum_over_peers(Builder *b, Value counts, Value x) {
+  Value terms = keep_where(b, is_above(b, counts, 0), ir_mul(b, x, counts));
+  return ir_reduce(b, PRIM_ADD, terms, DIMS(0));
+}
+
+static void lower_batch_norm_gather_stats(Op *op) {
+  Builder *b = op->b;
+  Arg *input = arg(op, "input"), *peer_means = arg(op, "mean");
+  ignore_args(op, "momentum");
+  REQUIRE(op, peer_means->shape.count == 2,
+          "%s: expected `mean` to have a row for each process, but got size %s", op->rule->name,
+          dims_text(peer_means->shape).text);
+  require_shape(op, arg(op, "invstd"), peer_means->shape);
+  REQUIRE_KIND(op, input->dtype, KIND_FLOAT);
+  Value means = load_as(op, peer_means, dtype_opmath(input->dtype));
+  Value counts = load_counts(op, means), total = ir_reduce(b, PRIM_ADD, counts, DIMS(0, 1));
+  Value deviations = reciprocal_of(b, load_shaped(op, "invstd", means, peer_means->shape));
+  Value variances = plus(b, square_of(b, deviations), -fixed_arg(op, "eps", 0));
+  Value mean = ir_div(b, sum_over_peers(b, counts, means), total);
+  Value squares =
+      sum_over_peers(b, counts, ir_add(b, variances, square_of(b, ir_sub(b, means, mean))));
+  update_running(op, "running_mean", mean);
+  update_running(op, "running_var", ir_div(b, squares, plus(b, total, -1)));
+  result(op, mean);
+  result(op, inverse_deviation(op, ir_div(b, squares, total)));
+}
+
+static Value load_centered(Op *op, const BatchNorm *norm) {
+  Value x = load_wide(op, norm->input);
+  return ir_sub(op->b, x, load_shaped(op, "mean", x, norm->channel_shape));
+}
+
+static void lower_batch_norm_elemt(Op *op) {
+  BatchNorm norm;
+  read_batch_norm(op, &norm);
+  ignore_args(op, "eps");
+  Value centered = load_centered(op, &norm);
+  Value rstd = load_shaped(op, "invstd", centered, norm.channel_shape);
+  Value y = ir_mul(op->b, centered, apply_weight(op, rstd, norm.channel_shape));
+  result_as(op, apply_bias(op, y, norm.channel_shape), norm.input);
+}
+
+static void lower_batch_norm_backward_reduce(Op *op) {
+  Builder *b = op->b;
+  BatchNorm norm;
+  read_batch_norm(op, &norm);
+  Value centered = load_centered(op, &norm), grad = load_grad(op, norm.input);
+  Value sums = sum_keepdim(b, grad, norm.axes);
+  Value moments = sum_keepdim(b, ir_mul(b, grad, centered), norm.axes);
+  Value weight_grad = ir_mul(b, moments, load_shaped(op, "invstd", grad, norm.channel_shape));
+  const struct {
+    const char *flag;
+    Value value;
+    DType dtype;
+  } parts[] = {{"input_g", sums, dtype_of(b, grad)},
+               {"input_g", moments, dtype_of(b, grad)},
+               {"weight_g", weight_grad, norm.parameter_dtype},
+               {"bias_g", sums, norm.parameter_dtype}};
+  for (int i = 0; i < COUNT_OF(parts); i++)
+    if (bool_arg(op, parts[i].flag, false))
+      result_shaped(op, parts[i].value, norm.vector_shape, parts[i].dtype);
+    else
+      result_none(op);
+}
+
+static void lower_batch_norm_backward_elemt(Op *op) {
+  Builder *b = op->b;
+  BatchNorm norm;
+  read_batch_norm(op, &norm);
+  Value centered = load_centered(op, &norm), grad = load_grad(op, norm.input);
+  Value counts = ir_flatten(b, load_as(op, arg(op, "count"), dtype_of(b, grad)));
+  Value share = reciprocal_of(b, ir_reduce(b, PRIM_ADD, counts, DIMS(0)));
+  Value rstd = load_shaped(op, "invstd", grad, norm.channel_shape);
+  Value offset = ir_mul(b, load_shaped(op, "sum_dy", grad, norm.channel_shape), share);
+  Value moment = ir_mul(b, load_shaped(op, "sum_dy_xmu", grad, norm.channel_shape), share);
+  Value slope = ir_mul(b, moment, square_of(b, rstd));
+  Value residual = ir_sub(b, ir_sub(b, grad, offset), ir_mul(b, centered, slope));
+  result_as(op, ir_mul(b, residual, apply_weight(op, rstd, norm.channel_shape)), norm.input);
+}
+
 /* ---- Weight norm ---- */
 
 static Dims weight_norm_axes(Op *op, const Arg *direction, const Arg *magnitude) {
@@ -385,6 +488,12 @@ const Rule normalization_rules[] = {
     {"batch_norm_update_stats", lower_batch_norm_update_stats},
     {"native_batch_norm_backward", lower_batch_norm_backward},
     {"batch_norm_backward", lower_batch_norm_backward, HAS_RESERVE},
+    {"batch_norm_stats", lower_batch_norm_stats},
+    {"batch_norm_gather_stats", lower_batch_norm_gather_stats},
+    {"batch_norm_gather_stats_with_counts", lower_batch_norm_gather_stats},
+    {"batch_norm_elemt", lower_batch_norm_elemt},
+    {"batch_norm_backward_reduce", lower_batch_norm_backward_reduce},
+    {"batch_norm_backward_elemt", lower_batch_norm_backward_elemt},
     {"_weight_norm_interface", lower_weight_norm},
     {"_weight_norm_interface_backward", lower_weight_norm_backward},
     {0},
