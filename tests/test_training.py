@@ -77,6 +77,34 @@ def test_optimizers_compile_nothing_under_a_schedule_with_clipping(kind, options
     assert counts[-1]["launches"] - counts[2]["launches"] == 5
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"amsgrad": True, "maximize": True}, {"weight_decay": 1, "decoupled_weight_decay": True}],
+    ids=str,
+)
+def test_adam_keeps_its_state_when_a_parameter_misses_a_step(options):
+    def train(device):
+        torch.manual_seed(0)
+        parameters = [torch.randn(3).to(device).requires_grad_() for _ in range(2)]
+        optimizer = torch.optim.Adam(parameters, lr=0.1, **options)
+        for used in (2, 2, 1, 2):
+            optimizer.zero_grad()
+            sum(parameter.sin().sum() for parameter in parameters[:used]).backward()
+            optimizer.step()
+        return parameters, optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(train("tpu"), train("cpu"), check_device=False)
+
+
+def test_autograd_notices_a_step_between_forward_and_backward():
+    parameter = torch.ones(3, device="tpu", requires_grad=True)
+    loss = parameter.square().sum()
+    loss.backward(retain_graph=True)
+    torch.optim.Adam([parameter]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 class ReturnsItsLoss(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,13 +1,17 @@
 """Every patch of PyTorch, each with its reason. tests/test_patches.py says when one can go."""
 
 import functools
+import importlib
 from typing import Any
 
 import torch
 
+from torch_tpu import _adam
+
 
 def apply() -> None:
     _route_the_default_compiler()
+    _make_adam_one_op()
 
 
 def _route_the_default_compiler() -> None:
@@ -27,3 +31,19 @@ def _route_the_default_compiler() -> None:
         return inductor(self, module, inputs, **keywords)
 
     wrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]
+
+
+def _make_adam_one_op() -> None:
+    """Adam's default form spends longer in Python than a small model's whole step takes to run.
+
+    A device cannot make the fused form the default, which would also move the step counts.
+    """
+    module: Any = importlib.import_module("torch.optim.adam")
+    foreach = module._multi_tensor_adam
+
+    @functools.wraps(foreach)
+    def update(*tensors: Any, **settings: Any) -> None:
+        if torch.compiler.is_compiling() or not _adam.try_step(*tensors, **settings):
+            foreach(*tensors, **settings)
+
+    module._multi_tensor_adam = update

@@ -123,44 +123,70 @@ static Value bias_correction(const Step *step, const char *beta, Value counts) {
   return ir_neg(b, ir_expm1(b, ir_mul(b, counts, mapped_setting(step, beta, log))));
 }
 
-static void lower_adam(Op *op) {
-  Builder *b = op->b;
-  Step step = begin_step(op);
-  Arg *means = state_list(&step, "exp_avgs");
-  Arg *squares = state_list(&step, "exp_avg_sqs");
-  Arg *peaks = bool_arg(op, "amsgrad", false) ? state_list(&step, "max_exp_avg_sqs") : NULL;
-  ignore_args(op, "max_exp_avg_sqs");
-  Value shrinkage = 0;
-  if (op->rule->variant == DECOUPLED_DECAY && step.decay) {
-    shrinkage = one_minus(b, ir_mul(b, step.lr, step.decay));
-    step.decay = 0;
-  }
-  Value counts = load_step_counts(&step);
-  Value step_sizes = ir_div(b, step.lr, bias_correction(&step, "beta1", counts));
-  Value root_corrections = ir_rsqrt(b, bias_correction(&step, "beta2", counts));
-  Value mean_rate = mapped_setting(&step, "beta1", complement);
-  Value square_rate = mapped_setting(&step, "beta2", complement);
-  Value beta2 = setting(&step, "beta2");
-  Value eps = setting(&step, "eps");
+typedef struct Adam {
+  Step step;
+  Arg *means, *squares, *peaks; /* the last only for AMSGrad */
+  Value shrinkage;              /* zero if there is none */
+  Value mean_rate, square_rate, beta2, eps;
+} Adam;
 
-  for (int i = 0; i < step.parameters->count && !builder_failed(b); i++) {
-    Value gradient = take_gradient(&step, i);
-    Value mean = load_item(&step, means, i);
-    mean = ir_add(b, mean, ir_mul(b, mean_rate, ir_sub(b, gradient, mean)));
-    store_item(&step, means, i, mean);
-    Value square = ir_add(b, ir_mul(b, load_item(&step, squares, i), beta2),
-                          ir_mul(b, ir_mul(b, square_rate, gradient), gradient));
-    store_item(&step, squares, i, square);
-    if (peaks) {
-      square = ir_max(b, load_item(&step, peaks, i), square);
-      store_item(&step, peaks, i, square);
-    }
-    Value spread = ir_add(b, ir_mul(b, ir_sqrt(b, square), element(b, root_corrections, i)), eps);
-    Value change = ir_div(b, ir_mul(b, element(b, step_sizes, i), mean), spread);
-    Value parameter = load_item(&step, step.parameters, i);
-    if (shrinkage) parameter = ir_mul(b, parameter, shrinkage);
-    store_item(&step, step.parameters, i, ir_sub(b, parameter, change));
+static Adam begin_adam(Op *op, bool decouples_decay) {
+  Adam adam = {begin_step(op)};
+  Step *step = &adam.step;
+  adam.means = state_list(step, "exp_avgs");
+  adam.squares = state_list(step, "exp_avg_sqs");
+  if (bool_arg(op, "amsgrad", false)) adam.peaks = state_list(step, "max_exp_avg_sqs");
+  ignore_args(op, "max_exp_avg_sqs");
+  if (decouples_decay && step->decay) {
+    adam.shrinkage = one_minus(op->b, ir_mul(op->b, step->lr, step->decay));
+    step->decay = 0;
   }
+  adam.mean_rate = mapped_setting(step, "beta1", complement);
+  adam.square_rate = mapped_setting(step, "beta2", complement);
+  adam.beta2 = setting(step, "beta2");
+  adam.eps = setting(step, "eps");
+  return adam;
+}
+
+static void update_adam(const Adam *adam, int i, Value step_size, Value root_correction) {
+  const Step *step = &adam->step;
+  Builder *b = step->op->b;
+  Value gradient = take_gradient(step, i);
+  Value mean = load_item(step, adam->means, i);
+  mean = ir_add(b, mean, ir_mul(b, adam->mean_rate, ir_sub(b, gradient, mean)));
+  store_item(step, adam->means, i, mean);
+  Value square = ir_add(b, ir_mul(b, load_item(step, adam->squares, i), adam->beta2),
+                        ir_mul(b, ir_mul(b, adam->square_rate, gradient), gradient));
+  store_item(step, adam->squares, i, square);
+  if (adam->peaks) {
+    square = ir_max(b, load_item(step, adam->peaks, i), square);
+    store_item(step, adam->peaks, i, square);
+  }
+  Value spread = ir_add(b, ir_mul(b, ir_sqrt(b, square), root_correction), adam->eps);
+  Value change = ir_div(b, ir_mul(b, step_size, mean), spread);
+  Value parameter = load_item(step, step->parameters, i);
+  if (adam->shrinkage) parameter = ir_mul(b, parameter, adam->shrinkage);
+  store_item(step, step->parameters, i, ir_sub(b, parameter, change));
+}
+
+static void lower_fused_adam(Op *op) {
+  Builder *b = op->b;
+  Adam adam = begin_adam(op, op->rule->variant == DECOUPLED_DECAY);
+  const Step *step = &adam.step;
+  Value counts = load_step_counts(step);
+  Value step_sizes = ir_div(b, step->lr, bias_correction(step, "beta1", counts));
+  Value root_corrections = ir_rsqrt(b, bias_correction(step, "beta2", counts));
+  for (int i = 0; i < step->parameters->count && !builder_failed(b); i++)
+    update_adam(&adam, i, element(b, step_sizes, i), element(b, root_corrections, i));
+}
+
+/* For parameters that share one step count, which the host keeps. See _adam.py. */
+static void lower_adam_step(Op *op) {
+  Adam adam = begin_adam(op, bool_arg(op, "decoupled_weight_decay", false));
+  Value step_size = setting(&adam.step, "step_size");
+  Value root_correction = setting(&adam.step, "root_correction");
+  for (int i = 0; i < adam.step.parameters->count && !builder_failed(op->b); i++)
+    update_adam(&adam, i, step_size, root_correction);
 }
 
 static void descend(const Step *step, int i, Value change) {
@@ -254,8 +280,9 @@ static void lower_update_scale(Op *op) {
 }
 
 const Rule optimizer_rules[] = {
-    {"_fused_adam", lower_adam, COUPLED_DECAY},
-    {"_fused_adamw", lower_adam, DECOUPLED_DECAY},
+    {"_fused_adam", lower_fused_adam, COUPLED_DECAY},
+    {"_fused_adamw", lower_fused_adam, DECOUPLED_DECAY},
+    {"torchtpu::adam_step", lower_adam_step},
     {"_fused_sgd", lower_sgd},
     {"_fused_adagrad", lower_adagrad},
     {"_amp_foreach_non_finite_check_and_unscale", lower_unscale},
