@@ -15,12 +15,12 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTORCHTPU_TESTS=ON 
 	-DTORCHTPU_WERROR=$(WERROR) -DPython_EXECUTABLE="$(abspath $(BIN))/python"
 PYTEST := $(BIN)/python -m pytest
 
-C_SOURCES = $(shell find bridge core examples tests -name '*.c' -o -name '*.cpp')
+C_SOURCES = $(shell find bench bridge core examples tests -name '*.c' -o -name '*.cpp')
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
-.PHONY: build demo test test-strict test-long test-install sanitize lint format bench conformance \
-	random-programs clean
+.PHONY: build demo test test-strict test-long test-install sanitize lint format bench bench-tpu \
+	conformance random-programs clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -67,6 +67,9 @@ format: $(VENV)/.extra-dev
 
 bench: build $(VENV)/.extra-dev
 	$(BIN)/python -m bench $(ARGS)
+
+bench-tpu: build $(VENV)/.extra-dev
+	$(BIN)/python -m bench.tpu $(ARGS)
 
 WHOLE_SWEEP = --databases all --dtypes float32,bfloat16,int64,bool --checks all --workers 2 \
 	--save build/conformance.jsonl --write-table docs/ops.md

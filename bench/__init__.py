@@ -1,1 +1,1 @@
-"""Times torchtpu beside PyTorch's CPU and Google's torch-tpu. See docs/performance.md."""
+"""Times torchtpu beside its peers, and scores its programs for a TPU. See docs/performance.md."""

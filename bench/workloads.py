@@ -1,104 +1,142 @@
-"""The programs that are timed: plain PyTorch that names no back end."""
+"""What is timed: a model, its batch and its optimizer, sized for two cores."""
 
+import dataclasses
+import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from bench import models
 
 Step = Callable[[], float]
 Wrap = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
-CHAINED_ADDS = 1000
+ADAMW_RATE = 1e-3
+SGD_RATE, SGD_MOMENTUM = 1e-3, 0.9
+OPTIMIZERS: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
+    "adamw": lambda model: torch.optim.AdamW(model.parameters(), ADAMW_RATE),
+    "sgd": lambda model: torch.optim.SGD(model.parameters(), SGD_RATE, SGD_MOMENTUM),
+}
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.attention_norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.projection = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        parts = self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.projection(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+@dataclasses.dataclass
+class Workload:
+    model: nn.Module
+    batch: tuple[Tensor, ...] = ()
+    optimizer: str | None = None
 
 
-class Transformer(nn.Module):
-    def __init__(self, vocabulary: int, length: int, width: int, heads: int, layers: int) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(vocabulary, width)
-        self.positions = nn.Parameter(0.02 * torch.randn(length, width))
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(self.tokens(ids) + self.positions))
-        return logits.flatten(0, 1)
+def classifying(network: nn.Module, inputs: Tensor, classes: int, optimizer: str) -> Workload:
+    targets = torch.randint(classes, (len(inputs),))
+    return Workload(models.Classifier(network), (inputs, targets), optimizer)
 
 
-def training(model: nn.Module, inputs: Tensor, targets: Tensor, device: str, wrap: Wrap) -> Step:
-    """AdamW and cross entropy, moving the batch and reading the loss on every step."""
-    model.to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    compute_loss = wrap(lambda x, y: functional.cross_entropy(model(x), y))
+def adds() -> Workload:
+    return Workload(models.Adds())
 
-    def step() -> float:
+
+def chain(size: int = 4096) -> Workload:
+    return Workload(models.Chain(size))
+
+
+def mlp() -> Workload:
+    network = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 2))
+    return classifying(network, torch.randn(64, 20), 2, "adamw")
+
+
+def transformer(layers: int = 4, width: int = 256, batch: int = 8) -> Workload:
+    network = models.Transformer(vocabulary=1024, length=128, width=width, heads=4, layers=layers)
+    ids = torch.randint(1024, (batch, 129))
+    pair = (ids[:, :-1].contiguous(), ids[:, 1:].flatten())
+    return Workload(models.Classifier(network), pair, "adamw")
+
+
+def cnn() -> Workload:
+    return classifying(models.SmallCnn(), torch.randn(32, 3, 32, 32), 10, "adamw")
+
+
+def resnet() -> Workload:
+    return classifying(models.ResNet18(), torch.randn(16, 3, 64, 64), 10, "sgd")
+
+
+def llama(layers: int = 2) -> Workload:
+    model = models.LanguageModel(
+        num_hidden_layers=layers,
+        hidden_size=512,
+        intermediate_size=1408,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=4096,
+    )
+    return Workload(model.bfloat16(), (torch.randint(4096, (2, 256)),), "adamw")
+
+
+def bert(layers: int = 4) -> Workload:
+    """BERT-base's layers, on a padded batch."""
+    mask = torch.arange(128) < torch.tensor([[128], [100], [77], [31]])
+    model = models.Encoder(num_hidden_layers=layers)
+    return Workload(model, (torch.randint(30522, (4, 128)), mask.long()))
+
+
+def decode(layers: int = 30) -> Workload:
+    """SmolLM2-135M, with random weights."""
+    model = models.Decoder(
+        num_hidden_layers=layers,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+    )
+    return Workload(model)
+
+
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    workload.__name__: workload
+    for workload in (adds, mlp, chain, transformer, cnn, resnet, llama, bert, decode)
+}
+SMALL = ("adds", "mlp", "transformer", "cnn")
+
+
+def build(name: str, **sizes: int) -> Workload:
+    """The same weights and data in every process."""
+    torch.manual_seed(0)
+    return WORKLOADS[name](**sizes)
+
+
+def start(
+    workload: Workload,
+    device: str,
+    wrap: Wrap = lambda function: function,
+    before_read: Callable[[], object] = lambda: None,
+) -> Step:
+    """A step moves its batch to the device and reads a number. torch.compile goes in `wrap`."""
+    model = workload.model.to(device)
+    forward = wrap(model)
+    optimizer = OPTIMIZERS[workload.optimizer](model) if workload.optimizer else None
+    positions = itertools.cycle(range(models.CACHE_LENGTH))
+
+    def train() -> float:
+        assert optimizer
         optimizer.zero_grad()
-        loss = compute_loss(inputs.to(device), targets.to(device))
+        loss = forward(*[tensor.to(device) for tensor in workload.batch])
         loss.backward()
         optimizer.step()
+        before_read()
         return loss.item()
 
-    return step
+    @torch.no_grad()
+    def infer() -> float:
+        if isinstance(model, models.Decoder) and next(positions) == 0:
+            model.start()
+        result = forward(*[tensor.to(device) for tensor in workload.batch])
+        before_read()
+        return result.cpu()[0].item() if result.dim() else result.item()
 
-
-def adds(device: str, wrap: Wrap) -> Step:
-    first, increment = torch.randn(16).to(device), torch.rand(16).to(device)
-
-    @wrap
-    def chain(x: Tensor, y: Tensor) -> Tensor:
-        for _ in range(CHAINED_ADDS):
-            x = x + y
-        return x
-
-    return lambda: chain(first, increment).cpu()[0].item()
-
-
-def mlp(device: str, wrap: Wrap) -> Step:
-    model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 2))
-    return training(model, torch.randn(64, 20), torch.randint(2, (64,)), device, wrap)
-
-
-def transformer(device: str, wrap: Wrap) -> Step:
-    model = Transformer(vocabulary=1024, length=128, width=256, heads=4, layers=4)
-    ids = torch.randint(1024, (8, 129))
-    return training(model, ids[:, :-1].contiguous(), ids[:, 1:].flatten(), device, wrap)
-
-
-def cnn(device: str, wrap: Wrap) -> Step:
-    def stage(inputs: int, outputs: int) -> nn.Module:
-        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
-
-    model = nn.Sequential(
-        *(stage(3, 16), stage(16, 16), nn.MaxPool2d(2), stage(16, 32), stage(32, 32)),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)),
-    )
-    return training(model, torch.randn(32, 3, 32, 32), torch.randint(10, (32,)), device, wrap)
-
-
-WORKLOADS = {workload.__name__: workload for workload in (adds, mlp, transformer, cnn)}
+    return train if optimizer else infer
 
 
 def prepare(name: str, device: str, wrap: Wrap = lambda function: function) -> Step:
-    """The same weights and data on every device. `wrap` is where torch.compile goes."""
-    torch.manual_seed(0)
-    return WORKLOADS[name](device, wrap)
+    return start(build(name), device, wrap)

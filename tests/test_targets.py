@@ -81,7 +81,7 @@ def test_small_benchmark_programs_compile_for_tpus(name):
 @pytest.mark.long
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("eager_mode", ["strict", "fused"])
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize("name", workloads.SMALL)
 def test_every_benchmark_program_compiles_for_tpus(name, eager_mode, target):
     check_compiles(name, eager_mode, [target])
 

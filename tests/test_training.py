@@ -179,7 +179,7 @@ def test_slices_of_a_data_set_on_the_device_compile_nothing():
     assert compiles[-1] == compiles[2]
 
 
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize("name", workloads.SMALL)
 def test_benchmark_workloads_have_the_losses_of_the_cpu(name):
     steps = [workloads.prepare(name, device) for device in ("tpu", "cpu")]
     ours, expected = ([step() for _ in range(3)] for step in steps)
