@@ -69,6 +69,16 @@ static Value float_to_integer(Builder *b, Value x, DType dtype) {
   return ir_select(b, is_negative, wrapped, emit_convert(b, x, dtype));
 }
 
+/* XLA rounds twice on the way to a subnormal 8-bit float. In the types with no negative zero, a
+ * negative number that rounds to zero gets that zero's bits, which mean NaN. */
+static Value round_subnormals(Builder *b, Value x, DType dtype) {
+  double tiny = dtype_tiny(dtype), step = tiny / (dtype == TT_F8E4M3FNUZ ? 8 : 4);
+  Value steps = ir_round(b, ir_mul(b, x, ir_like(b, x, 1 / step))), zero = ir_like(b, x, 0);
+  Value rounded = ir_mul(b, steps, ir_like(b, x, step));
+  if (dtype != TT_F8E5M2) rounded = ir_select(b, ir_eq(b, steps, zero), zero, rounded);
+  return ir_select(b, ir_lt(b, ir_abs(b, x), ir_like(b, x, tiny)), rounded, x);
+}
+
 /* PyTorch rounds to float32 first. Two of its 8-bit floats saturate where XLA's give NaN. */
 static Value to_narrow_float(Builder *b, Value x, DType dtype) {
   if (dtype_bytes(dtype_of(b, x)) >= 4 || dtype_bytes(dtype) == 1) x = emit_convert(b, x, TT_F32);
@@ -76,6 +86,8 @@ static Value to_narrow_float(Builder *b, Value x, DType dtype) {
     double highest = dtype_highest_real(dtype);
     x = ir_min(b, ir_max(b, x, ir_like(b, x, -highest)), ir_like(b, x, highest));
   }
+  if (dtype == TT_F8E5M2 || dtype == TT_F8E5M2FNUZ || dtype == TT_F8E4M3FNUZ)
+    x = round_subnormals(b, x, dtype);
   if (dtype != TT_F8E8M0FNU) return emit_convert(b, x, dtype);
   Value is_zero = ir_eq(b, x, ir_like(b, x, 0)), least = ir_identity(b, PRIM_MAX, dtype);
   return ir_select(b, is_zero, least, emit_convert(b, ir_abs(b, x), dtype));
