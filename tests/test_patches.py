@@ -17,3 +17,10 @@ def test_adam_still_defaults_to_its_foreach_form():
     parameters = [torch.zeros(2, device="tpu", requires_grad=True)]
     assert _default_to_fused_or_foreach(parameters, differentiable=False) == (False, True)
     assert "use_fused=False" in inspect.getsource(adam)
+
+
+def test_chunked_losses_still_sum_in_half_precision_on_other_devices():
+    options = torch.nn.LinearCrossEntropyOptions()
+    unpatched = inspect.unwrap(type(options)._adjust)
+    chosen = unpatched(options, 8, 8, 8, torch.bfloat16, torch.device("tpu"))
+    assert chosen.acc_dtype == torch.bfloat16

@@ -12,6 +12,7 @@ from torch_tpu import _adam
 def apply() -> None:
     _route_the_default_compiler()
     _make_adam_one_op()
+    _sum_chunked_losses_in_float32()
 
 
 def _route_the_default_compiler() -> None:
@@ -47,3 +48,29 @@ def _make_adam_one_op() -> None:
             foreach(*tensors, **settings)
 
     module._multi_tensor_adam = update
+
+
+def _sum_chunked_losses_in_float32() -> None:
+    """linear_cross_entropy picks its precision by the device's name, and knows only CPU and CUDA.
+
+    On any other it would take the softmax of half-precision logits in half precision.
+    """
+    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    if options is None:
+        return
+    adjust = options._adjust
+
+    @functools.wraps(adjust)
+    def adjust_as_on_cpu(
+        self: Any,
+        num_batches: int,
+        in_features: int,
+        num_classes: int,
+        dtype: Any,
+        device: Any = None,
+    ) -> Any:
+        if device is not None and device.type == "tpu":
+            device = torch.device("cpu")
+        return adjust(self, num_batches, in_features, num_classes, dtype, device)
+
+    options._adjust = adjust_as_on_cpu
