@@ -200,8 +200,6 @@ class _Writer:
         tensor = self._scope[name]
         if tensor.is_conj() or tensor.is_neg():  # Resolving either is arithmetic.
             self._computes_on(name)
-        # XLA's CPU plugin may move bfloat16 by way of float32, which drops the payload of a NaN.
-        _require(tensor.dtype != torch.bfloat16 or not tensor.isnan().any())
 
     def _make(self, shape, dtype):
         return f"make({tuple(shape)}, {dtype}, {self._random.randrange(1000)})"
@@ -242,7 +240,7 @@ class _Writer:
         shape, dtype = self._one_of(*_SHAPES), self._one_of(*_DTYPES)
         filled = f"torch.full({shape}, {self._random.randint(0, 9)}, dtype={dtype}, device=device)"
         choices = [filled, *[self._make(shape, dtype)] * 4]
-        if dtype not in (torch.bool, torch.bfloat16):
+        if dtype != torch.bool:
             choices.append(self._make(shape, dtype).replace("make", "noise"))
         return f"{self._new_name()} = {self._one_of(*choices)}"
 
