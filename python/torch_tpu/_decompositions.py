@@ -43,6 +43,8 @@ def find(name: str, overload: str) -> Kernel | None:
 
     `name` is qualified, as in "aten::add_", and `overload` is empty for the default one.
     """
+    if (name, overload) == ("aten::_fused_moving_avg_obs_fq_helper", ""):
+        return _start_observer
     namespace, _, plain_name = name.partition("::")
     if namespace != "aten" or not hasattr(torch.ops.aten, plain_name):
         return None
@@ -55,6 +57,16 @@ def find(name: str, overload: str) -> Kernel | None:
     if out_names:
         return functools.partial(_call_with_out, kernel, out_names)
     return kernel if op is functional else functools.partial(_call_in_place, kernel)
+
+
+def _start_observer(x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The first call of a per-channel observer sizes its state, which a rule cannot do."""
+    lowest, highest, scale, zero_point, *_, axis = args[2:10]
+    if lowest.numel() > 0:
+        return NotImplemented
+    for state, start in (lowest, torch.inf), (highest, -torch.inf), (scale, 1), (zero_point, 0):
+        state.resize_(x.shape[axis]).fill_(start)
+    return torch._fused_moving_avg_obs_fq_helper(x, *args, **kwargs)
 
 
 def _functional_form(op: OpOverload) -> OpOverload | None:

@@ -1,6 +1,6 @@
-"""The nested tensors that nn.TransformerEncoder makes of a padded batch in inference.
+"""Nested tensors: jagged ones, and those that nn.TransformerEncoder makes in inference.
 
-Their buffer keeps the padding, so that the shapes on the device never depend on the lengths.
+The latter's buffer keeps the padding, so that the shapes on the device never depend on the lengths.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,13 @@ def register() -> None:
     _library.impl("_nested_tensor_from_mask", _from_mask, "PrivateUse1")
     _library.impl("_transformer_encoder_layer_fwd", _encoder_layer, "NestedTensorPrivateUse1")
     _library.impl("to_padded_tensor", _to_padded, "NestedTensorPrivateUse1")
+    _library.impl("_nested_get_jagged_dummy", _jagged_dummy, "PrivateUse1")
+
+
+def _jagged_dummy(like: Tensor) -> Tensor:
+    """Jagged tensors are written in Python for any device, but register this for CPU and CUDA."""
+    dummy: Tensor = _aten._nested_get_jagged_dummy(torch.empty(0, device="cpu"))
+    return dummy
 
 
 def _geometry(op: Any, nested: Tensor) -> Tensor:

@@ -3,6 +3,9 @@
 #include "ops/lib/layers.h"
 #include "ops/lib/sliding.h"
 
+/* A rule's variant. The ops of the CPU's own kernels imply what `convolution` has arguments for. */
+enum { GENERAL, KERNEL_PLAIN, KERNEL_TRANSPOSED, KERNEL_GROUPED };
+
 typedef struct Layer {
   Arg *input, *weight;
   Sliding sliding; /* of the plain convolution, whichever way the layer runs */
@@ -72,10 +75,21 @@ static void size_layer(Op *op, Layer *layer) {
                                     layer->is_transposed ? sliding->input : sliding->output);
 }
 
+static void read_implied(Op *op, Layer *layer) {
+  Dims input = layer->input->shape, weight = layer->weight->shape;
+  DECLINE_UNLESS(op,
+                 input.count == weight.count && weight.count > 2 && weight.at[1] > 0 &&
+                     dims_equal(ints_arg(op, "kernel_size"), spatial_sizes(weight)),
+                 "the input has no batch, or the weight has not the kernel's shape");
+  if (op->rule->variant == KERNEL_GROUPED) layer->groups = input.at[1] / weight.at[1];
+}
+
 static void read_layer(Op *op, Layer *layer) {
-  Arg *input = arg(op, "input"), *weight = arg(op, "weight");
+  int variant = op->rule->variant;
+  Arg *input = arg(op, variant == GENERAL ? "input" : "self"), *weight = arg(op, "weight");
   *layer = (Layer){input, weight, .groups = int_arg(op, "groups", 1),
-                   .is_transposed = bool_arg(op, "transposed", false)};
+                   .is_transposed = bool_arg(op, "transposed", variant == KERNEL_TRANSPOSED)};
+  if (variant != GENERAL) read_implied(op, layer);
   ignore_args(op, "output_padding bias_sizes benchmark deterministic cudnn_enabled allow_tf32");
   int rank = weight->shape.count, count = rank - 2;
   REQUIRE(op, rank >= 3, "weight should have at least three dimensions");
@@ -88,10 +102,11 @@ static void read_layer(Op *op, Layer *layer) {
   REQUIRE(op, input->dtype == weight->dtype,
           "Input type (%s) and weight type (%s) should be the same", dtype_name(input->dtype),
           dtype_name(weight->dtype));
+  Dims dilation = has_parameter(op, "dilation") ? NO_DIMS : dims_filled(count, 1);
   layer->sliding = (Sliding){.kernel = spatial_sizes(weight->shape),
                              .stride = expanded_ints_arg(op, "stride", count, NO_DIMS),
                              .padding = expanded_ints_arg(op, "padding", count, NO_DIMS),
-                             .dilation = expanded_ints_arg(op, "dilation", count, NO_DIMS),
+                             .dilation = expanded_ints_arg(op, "dilation", count, dilation),
                              .input = spatial_sizes(input->shape)};
   size_layer(op, layer);
   REQUIRE_KIND(op, input->dtype, KIND_REAL);
@@ -223,7 +238,7 @@ static void lower_convolution_backward(Op *op) {
   if (builder_failed(op->b)) return;
   Value grad = load(op, grad_output);
   for (int i = 0; i < 3; i++)
-    if (!is_wanted(op, i))
+    if (has_parameter(op, "output_mask") && !is_wanted(op, i))
       result_none(op);
     else if (i == 2)
       result(op, bias_grad(op, &layer, grad));
@@ -258,6 +273,13 @@ const Rule convolution_rules[] = {
     {"convolution", lower_convolution},
     {"_convolution", lower_convolution},
     {"convolution_backward", lower_convolution_backward},
+    {"_slow_conv2d_forward", lower_convolution, KERNEL_PLAIN},
+    {"_slow_conv2d_backward", lower_convolution_backward, KERNEL_PLAIN},
+    {"slow_conv3d_forward", lower_convolution, KERNEL_GROUPED},
+    {"slow_conv_dilated2d", lower_convolution, KERNEL_PLAIN},
+    {"slow_conv_dilated3d", lower_convolution, KERNEL_PLAIN},
+    {"slow_conv_transpose2d", lower_convolution, KERNEL_TRANSPOSED},
+    {"slow_conv_transpose3d", lower_convolution, KERNEL_TRANSPOSED},
     {"conv_tbc", lower_conv_tbc},
     {0},
 };

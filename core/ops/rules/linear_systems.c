@@ -63,7 +63,7 @@ static Value solve_cholesky(Builder *b, Value lower, Value right_side) {
 }
 
 static void lower_cholesky_solve(Op *op) {
-  Arg *factor = arg(op, "input2"), *right_side = arg(op, "self");
+  Arg *factor = arg(op, has_parameter(op, "A") ? "A" : "input2"), *right_side = arg(op, "self");
   check_system(op, factor, right_side, true);
   Dims batch = common_batch(op, factor, right_side);
   Value lower = adjoint_if_upper(op, load_stack(op, factor, batch));
@@ -271,6 +271,7 @@ const Rule linear_systems_rules[] = {
     {"triangular_solve", lower_triangular_solve, .data = "triangular_solve"},
     {"linalg_cholesky_ex", lower_cholesky, RETURNS_INFO, "linalg.cholesky"},
     {"cholesky", lower_cholesky, RAISES, "cholesky"},
+    {"_cholesky_solve_helper", lower_cholesky_solve, .data = "cholesky_solve"},
     {"cholesky_solve", lower_cholesky_solve, .data = "cholesky_solve"},
     {"cholesky_inverse", lower_cholesky_inverse, .data = "cholesky_inverse"},
     {"linalg_lu_factor_ex", lower_lu_factor, .data = "linalg.lu_factor"},

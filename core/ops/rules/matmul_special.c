@@ -1,4 +1,5 @@
 /* Quantised, grouped and trilinear products. */
+#include "ops/lib/indices.h"
 #include "ops/lib/layers.h"
 
 static const DotAxes MATRIX_AXES = {.left_contracted = {1, {1}}, .right_contracted = {1, {0}}};
@@ -39,6 +40,16 @@ static bool is_float8(DType dtype) {
   return dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1;
 }
 
+static void check_float8(Op *op, const Arg *left, const Arg *right) {
+  ignore_args(op, "use_fast_accum recipe_a recipe_b swizzle_a swizzle_b");
+  Dims contracted = ints_arg(op, "contraction_dim");
+  DECLINE_UNLESS(op, !contracted.count || dims_equal(contracted, DIMS(1, 0)),
+                 "only plain products");
+  REQUIRE(op, is_float8(left->dtype) && is_float8(right->dtype),
+          "Expected mat1 and mat2 to be Float8 matrices, got %s and %s", dtype_name(left->dtype),
+          dtype_name(right->dtype));
+}
+
 /* One scale for the whole tensor, or one for each row or column. */
 static Value load_scale(Op *op, const char *name, Dims line_shape) {
   Arg *scale = arg(op, name);
@@ -55,14 +66,9 @@ static Value load_scale(Op *op, const char *name, Dims line_shape) {
 static void lower_scaled_mm(Op *op) {
   Builder *b = op->b;
   Arg *left = arg(op, "self"), *right = arg(op, "mat2"), *bias = arg(op, "bias");
-  ignore_args(op, "use_fast_accum scale_result recipe_a recipe_b swizzle_a swizzle_b");
+  ignore_args(op, "scale_result");
   check_matrices(op, left->shape, right->shape);
-  Dims contracted = ints_arg(op, "contraction_dim");
-  DECLINE_UNLESS(op, !contracted.count || dims_equal(contracted, DIMS(1, 0)),
-                 "only plain products");
-  REQUIRE(op, is_float8(left->dtype) && is_float8(right->dtype),
-          "Expected mat1 and mat2 to be Float8 matrices, got %s and %s", dtype_name(left->dtype),
-          dtype_name(right->dtype));
+  check_float8(op, left, right);
   int64_t rows = left->shape.at[0], columns = right->shape.at[1];
   REQUIRE(op, !is_given(bias) || dims_product(bias->shape) == columns,
           "Bias must be size %" PRId64 " but got %s", columns, dims_text(bias->shape).text);
@@ -161,10 +167,6 @@ static void check_grouped(Op *op, const Arg *left, const Arg *right, const Arg *
   int left_rank = left->shape.count, right_rank = right->shape.count;
   REQUIRE(op, left_rank == 2 || left_rank == 3, "mat_a has to be 2 or 3d");
   REQUIRE(op, right_rank == 2 || right_rank == 3, "mat_b has to be 2 or 3d");
-  REQUIRE(op, left->dtype == TT_F32 || left->dtype == TT_BF16 || left->dtype == TT_F16,
-          "Expected mat_a to be Float32, BFloat16 or Float16 matrix, got %s",
-          dtype_name(left->dtype));
-  require_dtype(op, right, left->dtype);
   REQUIRE(op, left->shape.at[left_rank - 1] == right->shape.at[right_rank - 2],
           "contraction dimension of mat_a and mat_b must match");
   REQUIRE(op, is_given(offsets) == (left_rank == 2 || right_rank == 2),
@@ -172,8 +174,6 @@ static void check_grouped(Op *op, const Arg *left, const Arg *right, const Arg *
   REQUIRE(op, !is_given(offsets) || (offsets->shape.count == 1 && offsets->dtype == TT_I32),
           "offs has to be 1D and int32");
   REQUIRE(op, !is_given(arg(op, "bias")), "Bias not supported yet");
-  REQUIRE(op, int_arg(op, "out_dtype", left->dtype) == left->dtype,
-          "Grouped gemm output dtype must match `mat_a` dtype");
   int64_t groups = (is_given(offsets) ? offsets : left)->shape.at[0];
   REQUIRE(op,
           (left_rank == 2 || left->shape.at[0] == groups) &&
@@ -181,23 +181,66 @@ static void check_grouped(Op *op, const Arg *left, const Arg *right, const Arg *
           "matrix batch sizes have to match");
 }
 
-static void lower_grouped_mm(Op *op) {
+static Value grouped_product(Op *op, Value left, Value right, Arg *offsets, DType dtype) {
   Builder *b = op->b;
-  Arg *first = arg(op, "self"), *second = arg(op, "mat2"), *offsets = arg(op, "offs");
-  check_grouped(op, first, second, offsets);
-  Value left = load(op, first), right = load(op, second), product;
   Dims shape = DIMS(size_of(b, left, -2), size_of(b, right, -1));
+  Value product;
   if (!is_given(offsets)) {
     product = ir_dot(b, left, right, &(DotAxes){DIMS(0), DIMS(0), DIMS(2), DIMS(1)}, TT_F32);
-  } else if (first->shape.count == second->shape.count) {
+  } else if (rank_of(b, left) == rank_of(b, right)) {
     Value zeros = ir_full(b, TT_F32, dims_concat(offsets->shape, shape), 0);
     product = ragged_product(b, (Ragged){1, 0, STACKED}, left, right, load(op, offsets), zeros);
   } else {
-    Ragged ragged = first->shape.count == 2 ? (Ragged){0, STACKED, 0} : (Ragged){STACKED, 1, 1};
-    product = ragged_product(b, ragged, left, right, load(op, offsets),
-                             ir_full(b, first->dtype, shape, 0));
+    Ragged ragged = rank_of(b, left) == 2 ? (Ragged){0, STACKED, 0} : (Ragged){STACKED, 1, 1};
+    product =
+        ragged_product(b, ragged, left, right, load(op, offsets), ir_full(b, dtype, shape, 0));
   }
-  result(op, ir_convert(b, product, first->dtype));
+  return ir_convert(b, product, dtype);
+}
+
+static void lower_grouped_mm(Op *op) {
+  Arg *left = arg(op, "self"), *right = arg(op, "mat2"), *offsets = arg(op, "offs");
+  check_grouped(op, left, right, offsets);
+  REQUIRE(op, left->dtype == TT_F32 || left->dtype == TT_BF16 || left->dtype == TT_F16,
+          "Expected mat_a to be Float32, BFloat16 or Float16 matrix, got %s",
+          dtype_name(left->dtype));
+  require_dtype(op, right, left->dtype);
+  REQUIRE(op, int_arg(op, "out_dtype", left->dtype) == left->dtype,
+          "Grouped gemm output dtype must match `mat_a` dtype");
+  result(op, grouped_product(op, load(op, left), load(op, right), offsets, left->dtype));
+}
+
+/* The scales of the product's rows or columns, ready to broadcast. An operand that is cut along
+ * them has one for each, and any other operand has one for each in each group. */
+static Value load_group_scales(Op *op, const char *name, const Arg *operand, Dims shape, int axis) {
+  Builder *b = op->b;
+  Arg *offsets = arg(op, "offs");
+  int64_t groups = (is_given(offsets) ? offsets : operand)->shape.at[0];
+  int64_t lines = shape.at[shape.count - 2 + axis];
+  bool is_stacked = operand->shape.count == 3;
+  int64_t sets = is_stacked || shape.count == 3 ? groups : 1;
+  Value scales = load_scale(op, name, is_stacked ? DIMS(sets, lines) : DIMS(sets * lines));
+  if (!rank_of(b, scales)) return scales;
+  scales = ir_reshape(b, scales, DIMS(sets, lines));
+  if (shape.count == 3) return ir_unsqueeze(b, scales, 2 - axis);
+  if (is_stacked)
+    scales = ir_take(b, scales, 0, marks_passed(b, load(op, offsets), shape.at[1 - axis]));
+  return axis == 0 ? ir_swap_axes(b, scales, 0, 1) : scales;
+}
+
+static void lower_scaled_grouped_mm(Op *op) {
+  Builder *b = op->b;
+  Arg *left = arg(op, "self"), *right = arg(op, "mat2"), *offsets = arg(op, "offs");
+  check_grouped(op, left, right, offsets);
+  check_float8(op, left, right);
+  if (builder_failed(b)) return;
+  Value y =
+      grouped_product(op, load_as(op, left, TT_BF16), load_as(op, right, TT_BF16), offsets, TT_F32);
+  if (builder_failed(b)) return;
+  Dims shape = shape_of(b, y);
+  y = ir_mul(b, y, load_group_scales(op, "scale_a", left, shape, 0));
+  y = ir_mul(b, y, load_group_scales(op, "scale_b", right, shape, 1));
+  result(op, ir_convert(b, y, (DType)int_arg(op, "out_dtype", TT_BF16)));
 }
 
 /* ---- Trilinear: three tensors broadcast, multiplied and summed, as two contractions ---- */
@@ -288,6 +331,8 @@ const Rule matmul_special_rules[] = {
     {"_scaled_mm", lower_scaled_mm},
     {"_scaled_mm_v2", lower_scaled_mm},
     {"_grouped_mm", lower_grouped_mm},
+    {"_scaled_grouped_mm", lower_scaled_grouped_mm},
+    {"_scaled_grouped_mm_v2", lower_scaled_grouped_mm},
     {"_trilinear", lower_trilinear},
     {0},
 };

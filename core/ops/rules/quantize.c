@@ -1,5 +1,7 @@
 /* Fake quantization: rounding to an integer grid and back, as quantization-aware training does. */
 #include "ops/lib/elementwise.h"
+#include "ops/lib/layers.h"
+#include "ops/lib/reducing.h"
 
 typedef struct Grid {
   Value x, scale, zero_point; /* float32, or float64 for such an x; they broadcast */
@@ -148,7 +150,130 @@ static void lower_learnable_backward(Op *op) {
   result_summed_for(op, &grid, ir_mul(b, gradient, by_zero_point), arg(op, "zero_point"));
 }
 
+/* ---- Observers, which fit the grid to a moving average of the input's range ---- */
+
+typedef struct Range {
+  Value low, high; /* float32 vectors, with an element for each channel */
+} Range;
+
+static Value load_switch(Op *op, const char *name) {
+  check_single(op, arg(op, name));
+  return ir_reshape(op->b, differs_from(op->b, load_as(op, arg(op, name), TT_I32), 0), NO_DIMS);
+}
+
+/* Stores the vector where the switch is on, and gives what the tensor then holds. */
+static Value store_if(Op *op, Value is_enabled, const char *name, Value vector) {
+  Builder *b = op->b;
+  Arg *state = arg(op, name);
+  vector =
+      ir_select(b, is_enabled, ir_convert(b, vector, state->dtype), ir_flatten(b, load(op, state)));
+  store(op, state, ir_reshape(b, vector, state->shape));
+  return ir_convert(b, vector, TT_F32);
+}
+
+/* An infinite average has seen nothing yet. */
+static Value observe(Op *op, const Grid *grid, Prim combiner, const char *name) {
+  Builder *b = op->b;
+  Dims axes = dims_complement(grid->axis < 0 ? NO_DIMS : DIMS(grid->axis), rank_of(b, grid->x));
+  Value seen = ir_flatten(b, ir_convert(b, ir_reduce(b, combiner, grid->x, axes), TT_F32));
+  Value old = ir_flatten(b, load_as(op, arg(op, name), TT_F32));
+  Value step = ir_mul(b, scalar_like(op, "averaging_const", old), ir_sub(b, seen, old));
+  return store_if(op, load_switch(op, "observer_on"), name,
+                  ir_select(b, is_infinite(b, old), seen, ir_add(b, old, step)));
+}
+
+static Range balanced(Builder *b, const Grid *grid, Range range) {
+  double above = floor((grid->highest - grid->lowest) / 2), below = -above - 1;
+  Value step =
+      ir_max(b, divide_by_count(b, range.low, below), divide_by_count(b, range.high, above));
+  return (Range){times(b, step, below), times(b, step, above)};
+}
+
+/* The level of zero, from whichever end rounds less. A symmetric range puts it within a rounding
+ * error of a tie, so this is in float64, as on the CPU. */
+static Value level_of_zero(Builder *b, const Grid *grid, Range range, Value scale) {
+  scale = ir_convert(b, scale, TT_F64);
+  Value below = ir_div(b, ir_convert(b, ir_abs(b, range.low), TT_F64), scale);
+  Value above = ir_div(b, ir_convert(b, range.high, TT_F64), scale);
+  Value prefers_low =
+      ir_lt(b, plus(b, below, fabs(grid->lowest)), plus(b, above, fabs(grid->highest)));
+  return ir_select(b, prefers_low, plus(b, below, grid->lowest),
+                   plus(b, ir_neg(b, above), grid->highest));
+}
+
+/* Stretches a range whose steps would be too small for float16. */
+static Range widened(Builder *b, Range range, Value scale, Value wider_scale) {
+  Value factor = ir_div(b, wider_scale, scale);
+  return (Range){ir_mul(b, range.low, factor), ir_mul(b, range.high, factor)};
+}
+
+static void fit_grid(Op *op, Range range, Grid *grid) {
+  Builder *b = op->b;
+  const double smallest_scale = 6.1e-5, scale_of_nothing = 0.1;
+  Value is_symmetric = ir_and(b, ir_int(b, TT_BOOL, bool_arg(op, "symmetric_quant", false)),
+                              ir_and(b, is_below(b, range.low, 0), is_above(b, range.high, 0)));
+  Range even = balanced(b, grid, range);
+  range.low = ir_select(b, is_symmetric, even.low, at_most(b, range.low, 0));
+  range.high = ir_select(b, is_symmetric, even.high, at_least(b, range.high, 0));
+  Value span = ir_sub(b, ir_convert(b, range.high, TT_F64), ir_convert(b, range.low, TT_F64));
+  Value scale = ir_convert(b, over(b, span, grid->highest - grid->lowest), TT_F32);
+  scale = replace_where(b, is_equal_to(b, scale, 0), scale_of_nothing, scale);
+  grid->scale = at_least(b, scale, smallest_scale);
+  Value level = level_of_zero(b, grid, widened(b, range, scale, grid->scale), grid->scale);
+  level = replace_where(b, is_symmetric, (grid->lowest + grid->highest) / 2, level);
+  grid->zero_point = ir_round(b, clamp_to(b, grid, level));
+}
+
+static void check_state(Op *op, const Grid *grid, const Arg *self) {
+  static const char *const names[] = {"running_min", "running_max", "scale", "zero_point"};
+  int64_t channels = grid->axis < 0 ? 1 : self->shape.at[grid->axis];
+  DECLINE_UNLESS(op, grid->axis < 0 || dims_product(arg(op, "running_min")->shape),
+                 "the observer's state must be resized");
+  for (int i = 0; i < COUNT_OF(names); i++)
+    REQUIRE(op, dims_product(arg(op, names[i])->shape) == channels,
+            "%s: `%s` must have %" PRId64 " elements, but has size %s", op->name, names[i],
+            channels, dims_text(arg(op, names[i])->shape).text);
+}
+
+static Value store_parameter(Op *op, const Grid *grid, Value is_enabled, const char *name,
+                             Value vector) {
+  Builder *b = op->b;
+  vector = ir_convert(b, store_if(op, is_enabled, name, vector), dtype_of(b, grid->x));
+  return grid->axis < 0 ? ir_reshape(b, vector, NO_DIMS)
+                        : vector_along(b, vector, grid->axis, rank_of(b, grid->x));
+}
+
+/* Both switches stay on the device, where the CPU and CUDA read them. */
+static void lower_observed(Op *op) {
+  Builder *b = op->b;
+  Arg *self = arg(op, "self");
+  int64_t dim = int_arg(op, "ch_axis", 0);
+  REQUIRE(op, dim < self->shape.count, "%s: ch_axis must be < self.dim()", op->name);
+  Grid grid = {.lowest = (double)int_arg(op, "quant_min", 0),
+               .highest = (double)int_arg(op, "quant_max", 0),
+               .axis = -1};
+  if (bool_arg(op, "per_row_fake_quant", false)) {
+    REQUIRE(op, self->shape.count > 0, "%s: a scalar has no channels", op->name);
+    grid.axis = wrap_axis(op, dim, self->shape.count);
+  }
+  REQUIRE_KIND(op, self->dtype, KIND_FLOAT);
+  REQUIRE(op, grid.lowest < grid.highest, "`quant_min` should be less than `quant_max`.");
+  REQUIRE(op, dims_product(self->shape), "%s: an empty tensor has no range", op->name);
+  check_state(op, &grid, self);
+  grid.x = load_wide(op, self);
+  Value low = observe(op, &grid, PRIM_MIN, "running_min");
+  fit_grid(op, (Range){low, observe(op, &grid, PRIM_MAX, "running_max")}, &grid);
+  Value quantizes = load_switch(op, "fake_quant_on");
+  grid.scale = store_parameter(op, &grid, quantizes, "scale", grid.scale);
+  grid.zero_point = store_parameter(op, &grid, quantizes, "zero_point", grid.zero_point);
+  Value level = nearest_level(b, &grid);
+  Value y = ir_select(b, quantizes, value_at(b, &grid, level), grid.x);
+  result_like(op, ir_convert(b, y, self->dtype), self);
+  result_like(op, ir_or(b, ir_not(b, quantizes), is_on(b, &grid, level)), self);
+}
+
 const Rule quantize_rules[] = {
+    {"_fused_moving_avg_obs_fq_helper", lower_observed},
     {"fake_quantize_per_tensor_affine_cachemask", lower_with_mask},
     {"_fake_quantize_per_tensor_affine_cachemask_tensor_qparams", lower_with_mask},
     {"fake_quantize_per_channel_affine_cachemask", lower_with_mask},

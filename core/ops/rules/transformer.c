@@ -140,6 +140,43 @@ static void lower_masked_softmax(Op *op) {
   result(op, ir_convert(op->b, y, self->dtype));
 }
 
+static void lower_masked_softmax_backward(Op *op) {
+  Builder *b = op->b;
+  Arg *grad_output = arg(op, "grad_output"), *output = arg(op, "output"), *mask = arg(op, "mask");
+  int rank = output->shape.count, axis = wrap_axis(op, int_arg(op, "dim", -1), rank);
+  require_shape(op, output, grad_output->shape);
+  require_shape(op, mask, grad_output->shape);
+  require_dtype(op, output, grad_output->dtype);
+  require_dtype(op, mask, TT_BOOL);
+  REQUIRE_KIND(op, output->dtype, KIND_FLOAT);
+  Value grad = load_wide(op, grad_output), y = load_wide(op, output), is_hidden = load(op, mask);
+  Value terms = replace_where(b, is_hidden, 0, ir_mul(b, grad, y));
+  grad = ir_mul(b, y, ir_sub(b, grad, sum_keepdim(b, terms, rank ? DIMS(axis) : NO_DIMS)));
+  result(op, ir_convert(b, replace_where(b, is_hidden, 0, grad), output->dtype));
+}
+
+/* From [N, L, 3 * E] to the scaled query, the key and the value, each [N, heads, L, depth]. */
+static void lower_split_heads(Op *op) {
+  Builder *b = op->b;
+  Arg *packed = arg(op, "qkv"), *bias = arg(op, "qkv_bias");
+  int64_t heads = int_arg(op, "num_heads", 0);
+  Dims shape = packed->shape;
+  REQUIRE(op, shape.count == 3 && heads > 0 && shape.at[2] % 3 == 0 && shape.at[2] / 3 % heads == 0,
+          "`qkv` of size %s does not split into three parts of %" PRId64 " heads",
+          dims_text(shape).text, heads);
+  require_shape(op, bias, DIMS(shape.at[2]));
+  require_dtype(op, bias, packed->dtype);
+  REQUIRE_KIND(op, packed->dtype, KIND_FLOAT);
+  int64_t width = shape.at[2] / 3, depth = width / heads;
+  Value x = ir_convert(b, ir_add(b, load_wide(op, packed), load_wide(op, bias)), packed->dtype);
+  for (int i = 0; i < 3; i++) {
+    Value part = ir_narrow(b, x, 2, i * width, width);
+    if (i == 0) part = times(b, part, 1 / sqrt((double)depth));
+    part = ir_reshape(b, part, DIMS(shape.at[0], shape.at[1], heads, depth));
+    result(op, ir_swap_axes(b, part, 1, 2));
+  }
+}
+
 /* Whether no row of the mask has a true after a false. */
 static void lower_is_left_aligned(Op *op) {
   Builder *b = op->b;
@@ -158,6 +195,8 @@ const Rule transformer_rules[] = {
     {"_native_multi_head_attention", lower_attention},
     {"_transformer_encoder_layer_fwd", lower_encoder_layer},
     {"_masked_softmax", lower_masked_softmax},
+    {"_masked_softmax_backward", lower_masked_softmax_backward},
+    {"_transform_bias_rescale_qkv", lower_split_heads},
     {"_nested_tensor_from_mask_left_aligned", lower_is_left_aligned},
     {0},
 };
