@@ -20,6 +20,8 @@ import torchtpu  # noqa: F401 (only needed on a machine that also has a GPU)
 MODEL = "distilbert/distilgpt2"
 MAX_CHARACTERS = 2_000_000
 MAX_HELD_OUT_BATCHES = 4
+PROMPT_TOKENS = 6
+SAMPLE_TOKENS = 22
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 BYTE_ORDER_MARKS = {
@@ -131,6 +133,22 @@ def evaluate(model: transformers.PreTrainedModel, rows: torch.Tensor, batch: int
     return sum(losses) / len(losses)
 
 
+def sample(model: transformers.PreTrainedModel, prompt: torch.Tensor) -> list[int]:
+    """The prompt's tokens, and those that the model goes on with."""
+    tokens = prompt[None].to(model.device)
+    generated = model.eval().generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        do_sample=True,
+        top_k=20,
+        min_new_tokens=SAMPLE_TOKENS,
+        max_new_tokens=SAMPLE_TOKENS,
+        use_cache=True,
+        pad_token_id=model.config.eos_token_id,
+    )
+    return generated[0].tolist()
+
+
 def finetune(options: argparse.Namespace) -> None:
     text = read_text(options.text, options.encoding) if options.text else python_manual()
     if len(text) > MAX_CHARACTERS:
@@ -166,6 +184,8 @@ def finetune(options: argparse.Namespace) -> None:
             f"{counts['ops']:,} ops ran in {counts['launches']} launches of {counts['compiles']} "
             f"programs on {torch.tpu.get_device_name()}; CPU fallbacks: {counts['fallbacks'] or 0}"
         )
+    print("A sample, which starts from held-out text:", flush=True)
+    print(tokenizer.decode(sample(model, held_out[0, :PROMPT_TOKENS])))
 
 
 def parse_options() -> argparse.Namespace:

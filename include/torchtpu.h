@@ -152,6 +152,9 @@ typedef enum TtBounding {
 /* Also forgets the sizes that were seen so far. */
 TT_API void tt_set_bounding(TtBounding bounding);
 
+/* Says that a size of the coming work varies from step to step, up to `bound`. */
+TT_API void tt_mark_dynamic(int64_t size, int64_t bound);
+
 /* X(name, label): why pending work became a program. */
 #define TT_CUTS(X)        \
   X(OP, "op")             \

@@ -38,6 +38,11 @@ def test_distilgpt2_has_the_cpus_losses_on_a_fixed_set_of_programs():
     assert [step["compiles"] for step in counts[3:]] == [0, 0]
     assert all(1 <= step["launches"] <= 3 and not step["fallbacks"] for step in counts), counts
 
+    prompt = held_out[0, :9]
+    sample = finetune.sample(model, prompt)
+    assert sample[:9] == prompt.tolist()
+    assert len(sample) == 9 + finetune.SAMPLE_TOKENS
+
 
 @pytest.mark.parametrize(
     "data",

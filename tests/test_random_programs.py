@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.random_programs import sized
 from tests.random_programs.check import find_faults
 from tests.random_programs.generate import generate
 
@@ -20,4 +21,11 @@ def test_programs_in_every_mode():
 @pytest.mark.slow
 def test_more_programs_fused():
     reports = list(find_faults(range(50, 350), ["fused"]))
+    assert not reports, reports[0]
+
+
+@pytest.mark.parametrize(("mode_name", "count"), [("fused", 5), ("strict", 2)])
+def test_programs_whose_sizes_vary(mode_name, count, set_bounds):
+    set_bounds("eager")
+    reports = list(sized.find_faults(range(count), [mode_name]))
     assert not reports, reports[0]

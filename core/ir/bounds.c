@@ -5,12 +5,7 @@
 #include "base/map.h"
 #include "ir/node.h"
 
-enum {
-  LEAST_BOUND = 8, /* a TPU pads to this by itself */
-  /* Sizes this close, as a cache's length before and after a token, share a bound. They then
-   * outgrow it together, and one step's output is the next one's input as it is. */
-  NEIGHBOURHOOD = 4,
-};
+enum { LEAST_BOUND = 8 }; /* a TPU pads to this by itself */
 
 void bounds_release(Bounds *bounds) {
   if (!bounds) return;
@@ -129,6 +124,7 @@ static bool is_plain_size(const Bounds *bounds, const Variable *variable) {
 }
 
 static int64_t bound_for(const Bounds *bounds, const Variable *variable, const Number *numbers) {
+  if (variable->given_bound) return variable->given_bound;
   int64_t own = numbers[variable->position].value, most = own, bound = LEAST_BOUND;
   for (int i = 1; i < bounds->variables.count; i++) {
     const Variable *other = &bounds->variables.items[i];

@@ -7,14 +7,20 @@
 
 #include "ir/outline.h"
 
-enum { MOST_FACTORS = 8 };
+enum {
+  MOST_FACTORS = 8,
+  /* Sizes this close, as a cache's length before and after a token, share a bound. They then
+   * outgrow it together, and one step's output is the next one's input as it is. */
+  NEIGHBOURHOOD = 4,
+};
 
 /* A fixed size if positive, and otherwise the variable of that number, negated. */
 typedef int64_t Extent;
 
 typedef struct Variable {
-  int position;  /* of one number that it stands for */
-  int64_t bound; /* of a size; zero for any other number */
+  int position;        /* of one number that it stands for */
+  int64_t bound;       /* of a size; zero for any other number */
+  int64_t given_bound; /* set by hand, before bounds_settle; zero for none */
 
   /* A size that a reshape merges or splits is kept as its factors, each padded by itself, so that
    * the reshape still moves nothing. Its bound is the product of theirs. */

@@ -534,3 +534,21 @@ void padding_inline(const Padding *padding, const Graph *graph, int position,
   for (int i = 0; i < graph->output_count; i++)
     out_outputs[i] = copies && !b->error ? copies[graph->outputs[i]].value : 0;
 }
+
+bool padding_accepts(const Bounds *bounds, const Graph *graph, int position) {
+  Builder *b = builder_create(TT_PRECISION_HIGHEST);
+  if (!b) return false;
+  Value words = ir_parameter(b, TT_U32, DIMS(2 * (int64_t)bounds->variables.count));
+  Padding padding = {b, bounds, words, ir_parameter(b, TT_F64, DIMS(bounds->variables.count))};
+  Value *values =
+      builder_scratch(b, (size_t)(graph->parameter_count + graph->output_count) * sizeof *values);
+  for (int i = 0, at = position; values && i < graph->parameter_count; i++) {
+    const Node *node = &graph->nodes[i + 1];
+    values[i] = ir_parameter(b, node->dtype, bounds_padded_shape(bounds, at, node->rank));
+    at += node->rank;
+  }
+  if (values) padding_inline(&padding, graph, position, values, values + graph->parameter_count);
+  bool is_accepted = !builder_failed(b);
+  builder_release(b);
+  return is_accepted;
+}

@@ -22,6 +22,8 @@ typedef struct Padding {
 void padding_inline(const Padding *padding, const Graph *graph, int position,
                     const Value *arguments, Value *out_outputs);
 
+bool padding_accepts(const Bounds *bounds, const Graph *graph, int position);
+
 /* Between programs, the real elements of each axis come first; inside one they may lie apart. These
  * convert a value whose sizes are the numbers from `position` on. */
 Value padding_enter(const Padding *padding, Value x, int position);

@@ -53,7 +53,7 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
       !VECTOR_RESERVE(&batch->words, scalars) || !VECTOR_RESERVE(&batch->doubles, scalars))
     return status_no_memory();
   batch->key.count = batch->inputs.count = batch->wishes.count = 0;
-  batch->words.count = batch->doubles.count = 0;
+  batch->words.count = batch->doubles.count = batch->pieces.count = 0;
   batch->has_checks = batch->has_live_output = false;
   batch->recording = recording;
   batch->end = (Cursor){0};

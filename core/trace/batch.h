@@ -27,6 +27,8 @@ typedef struct Batch {
   const Bounds
       *bounds; /* if it runs padded; its variables and its checks' ids are then scalars too */
   int own_words, own_doubles; /* how many are the records' */
+
+  VECTOR(int) pieces; /* how many records each has, if it is to be launched in parts */
 } Batch;
 
 TtStatus batch_gather(Batch *batch, const Recording *recording, int count);

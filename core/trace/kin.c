@@ -4,6 +4,8 @@
 
 #include "base/map.h"
 #include "trace/engine.h"
+#include "trace/marks.h"
+#include "trace/pieces.h"
 
 enum {
   /* One op at a time, the layers of a fixed model look like one op of many sizes. So those modes
@@ -58,7 +60,11 @@ static void drop_family(void *family) {
   memory_free(family);
 }
 
-void kin_clear(void) { map_clear(&families, drop_family); }
+void kin_clear(void) {
+  map_clear(&families, drop_family);
+  pieces_clear();
+  marks_clear();
+}
 
 /* Takes over the bounds. */
 static TtStatus add_member(Family *family, Bounds *bounds) {
@@ -110,16 +116,13 @@ static double count_repadded(const Batch *batch, const Bounds *bounds, bool only
   return total;
 }
 
-/* Costs are in compiles of one record, which take the CPU plugin about 6 ms. In that time it does
- * 2^25 units of work, or repads 2^21 elements. An accelerator is taken to work 256 times as fast.
- */
-static double compile_price(const Batch *batch) { return batch->end.record + 4; }
-
+/* The CPU plugin does 2^25 units of work for a price of one. An accelerator is taken to work 256
+ * times as fast. */
 static double waste_of(const Batch *batch, const Bounds *bounds) {
   double exact = count_elements(batch, NULL, batch->survey.numbers.items);
   double work = batch->survey.work * (count_elements(batch, bounds, NULL) - exact) / (exact + 1);
   return work / (engine_is_on_cpu() ? 0x1p25 : 0x1p33) +
-         (count_repadded(batch, bounds, false) + 0x1p12) / 0x1p21;
+         (count_repadded(batch, bounds, false) + 0x1p12) * REPAD_PRICE;
 }
 
 static Account *account_for(Member *member, const Number *numbers) {
@@ -178,6 +181,13 @@ static bool settle_within_reason(Bounds *bounds, const Batch *batch, const Numbe
          waste_of(batch, bounds) <= compile_price(batch);
 }
 
+static bool settle(Bounds *bounds, const Batch *batch, const Bounds *earlier, bool covers_it) {
+  const Number *at_least = covers_it ? earlier->numbers : NULL;
+  if (marks_apply(bounds, earlier)) return bounds_settle(bounds, at_least);
+  return (at_least && settle_within_reason(bounds, batch, at_least)) ||
+         settle_within_reason(bounds, batch, NULL);
+}
+
 /* Gives NULL where padding would be out of all proportion. */
 static TtStatus grow(Family *family, const Batch *batch, const Member *from, bool covers_it,
                      Member **out_member) {
@@ -188,8 +198,7 @@ static TtStatus grow(Family *family, const Batch *batch, const Member *from, boo
   for (int i = 0; i < batch->end.record && !status; i++)
     status = bounds_find_factors(bounds, batch->recording->records.items[i].fragment->graph,
                                  survey->records.items[i]);
-  if (status || !((covers_it && settle_within_reason(bounds, batch, from->bounds->numbers)) ||
-                  settle_within_reason(bounds, batch, NULL))) {
+  if (status || !settle(bounds, batch, from->bounds, covers_it)) {
     bounds_release(bounds);
     return status;
   }
@@ -203,8 +212,13 @@ static TtStatus choose(Family *family, const Batch *batch, Choice choice, Member
   Member *member = choice.admitter;
   if (!member) {
     bool is_due = engine.bounding == TT_BOUNDING_EAGER ||
-                  family->exact_count >= FEWEST_EXACT_PER_OP || !engine_cuts_each_op();
+                  family->exact_count >= FEWEST_EXACT_PER_OP || !engine_cuts_each_op() ||
+                  marks_concern(numbers, batch->survey.numbers.count);
     return choice.nearest && is_due ? grow(family, batch, choice.nearest, true, out_member) : NULL;
+  }
+  if (!member->is_given_up && marks_chose(member->bounds, numbers)) {
+    *out_member = member;
+    return NULL;
   }
   Account *account = account_for(member, numbers);
   double price = compile_price(batch), waste = waste_of(batch, member->bounds);

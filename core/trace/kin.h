@@ -8,6 +8,11 @@
 
 #include "trace/batch.h"
 
+/* Costs are in compiles of one record, which take the CPU plugin about 6 ms. */
+#define LAUNCH_PRICE 0x1p-5
+#define REPAD_PRICE 0x1p-21 /* of one element */
+static inline double compile_price(const Batch *batch) { return batch->end.record + 4; }
+
 /* Bounds that some batch of a family gave rise to. */
 typedef struct Member Member;
 

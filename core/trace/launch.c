@@ -106,6 +106,7 @@ static void distribute(const Plan *plan, Buffer **outputs) {
 static TtStatus execute(void) {
   Plan *plan = NULL;
   TRY(plans_obtain(&batch, &plan));
+  if (batch.pieces.count) return NULL;
   TtProgram *program = plan->program;
   if (!VECTOR_RESERVE(&buffers, program->parameter_count + program->output_count))
     return status_no_memory();
@@ -127,11 +128,21 @@ static TtStatus execute(void) {
   return NULL;
 }
 
+static TtStatus launch_pieces(void) {
+  int *pieces = batch.pieces.items, count = batch.pieces.count;
+  memset(&batch.pieces, 0, sizeof batch.pieces); /* each launch fills the batch anew */
+  TtStatus status = NULL;
+  for (int i = 0; i < count && !status; i++) status = launch(pieces[i]);
+  memory_free(pieces);
+  return status;
+}
+
 TtStatus launch(int count) {
   TRY(batch_gather(&batch, &engine.pending, count));
   TtStatus status = batch.has_live_output || batch.has_checks ? execute() : NULL;
   release_leftovers();
   if (status) return status;
+  if (batch.pieces.count) return launch_pieces();
   for (int i = 0; i < count; i++) engine.pending.records.items[i].is_finished = true;
   recording_compact(&engine.pending);
   return NULL;

@@ -4,8 +4,8 @@
 
 #include "base/status.h"
 
-/* Launches the first `count` pending records and removes them. After a failure they are still
- * pending, though an input that the device had already taken is lost. */
+/* Launches the first `count` pending records and removes them. After a failure those that did not
+ * run are still pending, though an input that the device had already taken is lost. */
 TtStatus launch(int count);
 
 /* Waits until at most this many launches, 0 to 2, are unfinished. */

@@ -7,6 +7,7 @@
 #include "trace/engine.h"
 #include "trace/explain.h"
 #include "trace/kin.h"
+#include "trace/pieces.h"
 
 enum {
   MOST_PLANS = 2048,
@@ -168,11 +169,12 @@ TtStatus plans_obtain(Batch *batch, Plan **out_plan) {
   if (member) {
     TtStatus status = obtain_bounded(batch, member, out_plan);
     if (!status) return NULL;
-    log_event(TT_LOG_COMPILES, "each size gets a program of its own: %s",
-              tt_status_message(status));
+    log_event(TT_LOG_COMPILES, "no one program serves these sizes: %s", tt_status_message(status));
     tt_status_free(status);
     member_give_up(member);
+    TRY(pieces_find_obstacles(batch));
     TRY(batch_bound(batch, NULL));
   }
-  return create(batch, batch->key.items, batch->key.count, out_plan);
+  TRY(pieces_choose(batch));
+  return batch->pieces.count ? NULL : create(batch, batch->key.items, batch->key.count, out_plan);
 }

@@ -19,7 +19,8 @@ typedef struct Plan {
   bool wishes[]; /* those that it was made for */
 } Plan;
 
-/* Borrowed from the cache. Compiles if it must, and may give the batch bounds. */
+/* Borrowed from the cache. Compiles if it must, and may give the batch bounds. There is no plan
+ * if it gives the batch pieces instead. */
 TtStatus plans_obtain(Batch *batch, Plan **out_plan);
 
 #endif

@@ -55,11 +55,8 @@ static void inline_padded(void *context, int record, const Value *arguments, Val
   const Assembly *assembly = context;
   const Batch *batch = assembly->batch;
   const Fragment *fragment = batch->recording->records.items[record].fragment;
-  bool had_failed = builder_failed(assembly->b);
   padding_inline(&assembly->padding, fragment->graph, batch->survey.records.items[record],
                  arguments, out_outputs);
-  if (!had_failed && builder_failed(assembly->b))
-    log_event(TT_LOG_COMPILES, "%s cannot be padded", fragment->description);
 }
 
 static void emit_check(Assembly *assembly, const Check *check, Value passed) {

@@ -115,6 +115,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_set_mode": (_STATUS, c_int),
     "tt_set_check_nans": (_STATUS, c_bool),
     "tt_set_bounding": (None, c_int),
+    "tt_mark_dynamic": (None, c_int64, c_int64),
     "tt_mode": (c_int,),
     "tt_check_nans": (c_bool,),
     "tt_is_tracing": (c_bool,),

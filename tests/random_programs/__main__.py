@@ -5,7 +5,7 @@ import os
 
 from tests.quick_compiles import use_quick_compiles
 
-from .check import find_faults
+from . import check, sized
 
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", "off")  # a sweep would flood the user's cache
 
@@ -14,9 +14,16 @@ parser.add_argument("--count", type=int, default=1000)
 parser.add_argument("--first", type=int, default=0, help="the seed of the first program")
 parser.add_argument("--modes", default="fused,strict,debug", help="default: %(default)s")
 parser.add_argument("--optimize", action="store_true", help="compile with XLA's usual flags")
+parser.add_argument(
+    "--sized", action="store_true", help="programs whose sizes vary from run to run"
+)
 options = parser.parse_args()
 if not options.optimize:
     use_quick_compiles()
+
+if options.sized:
+    os.environ.setdefault("TORCH_TPU_BOUNDS", "eager")
+find_faults = (sized if options.sized else check).find_faults
 
 fault_count = 0
 seeds = range(options.first, options.first + options.count)

@@ -10,7 +10,15 @@ from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch.fx import Graph, GraphModule
 
 from torch_tpu import _core
-from torch_tpu._compile import checkpointing, control_flow, floats, nodes, shortcut, splitting
+from torch_tpu._compile import (
+    checkpointing,
+    control_flow,
+    floats,
+    marks,
+    nodes,
+    shortcut,
+    splitting,
+)
 from torch_tpu._compile.options import Options, TpuCompileDebug
 
 _aten = torch.ops.aten
@@ -42,7 +50,8 @@ def compile_graph(
         )(module, example_inputs)
     if chosen.debug_callback:
         chosen.debug_callback(compiler.debug)
-    return (may_take_shortcut and compiler.shortcut(len(example_inputs))) or compiled
+    function = (may_take_shortcut and compiler.shortcut(len(example_inputs))) or compiled
+    return marks.pass_on(example_inputs, function)
 
 
 def uses_device(module: GraphModule) -> bool:

@@ -17,6 +17,19 @@ from torch.utils._pytree import tree_leaves
 _TRACEABLE_NAMESPACES = ("aten", "prims", "torchtpu")
 # The core's limit on host data inside a trace.
 _MOST_CONSTANT_BYTES = 1 << 20
+# Where their sizes vary, these need a program for each. Outside a segment, the core can split them
+# from the rest.
+_UNBOUNDABLE = (
+    "_fft_",
+    "upsample_",
+    "_upsample_",
+    "_adaptive_",
+    "adaptive_",
+    "_ctc_",
+    "_linalg_",
+    "linalg_cholesky",
+    "linalg_solve",
+)
 _PLAIN_TYPES = (Tensor, int, float, type(None), *py_sym_types)
 
 
@@ -82,7 +95,7 @@ def _place_of(node: Node, places: dict[Node, Place]) -> Place:
     sources = node.all_input_nodes
     if node.target is operator.getitem and places[sources[0]] is not Place.INPUT:
         return places[sources[0]]
-    if _is_opaque(node):
+    if _is_opaque(node) or _is_obstacle_to_bounds(node):
         return Place.BETWEEN
     if any(holds_device(value_of(each)) for each in (node, *sources)):
         return Place.TRACED if _stays_on_device(node, places) else Place.BETWEEN
@@ -94,6 +107,13 @@ def _is_opaque(node: Node) -> bool:
         has_generator = node.kwargs.get("generator") is not None
         return node.target.namespace not in _TRACEABLE_NAMESPACES or has_generator
     return isinstance(node.target, HigherOrderOperator)
+
+
+def _is_obstacle_to_bounds(node: Node) -> bool:
+    if not getattr(node.target, "__name__", "").startswith(_UNBOUNDABLE):
+        return False
+    tensors = tensors_in([value_of(each) for each in (node, *node.all_input_nodes)])
+    return any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape[1:])
 
 
 def _stays_on_device(node: Node, places: dict[Node, Place]) -> bool:

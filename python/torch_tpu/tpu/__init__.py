@@ -7,6 +7,7 @@ import warnings
 from torch_tpu import _core, _fallback, _runtime
 from torch_tpu.tpu import amp, devices, memory, ops, random, streams
 from torch_tpu.tpu.amp import get_amp_supported_dtype
+from torch_tpu.tpu.bounds import mark_dynamic
 from torch_tpu.tpu.counters import (
     _clear_cache,
     _get_cache_hits,
@@ -124,6 +125,7 @@ __all__ = [
     "is_tf32_supported",
     "manual_seed",
     "manual_seed_all",
+    "mark_dynamic",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
