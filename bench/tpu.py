@@ -5,6 +5,7 @@ import argparse
 import collections
 import dataclasses
 import functools
+import gc
 import hashlib
 import importlib.metadata
 import json
@@ -32,6 +33,7 @@ class Launches:
 
 def capture_step(workload: workloads.Workload, mode: str, target: str) -> Launches:
     torch.compiler.reset()
+    gc.collect()
     compiling = functools.partial(torch.compile, backend="tpu", disable=mode != "compiled")
     with tpu.set_eager_mode("strict" if mode == "strict" else "fused"):
         held_before = tpu.memory_reserved()
@@ -42,7 +44,9 @@ def capture_step(workload: workloads.Workload, mode: str, target: str) -> Launch
         with tpu.capture() as programs:
             step()
     texts = [program.stablehlo(target) for program in programs]
-    return Launches(texts, tpu.max_memory_reserved() - held_before)
+    # The peak counts tensors that a fused step never makes.
+    held = tpu.max_memory_reserved() if mode == "strict" else tpu.memory_reserved()
+    return Launches(texts, held - held_before)
 
 
 def launches_of(name: str, mode: str, target: str, **sizes: int) -> Launches:
