@@ -7,6 +7,8 @@ execute_process(
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 target_include_directories(_C SYSTEM PRIVATE ${torch_folder}/include)
+set_source_files_properties(profiler.cpp PROPERTIES
+  COMPILE_OPTIONS "-isystem;${torch_folder}/include/kineto")
 target_link_directories(_C PRIVATE ${torch_folder}/lib)
 target_link_libraries(_C PRIVATE torchtpu c10 torch_cpu torch_python)
 # PyTorch's libraries need no path: importing torch has loaded them.

@@ -39,6 +39,8 @@ Value builder_fail_with(Builder *b, TtStatus status) {
 
 bool builder_failed(const Builder *b) { return b->error != NULL; }
 
+void builder_set_origin(Builder *b, uint32_t origin) { b->origin = origin; }
+
 void *builder_scratch(Builder *b, size_t bytes) {
   void *memory = bytes < PTRDIFF_MAX ? arena_allocate(&b->arena, bytes) : NULL;
   if (!memory) builder_fail_with(b, status_no_memory());
@@ -85,6 +87,7 @@ Value append_node(Builder *b, Node node) {
   node.operands = keep(b, node.operands, node.operand_count * sizeof(Value));
   node.words = keep(b, node.words, node.word_count * sizeof(int64_t));
   node.scope = scope_for(b, &node);
+  node.origin = b->origin;
   if (b->error || !VECTOR_PUSH(&b->nodes, node)) return builder_fail_with(b, status_no_memory());
   Value value = (Value)b->nodes.count - 1;
   if (node.prim == PRIM_PARAMETER) b->parameter_count++;

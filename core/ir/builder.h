@@ -21,6 +21,9 @@ Value builder_fail(Builder *b, TtCode code, const char *format, ...) PRINTF_LIKE
 Value builder_fail_with(Builder *b, TtStatus status); /* consumes it; NULL is no failure */
 bool builder_failed(const Builder *b);
 
+/* Tags the nodes from here on, and all that is later made of them, for graph_print_named. */
+void builder_set_origin(Builder *b, uint32_t origin);
+
 /* Zeroed memory that lives as long as the builder. NULL, with the builder failed, when short. */
 void *builder_scratch(Builder *b, size_t bytes);
 

@@ -35,6 +35,7 @@ static void copy_nodes(Builder *b, const Node *nodes, int count, const bool *is_
     }
     for (int i = 0; i < node.operand_count; i++) operands.items[i] = copies[node.operands[i]];
     node.operands = operands.items;
+    if (node.origin) b->origin = node.origin;
     copies[value] = place(b, node);
   }
   VECTOR_FREE(&operands);

@@ -33,4 +33,8 @@ enum { NOT_DONATED = -1, DONATED_TO_ANY = -2 };
  * The text depends on nothing but these arguments. The caller frees it with memory_free. */
 TtStatus graph_print(const Graph *graph, Backend backend, const int *donations, char **out_text);
 
+/* Also gives each op of origin N, counting from 1, the location names[N - 1]. */
+TtStatus graph_print_named(const Graph *graph, Backend backend, const int *donations,
+                           const char *const *names, char **out_text);
+
 #endif

@@ -16,7 +16,8 @@ typedef struct Node {
   const int64_t *sizes;
   const int64_t *words; /* lists of attributes, each after its length; a constant's raw data */
   int operand_count, word_count;
-  Value scope; /* the beginning of the innermost block around it; zero at the top level */
+  Value scope;     /* the beginning of the innermost block around it; zero at the top level */
+  uint32_t origin; /* see builder_set_origin */
   uint8_t prim, dtype, rank;
 } Node;
 

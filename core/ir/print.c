@@ -8,6 +8,7 @@
 typedef struct Printer {
   Text text;
   const Node *nodes;
+  const char *const *names;
 } Printer;
 
 static void put(Printer *p, const char *string) { text_append(&p->text, string); }
@@ -288,6 +289,16 @@ static void put_result_types(Printer *p, const Node *node, int count) {
   put(p, ")");
 }
 
+static void put_location(Printer *p, const char *name) {
+  put(p, " loc(\"");
+  for (; *name; name++) {
+    bool is_plain = *name >= ' ' && *name <= '~' && *name != '"' && *name != '\\';
+    text_append_bytes(&p->text, is_plain ? name : "\\", 1);
+    if (!is_plain) put_hex_byte(p, (uint8_t)*name);
+  }
+  put(p, "\")");
+}
+
 static void put_op(Printer *p, Value value) {
   const Node *node = &p->nodes[value];
   int tensors = tensor_operand_count(node), results = result_count(p->nodes, node);
@@ -309,6 +320,7 @@ static void put_op(Printer *p, Value value) {
     put_result_types(p, node, results);
   else
     put_type_of(p, node);
+  if (p->names && node->origin) put_location(p, p->names[node->origin - 1]);
   put(p, "\n");
 }
 
@@ -340,9 +352,14 @@ static void put_module(Printer *p, const Graph *graph, const int *donations) {
 }
 
 TtStatus graph_print(const Graph *graph, Backend backend, const int *donations, char **out_text) {
+  return graph_print_named(graph, backend, donations, NULL, out_text);
+}
+
+TtStatus graph_print_named(const Graph *graph, Backend backend, const int *donations,
+                           const char *const *names, char **out_text) {
   Graph *rewritten;
   TRY(rewrite_graph(graph, backend, &rewritten));
-  Printer printer = {.nodes = rewritten->nodes};
+  Printer printer = {.nodes = rewritten->nodes, .names = names};
   put_module(&printer, rewritten, donations);
   graph_release(rewritten);
   return text_finish(&printer.text, out_text);

@@ -1,6 +1,8 @@
 /* Buffers and fences. */
 #include <string.h>
 
+#include "base/dims.h"
+#include "base/timeline.h"
 #include "runtime/device.h"
 
 static const PJRT_Buffer_Type element_types[TT_DTYPE_COUNT] = {
@@ -37,7 +39,10 @@ bool fence_is_ready(Device *device, Fence *fence) {
 
 TtStatus fence_wait(Device *device, Fence *fence) {
   PJRT_ARGS(Event_Await, args, .event = fence);
-  return PJRT_CALL(device->api, Event_Await, &args);
+  int64_t start = span_begin();
+  TtStatus status = PJRT_CALL(device->api, Event_Await, &args);
+  span_end(TT_SPAN_WAIT, start, 0);
+  return status;
 }
 
 void fence_release(Device *device, Fence *fence) {
@@ -66,7 +71,10 @@ TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *siz
             .type = element_types[dtype], .dims = sizes, .num_dims = (size_t)rank,
             .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
             .device = device->handle);
+  int64_t start = span_begin();
   TRY(PJRT_CALL(device->api, Client_BufferFromHostBuffer, &args));
+  if (start)
+    span_end(TT_SPAN_UPLOAD, start, dims_product(dims_from(sizes, rank)) * dtype_bytes(dtype));
   fence_release(device, args.done_with_host_buffer);
   *out_buffer = args.buffer;
   return NULL;
@@ -121,8 +129,11 @@ static TtStatus read_by_transfer(Device *device, Buffer *buffer, void *out_data,
 
 TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes) {
   if (!bytes) return wait_for_buffer(device, buffer);
-  if (device->has_raw_pointers) return read_in_place(device, buffer, out_data, bytes);
-  return read_by_transfer(device, buffer, out_data, bytes);
+  int64_t start = span_begin();
+  TRY((device->has_raw_pointers ? read_in_place : read_by_transfer)(device, buffer, out_data,
+                                                                    bytes));
+  span_end(TT_SPAN_DOWNLOAD, start, (int64_t)bytes);
+  return NULL;
 }
 
 bool buffer_is_alive(Device *device, Buffer *buffer) {

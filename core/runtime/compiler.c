@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/timeline.h"
 #include "runtime/cache.h"
 #include "runtime/notice.h"
 #include "runtime/options.h"
@@ -94,7 +95,9 @@ TtStatus compiler_load(Device *device, const char *text, PJRT_LoadedExecutable *
       device->disk
           ? "torchtpu: XLA is compiling a program; later runs will load it from the cache\n"
           : "torchtpu: XLA is compiling a program; with the cache off, every run does\n");
+  int64_t start = span_begin();
   TtStatus status = load_or_compile(&job);
+  span_end(job.origin == ORIGIN_DISK ? TT_SPAN_LOAD : TT_SPAN_COMPILE, start, (int64_t)job.size);
   notice_end(&notice);
   memory_free(job.options.bytes);
   *out_loaded = job.loaded;

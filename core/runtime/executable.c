@@ -2,8 +2,10 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "base/timeline.h"
 #include "runtime/compiler.h"
 #include "runtime/recycler.h"
+#include "runtime/tracer.h"
 
 /* On the CPU plugin, each KiB of text costs about 50 KiB of heap and 2 to 4 memory mappings, and a
  * one-op program up to 20 mappings. Linux allows a process 65,530. */
@@ -114,5 +116,8 @@ TtStatus executable_launch(Executable *executable, Buffer *const *inputs, int in
   PJRT_ARGS(LoadedExecutable_Execute, args, .executable = executable->loaded, .options = &options,
             .argument_lists = &inputs, .num_devices = 1, .num_args = (size_t)input_count,
             .output_lists = &out_outputs, .device_complete_events = out_done);
-  return PJRT_CALL(executable->api, LoadedExecutable_Execute, &args);
+  int64_t start = span_begin();
+  TRY(PJRT_CALL(executable->api, LoadedExecutable_Execute, &args));
+  if (start && out_done) tracer_watch_launch(executable->api, *out_done, start);
+  return NULL;
 }

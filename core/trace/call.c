@@ -1,6 +1,7 @@
 /* The life of an op call: find its fragment, record it, hand out its results, and perhaps cut. */
 #include <pthread.h>
 
+#include "base/timeline.h"
 #include "trace/cut.h"
 #include "trace/engine.h"
 #include "trace/signature.h"
@@ -163,6 +164,7 @@ static TtStatus run(Caller *caller, const TtCall *call, bool *out_must_resize) {
   TtTrace *trace = trace_current();
   Fragment *fragment = NULL;
   if (!trace) TRY(cut_before_call(call->in_backward));
+  int64_t start = span_begin();
   TRY(signature_describe(&caller->signature, call));
   TRY(find_fragment(&caller->signature, trace, &fragment));
   TRY(prepare_results(caller, fragment, trace));
@@ -173,6 +175,7 @@ static TtStatus run(Caller *caller, const TtCall *call, bool *out_must_resize) {
   if (random) random->offset += fragment->random_advance;
   assign_outputs(caller, fragment, trace ? trace_recording(trace) : &engine.pending);
   engine.stats.ops += !trace;
+  span_end(TT_SPAN_RECORD, start, 0);
   TtStatus status = trace ? NULL : cut_after_call(fragment->raises_at_call);
   settle_overwritten(caller, fragment);
   return status;

@@ -1,5 +1,6 @@
 #include "trace/cut.h"
 
+#include "base/timeline.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/launch.h"
@@ -77,7 +78,9 @@ static TtStatus cut(int count, TtCut reason) {
   backward_end = backward_end > count ? backward_end - count : 0;
   uploaded_bytes = 0;
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s", count, count == 1 ? "" : "s", tt_cut_label(reason));
+  int64_t start = span_begin();
   TtStatus status = launch(count);
+  if (start) timeline_report((TtSpan){TT_SPAN_CUT, start, 0, count, tt_cut_label(reason)});
   if (!status) return NULL;
   engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
   backward_end = 0;

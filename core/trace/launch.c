@@ -2,10 +2,12 @@
 
 #include <string.h>
 
+#include "base/timeline.h"
 #include "trace/capture.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/plans.h"
+#include "trace/profile.h"
 #include "trace/repad.h"
 
 enum { TRACKED_LAUNCHES = 3 };
@@ -107,6 +109,7 @@ static TtStatus execute(void) {
   Plan *plan = NULL;
   TRY(plans_obtain(&batch, &plan));
   if (batch.pieces.count) return NULL;
+  if (timeline_is_on()) TRY(profile_prepare_launch(plan, &batch));
   TtProgram *program = plan->program;
   if (!VECTOR_RESERVE(&buffers, program->parameter_count + program->output_count))
     return status_no_memory();

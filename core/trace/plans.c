@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "base/map.h"
+#include "runtime/tracer.h"
 #include "trace/engine.h"
 #include "trace/explain.h"
 #include "trace/kin.h"
@@ -94,8 +95,7 @@ static double seconds_now(void) {
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static TtStatus build(Plan *plan, const Batch *batch) {
-  TRY(program_create(batch, plan->wishes, &plan->program));
+static TtStatus obtain_executable(Plan *plan, const Batch *batch) {
   char *text = NULL;
   TRY(program_print(plan->program, &text));
   Origin origin = ORIGIN_COMPILER;
@@ -110,6 +110,27 @@ static TtStatus build(Plan *plan, const Batch *batch) {
   engine.stats.compiles++;
   engine.stats.compile_seconds += seconds;
   explain_compile(batch, seconds);
+  return NULL;
+}
+
+static TtStatus build(Plan *plan, const Batch *batch) {
+  TRY(program_create(batch, plan->wishes, &plan->program));
+  return obtain_executable(plan, batch);
+}
+
+TtStatus plan_rebuild(Plan *plan, const Batch *batch) {
+  Plan fresh = {0};
+  TRY(program_create(batch, plan->wishes, &fresh.program));
+  TtStatus status = device_has_tracer(engine.device) ? obtain_executable(&fresh, batch) : NULL;
+  if (status) {
+    tt_program_release(fresh.program);
+    return status;
+  }
+  tt_program_release(plan->program);
+  plan->program = fresh.program;
+  if (!fresh.executable) return NULL;
+  executable_release(plan->executable);
+  plan->executable = fresh.executable;
   return NULL;
 }
 

@@ -23,4 +23,7 @@ typedef struct Plan {
  * if it gives the batch pieces instead. */
 TtStatus plans_obtain(Batch *batch, Plan **out_plan);
 
+/* Makes the same program again from a batch that the plan serves, so that it gains names. */
+TtStatus plan_rebuild(Plan *plan, const Batch *batch);
+
 #endif

@@ -3,9 +3,12 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "base/timeline.h"
 #include "ir/padding.h"
+#include "runtime/tracer.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
+#include "trace/profile.h"
 
 /* Reusing a smaller buffer for an unrelated output saves nothing that matters. */
 enum { FEWEST_BYTES_TO_RECYCLE = 1 << 16 };
@@ -103,6 +106,7 @@ static void emit_records(Assembly *assembly) {
   for (Cursor at = {0}; at.record < assembly->batch->end.record; at = cursor_next(recording, at)) {
     const Fragment *fragment = cursor_fragment(recording, at);
     const Record *record = &recording->records.items[at.record];
+    builder_set_origin(assembly->b, (uint32_t)at.record + 1);
     if (record->is_recomputed && at.record && !record[-1].is_recomputed)
       protect_recomputation(assembly, at);
     const Value *passed = recording_emit(recording, at, assembly->b, assembly->values, supply,
@@ -201,6 +205,7 @@ static TtStatus assemble(Builder *b, const Batch *batch, const bool *wishes, TtP
 }
 
 TtStatus program_create(const Batch *batch, const bool *wishes, TtProgram **out_program) {
+  int64_t start = span_begin();
   size_t most = (size_t)batch->inputs.count + EXTRA_PARAMETERS;
   TtProgram *program = memory_zeroed(sizeof *program + 2 * most * sizeof(int));
   if (!program) return status_no_memory();
@@ -211,6 +216,8 @@ TtStatus program_create(const Batch *batch, const bool *wishes, TtProgram **out_
   Builder *b = builder_create(TT_PRECISION_HIGHEST);
   TtStatus status = b ? assemble(b, batch, wishes, program) : status_no_memory();
   builder_release(b);
+  if (!status) status = profile_name_program(program, batch);
+  span_end(TT_SPAN_BUILD, start, status ? 0 : graph_node_count(program->graph));
   if (status)
     tt_program_release(program);
   else
@@ -221,18 +228,25 @@ TtStatus program_create(const Batch *batch, const bool *wishes, TtProgram **out_
 void tt_program_release(TtProgram *program) {
   if (!program || --program->references) return;
   graph_release(program->graph);
+  arena_deinitialize(&program->arena);
   memory_free(program);
 }
 
+static Backend device_backend(void) {
+  if (engine_is_on_cpu()) return BACKEND_CPU;
+  return strcmp(device_info(engine.device)->platform, "tpu") == 0 ? BACKEND_TPU : BACKEND_OTHER;
+}
+
 TtStatus program_print(const TtProgram *program, char **out_text) {
-  const char *platform = device_info(engine.device)->platform;
-  Backend backend = strcmp(platform, "tpu") == 0 ? BACKEND_TPU : BACKEND_OTHER;
-  if (engine_is_on_cpu()) backend = BACKEND_CPU;
-  return graph_print(program->graph, backend, program->donations, out_text);
+  int64_t start = span_begin();
+  TRY(graph_print_named(program->graph, device_backend(), program->donations,
+                        device_has_tracer(engine.device) ? program->names : NULL, out_text));
+  span_end(TT_SPAN_PRINT, start, start ? (int64_t)strlen(*out_text) : 0);
+  return NULL;
 }
 
 TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text) {
-  if (!target) return program_print(program, out_text);
-  TRY(tt_check_target(target));
-  return graph_print(program->graph, BACKEND_TPU, program->donations, out_text);
+  if (target) TRY(tt_check_target(target));
+  return graph_print_named(program->graph, target ? BACKEND_TPU : device_backend(),
+                           program->donations, program->names, out_text);
 }

@@ -17,12 +17,18 @@ struct TtProgram {
   int parameter_count, output_count;
   int *parameters;
   int *donations;
+
+  /* For each record, if it was made during a profile. */
+  const char **names;
+  uint32_t profile_number;
+  Arena arena;
 };
 
 /* `wishes` are the batch's, or those of an earlier batch with the same key. */
 TtStatus program_create(const Batch *batch, const bool *wishes, TtProgram **out_program);
 
-/* The text for the open device. Needs no lock. */
+/* The text that the open device compiles. It has names only if a tracer could show them, since
+ * they cost a compile. Needs no lock. */
 TtStatus program_print(const TtProgram *program, char **out_text);
 
 #endif

@@ -1,7 +1,9 @@
 #include "trace/recording.h"
 
 #include "base/map.h"
+#include "base/timeline.h"
 #include "trace/engine.h"
+#include "trace/profile.h"
 #include "trace/storage.h"
 #include "trace/tracing.h"
 
@@ -60,7 +62,8 @@ TtStatus recording_append(Recording *recording, Fragment *fragment, const Operan
   }
   fragment->references++;
   recording->records.items[recording->records.count++] =
-      (Record){fragment, (uint32_t)habit, operands->call->is_recomputing};
+      (Record){fragment, (uint32_t)habit, operands->call->is_recomputing,
+               .scope = timeline_is_on() ? profile_scope() : 0};
   recording->op_count += record_op_count(&recording->records.items[recording->records.count - 1]);
   return NULL;
 }

@@ -12,6 +12,7 @@ typedef struct Record {
   uint32_t habit; /* equal for the passes of a loop; see loops.h */
   bool is_recomputed;
   bool is_finished;
+  uint16_t scope; /* see profile.h */
 } Record;
 
 /* Holds a reference to each fragment and cell that it lists. Zero is empty. */

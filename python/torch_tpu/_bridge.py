@@ -67,12 +67,12 @@ def _bundled_release() -> str | None:
 
 
 def _source_files() -> list[Path]:
-    """The bridge's sources and the core's header: inside a wheel, or else in the checkout."""
+    """The bridge's sources and the core's headers: inside a wheel, or else in the checkout."""
     root = _PACKAGE / "src" if (_PACKAGE / "src").is_dir() else _PACKAGE.parent.parent
     files = sorted([*root.glob("bridge/*.cpp"), *root.glob("bridge/*.h")])
     if not files:
         raise ImportError("the source of torchtpu's bridge to PyTorch is missing: reinstall it")
-    return [*files, root / "include" / "torchtpu.h"]
+    return [*files, *sorted(root.glob("include/*.h"))]
 
 
 def _cached_build() -> Path:
@@ -125,6 +125,7 @@ def _build(compiler: list[str], files: list[Path], scratch: Path) -> Path:
     includes = [
         *sorted({file.parent for file in files}),
         torch_folder / "include",
+        torch_folder / "include" / "kineto",
         Path(sysconfig.get_path("include")),
     ]
     flags = [*_COMPILE_FLAGS, *(f"-I{folder}" for folder in includes)]

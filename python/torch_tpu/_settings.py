@@ -85,6 +85,14 @@ def libtpu() -> Path | None:
     return _path("TPU_LIBRARY_PATH")
 
 
+def profile_folder() -> Path | None:
+    return _path("TORCH_TPU_PROFILER_OUTPUT_DIR")
+
+
+def profile_session() -> str:
+    return _read("TORCH_TPU_XPROF_SESSION_ID")
+
+
 def names_a_platform() -> bool:
     """Whether the user has said where to run, rightly or wrongly."""
     return _fold(_read("TORCH_TPU_PLATFORM")) not in ("", "auto") or plugin() is not None

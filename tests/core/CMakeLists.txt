@@ -1,14 +1,16 @@
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 
-add_library(strict_plugin SHARED strict_plugin.c)
-target_compile_definitions(strict_plugin PRIVATE _DEFAULT_SOURCE)
-target_compile_options(strict_plugin PRIVATE -Wshadow -Wno-missing-field-initializers)
-target_include_directories(strict_plugin
-  PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/core)
-target_include_directories(strict_plugin SYSTEM PRIVATE ${TORCHTPU_CPU_PLUGIN_FOLDER}/include)
-target_link_libraries(strict_plugin PRIVATE ${CMAKE_DL_LIBS})
-set_target_properties(strict_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TORCHTPU_OUTPUT})
+foreach(plugin strict_plugin tracing_plugin)
+  add_library(${plugin} SHARED ${plugin}.c)
+  target_compile_definitions(${plugin} PRIVATE _DEFAULT_SOURCE)
+  target_compile_options(${plugin} PRIVATE -Wshadow -Wno-missing-field-initializers)
+  target_include_directories(${plugin}
+    PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/core)
+  target_include_directories(${plugin} SYSTEM PRIVATE ${TORCHTPU_CPU_PLUGIN_FOLDER}/include)
+  target_link_libraries(${plugin} PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(${plugin} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TORCHTPU_OUTPUT})
+endforeach()
 
 add_library(false_libtpu SHARED false_libtpu.c)
 

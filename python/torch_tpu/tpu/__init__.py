@@ -5,7 +5,7 @@ import types
 import warnings
 
 from torch_tpu import _core, _fallback, _runtime
-from torch_tpu.tpu import amp, devices, memory, ops, random, streams
+from torch_tpu.tpu import amp, devices, memory, ops, profiler, random, streams
 from torch_tpu.tpu.amp import get_amp_supported_dtype
 from torch_tpu.tpu.bounds import mark_dynamic
 from torch_tpu.tpu.counters import (
@@ -138,6 +138,7 @@ __all__ = [
     "ops",
     "platform",
     "precision",
+    "profiler",
     "random",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
