@@ -1,4 +1,5 @@
 // The Python module torch_tpu._C, and the calls from the bridge into Python.
+#include "adam.h"
 #include "operator.h"
 
 #include <torch/csrc/DynamicTypes.h>
@@ -162,6 +163,7 @@ PYBIND11_MODULE(_C, module) {
   torchtpu::register_rules();
   module.attr("torch_version") = TORCH_VERSION;
   module.def("default_generator", [] { return torchtpu::default_generator(); });
+  torchtpu::bind_adam(module);
   py::class_<Traced>(module, "Traced")
       .def(py::init<std::string, py::function>(), py::arg("name"), py::arg("function"))
       .def("__call__", [](Traced &self, const py::sequence &arguments) {

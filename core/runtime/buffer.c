@@ -1,5 +1,7 @@
 /* Buffers and fences. */
+#include <sched.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/dims.h"
 #include "base/timeline.h"
@@ -37,7 +39,21 @@ bool fence_is_ready(Device *device, Fence *fence) {
   return is_ready;
 }
 
+static int64_t nanoseconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Going to sleep and being woken takes as long as a small program does. */
+static void poll_briefly(Device *device, Fence *fence) {
+  enum { MOST_NANOSECONDS = 150000 };
+  int64_t deadline = nanoseconds_now() + MOST_NANOSECONDS;
+  while (!fence_is_ready(device, fence) && nanoseconds_now() < deadline) sched_yield();
+}
+
 TtStatus fence_wait(Device *device, Fence *fence) {
+  poll_briefly(device, fence);
   PJRT_ARGS(Event_Await, args, .event = fence);
   int64_t start = span_begin();
   TtStatus status = PJRT_CALL(device->api, Event_Await, &args);

@@ -9,6 +9,7 @@
 #include "trace/plans.h"
 #include "trace/profile.h"
 #include "trace/repad.h"
+#include "trace/spent.h"
 
 enum { TRACKED_LAUNCHES = 3 };
 
@@ -94,9 +95,10 @@ static void track(Fence *fence) {
 
 /* Donated bytes leave the count before the outputs that took them over enter it. */
 static void distribute(const Plan *plan, Buffer **outputs) {
+  spent_release();
   for (int i = 0; i < plan->program->parameter_count; i++)
     if (plan->program->donations[i] != NOT_DONATED)
-      cell_empty(batch.inputs.items[plan->program->parameters[i]]);
+      spent_take(batch.inputs.items[plan->program->parameters[i]]);
   for (int i = 0; i < batch.end.output; i++)
     if (plan->wishes[i])
       cell_fill(engine.pending.outputs.items[i], *outputs++,
@@ -159,6 +161,7 @@ TtStatus launches_wait(int most_in_flight) {
     fence_release(engine.device, fences[i]);
     fences[i] = NULL;
   }
+  if (!most_in_flight) spent_release();
   return status;
 }
 

@@ -8,6 +8,13 @@ torch_version: str
 """The release of PyTorch that the bridge was built against, such as "2.13.0"."""
 
 def default_generator() -> torch.Generator: ...
+def adam_steps_so_far(
+    parameters: list[torch.Tensor], gradients: list[torch.Tensor], counts: list[torch.Tensor], /
+) -> float | None:
+    """The one value of the counts, if all the rest are plain float32 tensors on the device."""
+
+def adam_count_step(parameters: list[torch.Tensor], counts: list[torch.Tensor], /) -> None:
+    """Adds one to each count, and to each parameter's version."""
 
 class Traced:
     """A function that runs once for each signature, and from then on is a single op.

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tpu import _C
+
 _library = torch.library.Library("torchtpu", "FRAGMENT")
 _library.define(
     "adam_step(Tensor(a!)[] self, Tensor[] grads, Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_avg_sqs,"
@@ -13,9 +15,6 @@ _library.define(
     " bool decoupled_weight_decay) -> ()"
 )
 _adam_step = torch.ops.torchtpu.adam_step.default
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def try_step(
@@ -33,30 +32,23 @@ def try_step(
     """
     numbers = [settings[name] for name in ("lr", "beta1", "beta2", "weight_decay", "eps")]
     if (
-        not parameters
-        or (device := parameters[0].device).type != "tpu"
-        or settings["capturable"]
+        settings["capturable"]
         or settings["differentiable"]
         or settings["grad_scale"] is not None
         or settings["found_inf"] is not None
         or not {float, int}.issuperset(map(type, numbers))
     ):
         return False
-    for parameter, gradient, count in zip(parameters, gradients, counts, strict=True):
-        is_plain = type(parameter) in _PLAIN_TYPES and type(gradient) is Tensor and count.is_cpu
-        if not is_plain or parameter.dtype is not torch.float32 or parameter.device != device:
-            return False
-    steps_so_far = {count.item() for count in counts}
-    if len(steps_so_far) > 1:
+    steps_so_far = _C.adam_steps_so_far(parameters, gradients, counts)
+    if steps_so_far is None:
         return False
 
-    step = steps_so_far.pop() + 1
+    step = steps_so_far + 1
     lr, beta1, beta2, weight_decay, eps = map(float, numbers)
     _adam_step(
         *(parameters, gradients, means, squares, peaks),
         *(lr, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, beta1, beta2, weight_decay, eps),
         *(settings["amsgrad"], settings["maximize"], settings["decoupled_weight_decay"]),
     )
-    torch.autograd.graph.increment_version(parameters)
-    torch._foreach_add_(counts, _ONE, alpha=1.0)
+    _C.adam_count_step(parameters, counts)
     return True

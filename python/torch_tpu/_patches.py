@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _adam
-
 
 def apply() -> None:
     _route_the_default_compiler()
@@ -39,6 +37,8 @@ def _make_adam_one_op() -> None:
 
     A device cannot make the fused form the default, which would also move the step counts.
     """
+    from torch_tpu import _adam  # it needs the bridge, which is loaded by now
+
     module: Any = importlib.import_module("torch.optim.adam")
     foreach = module._multi_tensor_adam
 
