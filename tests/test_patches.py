@@ -2,10 +2,13 @@
 
 import inspect
 
+import pytest
 import torch
 from torch._inductor.codegen import common
 from torch.optim.adam import adam
 from torch.optim.optimizer import _default_to_fused_or_foreach
+
+from torch_tpu import _jax
 
 
 def test_inductor_still_takes_the_device_for_pallas():
@@ -24,3 +27,26 @@ def test_chunked_losses_still_sum_in_half_precision_on_other_devices():
     unpatched = inspect.unwrap(type(options)._adjust)
     chosen = unpatched(options, 8, 8, 8, torch.bfloat16, torch.device("tpu"))
     assert chosen.acc_dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_helion_still_asks_jax_for_devices_and_wants_a_tpus_name():
+    _jax.keep_on_cpu()
+    launcher = pytest.importorskip("helion.runtime.pallas.launcher")
+    assert "jax.devices()" in inspect.getsource(pytest.importorskip("helion._hardware"))
+    with pytest.raises(RuntimeError, match="Unsupported TorchTPU device"):
+        launcher._ensure_cpu_tpu_info("XLA CPU")
+
+
+@pytest.mark.slow
+def test_pallas_still_interprets_only_slices_of_a_fixed_size():
+    _jax.keep_on_cpu()
+    jax = pytest.importorskip("jax")
+    from jax._src.state import discharge, indexing
+
+    def read(x, size):
+        indexer = indexing.NDIndexer.from_indices_shape((indexing.Slice(0, size),), x.shape)
+        return discharge.transform_array(x, [indexer])
+
+    with pytest.raises(TypeError, match="concrete"):
+        jax.eval_shape(read, jax.ShapeDtypeStruct((4,), "float32"), 2)

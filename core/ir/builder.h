@@ -242,6 +242,17 @@ Loop ir_for_while(Builder *b, int64_t most_steps, Value *carried, int count);
  * poisoned block cannot tell how many results there are, so start `out_results` at zero. */
 void ir_case(Builder *b, Value index, const Value *branches, int branch_count, Value *out_results);
 
+/* A pure function that another tool wrote. Equal symbols must have equal definitions. */
+typedef struct Callee {
+  const char *symbol;
+  const char *definitions; /* MLIR text of the function and of those that it calls */
+  const Value *like;       /* they have the types of its results */
+  int result_count;
+} Callee;
+
+void ir_call(Builder *b, const Callee *callee, const Value *arguments, int count,
+             Value *out_results);
+
 /* The identity, but the compiler moves and merges nothing across it. */
 void ir_barrier(Builder *b, const Value *xs, int count, Value *out_results);
 

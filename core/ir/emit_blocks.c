@@ -1,4 +1,6 @@
 /* Emitters of blocks, and of the primitives that take them. */
+#include <string.h>
+
 #include "ir/emit.h"
 
 static Value begin_block(Builder *b, int count, bool is_isolated) {
@@ -142,6 +144,38 @@ void ir_case(Builder *b, Value index, const Value *branches, int branch_count, V
   const Value *operands = join_values(b, &index, 1, branches, branch_count);
   emit_results(b, (Draft){PRIM_CASE, operands, 1 + branch_count}, block_result_count(&first),
                out_results);
+}
+
+static int64_t *put_list(int64_t *word, Dims list) {
+  *word++ = list.count;
+  for (int i = 0; i < list.count; i++) *word++ = list.at[i];
+  return word;
+}
+
+void ir_call(Builder *b, const Callee *callee, const Value *arguments, int count,
+             Value *out_results) {
+  size_t symbol_bytes = strlen(callee->symbol) + 1, body_bytes = strlen(callee->definitions) + 1;
+  size_t text_words = (symbol_bytes + body_bytes + sizeof(int64_t) - 1) / sizeof(int64_t);
+  size_t most_words = 3 + (size_t)callee->result_count * (TT_MAX_RANK + 3) + text_words;
+  int64_t *words = builder_scratch(b, most_words * sizeof *words);
+  Value call = 0;
+  if (words) {
+    int64_t *word = put_list(words, DIMS(callee->result_count));
+    for (int i = 0; i < callee->result_count; i++) {
+      word = put_list(word, DIMS(dtype_of(b, callee->like[i])));
+      word = put_list(word, shape_of(b, callee->like[i]));
+    }
+    *word++ = (int64_t)text_words;
+    memcpy(word, callee->symbol, symbol_bytes);
+    memcpy((char *)word + symbol_bytes, callee->definitions, body_bytes);
+    call = emit_node(b, (Node){.prim = PRIM_CALL,
+                               .operands = arguments,
+                               .operand_count = count,
+                               .words = words,
+                               .word_count = (int)(word + text_words - words)});
+  }
+  for (int i = 0; i < callee->result_count; i++)
+    out_results[i] = emit(b, (Draft){PRIM_RESULT, OPERANDS(call), LISTS(DIMS(i))});
 }
 
 void ir_barrier(Builder *b, const Value *xs, int count, Value *out_results) {

@@ -362,6 +362,10 @@ static Unmet infer_case(const Node *nodes, const Node *node, Type *type) {
 }
 
 Type node_result_type(const Node *nodes, const Node *node, int position) {
+  if (node->prim == PRIM_CALL) {
+    int list = CALL_FIRST_TYPE + 2 * position;
+    return (Type){(DType)node_number(node, list), node_list(node, list + 1)};
+  }
   if (node->prim == PRIM_CASE) {
     Node result = block_result(nodes, OPERAND(1), position);
     return type_of(&result);
@@ -382,6 +386,14 @@ static Unmet infer_result(const Node *nodes, const Node *node, Type *type) {
   int64_t position = node_number(node, 0);
   NEED(node->operand_count == 1 && position >= 0 && position < result_count(nodes, OPERAND(0)));
   *type = node_result_type(nodes, OPERAND(0), (int)position);
+  return NULL;
+}
+
+static Unmet infer_call(const Node *nodes, const Node *node, Type *type) {
+  (void)type;
+  NEED(result_count(nodes, node) > 0);
+  for (int i = 0; i < result_count(nodes, node); i++)
+    NEED(is_dtype(node_result_type(nodes, node, i).dtype));
   return NULL;
 }
 
@@ -505,6 +517,7 @@ static Rule *const rules[PRIM_COUNT] = {
     [PRIM_SCATTER] = infer_scatter,
     [PRIM_WHILE] = infer_while,
     [PRIM_CASE] = infer_case,
+    [PRIM_CALL] = infer_call,
     [PRIM_FFT] = infer_fft,
     [PRIM_CHOLESKY] = infer_cholesky,
     [PRIM_TRIANGULAR_SOLVE] = infer_triangular_solve,
@@ -537,8 +550,8 @@ static TtStatus describe_misuse(const Node *nodes, int count, const Node *node, 
     text_format(&text, " %s%s", dtype_name(operand->dtype), dims_text(node_shape(operand)).text);
   }
   if (node->rank) text_format(&text, " to %s", dims_text(node_shape(node)).text);
-  if (node->word_count && node->prim != PRIM_CONSTANT) text_append(&text, " with");
-  for (int list = 0, word = 0; word < node->word_count && node->prim != PRIM_CONSTANT; list++) {
+  if (node->word_count && !holds_data(node)) text_append(&text, " with");
+  for (int list = 0, word = 0; word < node->word_count && !holds_data(node); list++) {
     text_format(&text, " %s", dims_text(node_list(node, list)).text);
     word += (int)node->words[word] + 1;
   }

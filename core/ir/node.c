@@ -43,6 +43,13 @@ int64_t node_number(const Node *node, int position) {
   return *list ? list[1] : 0;
 }
 
+const char *call_symbol(const Node *call) {
+  int results = (int)node_number(call, CALL_RESULT_COUNT);
+  return (const char *)(find_list(call, CALL_FIRST_TYPE + 2 * results) + 1);
+}
+
+const char *call_definitions(const Node *call) { return strchr(call_symbol(call), '\0') + 1; }
+
 Dims node_shape(const Node *node) {
   Dims shape;
   shape.count = node->rank;
@@ -78,6 +85,7 @@ int result_count(const Node *nodes, const Node *node) {
     case PRIM_WHILE:
     case PRIM_BARRIER: return tensor_operand_count(node);
     case PRIM_TOP_K: return 2;
+    case PRIM_CALL: return (int)node_number(node, CALL_RESULT_COUNT);
     case PRIM_CASE: return block_result_count(&nodes[node->operands[1]]);
     default: return 0;
   }

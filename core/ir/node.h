@@ -38,6 +38,9 @@ enum { PAD_LOW, PAD_HIGH, PAD_INTERIOR };
 enum { FFT_KIND, FFT_LENGTHS };
 enum { SOLVE_IS_LEFT, SOLVE_IS_LOWER, SOLVE_HAS_UNIT_DIAGONAL };
 
+/* A call has a dtype and a shape for each result. Its last list is text, and too long for Dims. */
+enum { CALL_RESULT_COUNT, CALL_FIRST_TYPE };
+
 /* Dots and convolutions start with a list of a TtPrecision and whether the setting chose it. */
 enum { PRECISION_LIST };
 enum {
@@ -107,6 +110,14 @@ int result_count(const Node *nodes, const Node *node); /* zero unless it has RES
 
 bool is_product(const Node *node);                          /* a dot or a convolution */
 int64_t term_count(const Node *nodes, const Node *product); /* summed into each element */
+
+/* Whether its words hold more than short lists. */
+static inline bool holds_data(const Node *node) {
+  return node->prim == PRIM_CONSTANT || node->prim == PRIM_CALL;
+}
+
+const char *call_symbol(const Node *call);
+const char *call_definitions(const Node *call);
 
 int node_number_count(const Node *node); /* in an Outline */
 

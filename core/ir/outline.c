@@ -41,7 +41,7 @@ static uint64_t hash_structure(uint64_t hash, const Node *nodes, const Node *nod
                                 (uint64_t)node->dtype << 8 | node->rank);
   for (int i = 0; i < node->operand_count; i++) hash = hash_combine(hash, node->operands[i]);
   if (is_number(node)) return hash;
-  if (node->prim == PRIM_CONSTANT)
+  if (holds_data(node))
     return hash_combine(hash, hash_bytes(node->words, (size_t)node->word_count * sizeof(int64_t)));
   for (int position = 0, word = 0; word < node->word_count; word += (int)node->words[word] + 1) {
     Dims list = structural_list(nodes, node, position++);

@@ -491,6 +491,7 @@ static Value pad_node(const Site *site) {
     case PRIM_COMBINER:
     case PRIM_WHILE:
     case PRIM_CASE:
+    case PRIM_CALL: /* its sizes are in its text, so they never vary within one structure */
     case PRIM_BARRIER: return emit_node(site->b, site->node);
     default:
       return prim_facts[site->node.prim].kinds ? emit_node(site->b, site->node) : decline(site);

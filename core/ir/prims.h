@@ -108,6 +108,7 @@
   X(SCATTER, "stablehlo.scatter", 3, 1)                     \
   X(WHILE, "stablehlo.while", 1, 2)                         \
   X(CASE, "stablehlo.case", 1, 1)                           \
+  X(CALL, "func.call", 0, 0)                                \
   X(BARRIER, "stablehlo.optimization_barrier", 1, 0)        \
   X(FFT, "stablehlo.fft", 1, 0)                             \
   X(CHOLESKY, "stablehlo.cholesky", 1, 0)                   \

@@ -131,6 +131,7 @@ static const char *const attribute_forms[PRIM_COUNT] = {
          "inserted_window_dims = [$I1], input_batching_dims = [$I2], "
          "scatter_indices_batching_dims = [$I3], scatter_dims_to_operand_dims = [$I4], "
          "index_vector_dim = $I5>, unique_indices = $B6, indices_are_sorted = $B7"),
+    [PRIM_CALL] = "callee = @$S0",
     [PRIM_FFT] = "fft_type = #stablehlo<fft_type $F0>, fft_length = $A1",
     [PRIM_CHOLESKY] = "lower = true",
     [PRIM_TRIANGULAR_SOLVE] = ("left_side = $B0, lower = $B1, unit_diagonal = $B2, "
@@ -197,6 +198,7 @@ static void put_hole(Printer *p, const Node *node, char format, int list) {
     case 'I': put_items(p, node_list(node, list)); break;
     case 'N': put(p, prim_facts[node->prim].name); break;
     case 'P': put(p, precisions[node_number(node, list)]); break;
+    case 'S': put(p, call_symbol(node)); break;
     case 'W': put_padding(p, node_list(node, list), node_list(node, list + 1)); break;
     case 'L':
       put_layout(p, node_list(node, list), "bf", "]x");
@@ -336,6 +338,17 @@ static void put_donation(Printer *p, int donation) {
   if (donation >= 0) text_format(&p->text, " {tf.aliasing_output = %d : i32}", donation);
 }
 
+static bool is_first_call(const Node *nodes, const Node *call) {
+  for (const Node *node = call - 1; node > nodes; node--)
+    if (node->prim == PRIM_CALL && !strcmp(call_symbol(node), call_symbol(call))) return false;
+  return true;
+}
+
+static void put_callees(Printer *p, const Graph *graph) {
+  for (const Node *node = p->nodes; node < p->nodes + graph->node_count; node++)
+    if (node->prim == PRIM_CALL && is_first_call(p->nodes, node)) put(p, call_definitions(node));
+}
+
 static void put_module(Printer *p, const Graph *graph, const int *donations) {
   put(p, "module @torchtpu {\nfunc.func @main(");
   for (int i = 0; i < graph->parameter_count; i++) {
@@ -348,7 +361,9 @@ static void put_module(Printer *p, const Graph *graph, const int *donations) {
   put(p, " {\n");
   put_nodes(p, 0, graph->node_count);
   put_return(p, "func.return", graph->outputs, graph->output_count);
-  put(p, "}\n}\n");
+  put(p, "}\n");
+  put_callees(p, graph);
+  put(p, "}\n");
 }
 
 TtStatus graph_print(const Graph *graph, Backend backend, const int *donations, char **out_text) {

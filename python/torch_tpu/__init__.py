@@ -20,8 +20,8 @@ def _autoload() -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "export":  # it imports Dynamo, which takes seconds
-        return importlib.import_module("torch_tpu.export")
+    if name in ("export", "pallas"):  # one imports Dynamo, and the other takes charge of JAX
+        return importlib.import_module(f"torch_tpu.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_tpu import _splices
+
 LIBRARY_PATH = Path(__file__).with_name("libtorchtpu.so")
 
 LOG_TOPICS = {"compiles": 1, "cuts": 2}
@@ -312,7 +314,7 @@ def end_capture(capture: int) -> list[int]:
 def program_text(program: int, target: str | None) -> str:
     text = c_void_p()
     check("tt_program_text", program, None if target is None else target.encode(), byref(text))
-    return _take_text(text)
+    return _take_text(text) if target is None else _splices.retarget(_take_text(text), target)
 
 
 def _take_text(text: c_void_p) -> str:
@@ -331,7 +333,8 @@ def begin_export() -> int:
 def end_export(trace: int) -> ExportTexts:
     texts = _Export()
     check("tt_export_end", trace, byref(texts))
-    return ExportTexts(*map(_take_text, (texts.cpu_text, texts.tpu_text, texts.checks)))
+    cpu, tpu, checks = map(_take_text, (texts.cpu_text, texts.tpu_text, texts.checks))
+    return ExportTexts(_splices.retarget(cpu, "cpu"), _splices.retarget(tpu, "tpu"), checks)
 
 
 def compile_for(text: str, target: str, libtpu: Path) -> dict[str, Any]:

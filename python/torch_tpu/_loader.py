@@ -11,7 +11,7 @@ from torch.utils import backend_registration
 from torch_tpu import _bridge, _core, _nested, _patches, _platform, _settings
 
 _UNCLAIMED = "privateuseone"
-_SUBMODULES = ("amp", "memory", "ops", "profiler", "random", "streams")
+_SUBMODULES = ("amp", "memory", "ops", "pallas", "profiler", "random", "streams")
 
 
 def load(allow_xla_backend: bool | None = None) -> None:

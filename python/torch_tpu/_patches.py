@@ -5,12 +5,18 @@ import importlib
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
+
+from torch_tpu import _jax
+from torch_tpu._imports import after_import
 
 
 def apply() -> None:
     _route_the_default_compiler()
     _make_adam_one_op()
     _sum_chunked_losses_in_float32()
+    after_import("helion.runtime.kernel", _keep_helion_from_probing)
+    after_import("helion.runtime.pallas.launcher", _name_a_chip_for_helion)
 
 
 def _route_the_default_compiler() -> None:
@@ -74,3 +80,25 @@ def _sum_chunked_losses_in_float32() -> None:
         return adjust(self, num_batches, in_features, num_classes, dtype, device)
 
     options._adjust = adjust_as_on_cpu
+
+
+def _keep_helion_from_probing(module: Any) -> None:
+    """Helion asks JAX for its devices as it compiles, and JAX would open the TPU to answer."""
+    compile_for_arguments = module.BoundKernel.__init__
+
+    @functools.wraps(compile_for_arguments)
+    def bind(self: Any, kernel: Any, arguments: Any, *others: Any, **keywords: Any) -> None:
+        if any(getattr(leaf, "is_tpu", False) for leaf in tree_leaves(arguments)):
+            _jax.keep_on_cpu()
+        compile_for_arguments(self, kernel, arguments, *others, **keywords)
+
+    module.BoundKernel.__init__ = bind
+
+
+def _name_a_chip_for_helion(launcher: Any) -> None:
+    """Helion refuses a device whose name is not a TPU's, and the CPU plugin's never is."""
+
+    def describe_chip() -> None:
+        launcher._ensure_cpu_tpu_info(_jax.chip_for("tpu").kind)
+
+    launcher._ensure_torch_tpu_cpu_export_info = describe_chip

@@ -13,6 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves
 
+from torch_tpu import _splices
+
 # Any other op may do what it likes, so it runs at every call, as it does in eager mode.
 _TRACEABLE_NAMESPACES = ("aten", "prims", "torchtpu")
 # The core's limit on host data inside a trace.
@@ -103,7 +105,7 @@ def _place_of(node: Node, places: dict[Node, Place]) -> Place:
 
 
 def _is_opaque(node: Node) -> bool:
-    if isinstance(node.target, OpOverload):
+    if isinstance(node.target, OpOverload) and node.target not in _splices.kernel_ops:
         has_generator = node.kwargs.get("generator") is not None
         return node.target.namespace not in _TRACEABLE_NAMESPACES or has_generator
     return isinstance(node.target, HigherOrderOperator)

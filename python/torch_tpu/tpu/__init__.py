@@ -5,7 +5,7 @@ import types
 import warnings
 
 from torch_tpu import _core, _fallback, _runtime
-from torch_tpu.tpu import amp, devices, memory, ops, profiler, random, streams
+from torch_tpu.tpu import amp, devices, memory, ops, pallas, profiler, random, streams
 from torch_tpu.tpu.amp import get_amp_supported_dtype
 from torch_tpu.tpu.bounds import mark_dynamic
 from torch_tpu.tpu.counters import (
@@ -136,6 +136,7 @@ __all__ = [
     "memory_stats_as_nested_dict",
     "memory_summary",
     "ops",
+    "pallas",
     "platform",
     "precision",
     "profiler",

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import NoReturn
 
-from torch_tpu import _core, _platform, _runtime
+from torch_tpu import _core, _platform, _runtime, _splices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,11 @@ def compile_text_for(text: str, target: str) -> Estimate:
         raise RuntimeError(
             f"Compiling for {target} needs libtpu, which is not installed. Run: pip install libtpu"
         )
-    return Estimate(target, **_core.compile_for(text, target, libtpu))
+    try:
+        return Estimate(target, **_core.compile_for(text, target, libtpu))
+    except RuntimeError:
+        _splices.blame(text, lambda alone: _core.compile_for(alone, target, libtpu))
+        raise
 
 
 @contextlib.contextmanager
