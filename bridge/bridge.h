@@ -30,6 +30,17 @@ std::string take_message(TtStatus status);
 [[noreturn]] void raise(TtCode code, const std::string &message);
 void check(TtStatus status);
 
+// After Ctrl-C, frees the status and runs Python's handlers, which mostly raise.
+bool was_interrupted(TtStatus status);
+
+// For a call that may wait for the compiler.
+template <typename Function>
+void check_patiently(Function call) {
+  TtStatus status = call();
+  while (was_interrupted(status)) status = call();
+  check(status);
+}
+
 void check_device_index(c10::DeviceIndex index);
 void ensure_open();
 
@@ -93,6 +104,7 @@ namespace hooks {
 void lazy_init();
 void on_fallback(const std::string &name, const std::string &reason);
 std::string user_location();
+void handle_signals();
 }  // namespace hooks
 
 }  // namespace torchtpu

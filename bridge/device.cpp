@@ -16,6 +16,7 @@ std::string take_message(TtStatus status) {
 }
 
 void raise(TtCode code, const std::string &message) {
+  if (code == TT_INTERRUPTED) hooks::handle_signals();
   switch (code) {
     case TT_VALUE_ERROR: C10_THROW_ERROR(ValueError, message);
     case TT_TYPE_ERROR: C10_THROW_ERROR(TypeError, message);
@@ -31,6 +32,13 @@ void check(TtStatus status) {
   if (status == nullptr) return;
   const TtCode code = tt_status_code(status);
   raise(code, take_message(status));
+}
+
+bool was_interrupted(TtStatus status) {
+  if (status == nullptr || tt_status_code(status) != TT_INTERRUPTED) return false;
+  tt_status_free(status);
+  hooks::handle_signals();
+  return true;
 }
 
 void check_device_index(c10::DeviceIndex index) {
@@ -57,7 +65,7 @@ bool is_complete(void *event) { return event == nullptr || static_cast<Event *>(
 
 bool is_idle() {
   bool idle = true;
-  check(tt_poll(&idle));
+  check_patiently([&] { return tt_poll(&idle); });
   return idle;
 }
 
@@ -111,11 +119,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   bool queryStream(const c10::Stream & /*stream*/) const override { return is_idle(); }
-  void synchronizeStream(const c10::Stream & /*stream*/) const override { check(tt_synchronize()); }
+  void synchronizeStream(const c10::Stream & /*stream*/) const override {
+    check_patiently(tt_synchronize);
+  }
 
   void synchronizeDevice(c10::DeviceIndex index) const override {
     check_device_index(index);
-    check(tt_synchronize());
+    check_patiently(tt_synchronize);
   }
 
   void record(void **event, const c10::Stream & /*stream*/, c10::DeviceIndex /*index*/,
@@ -123,7 +133,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (*event == nullptr) *event = new Event;
     const bool is_timing = flag == c10::EventFlag::BACKEND_DEFAULT;
     if (!is_timing) return;
-    check(tt_synchronize());
+    check_patiently(tt_synchronize);
     static_cast<Event *>(*event)->time = Clock::now();
   }
 
@@ -135,7 +145,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void *event) const override { return is_complete(event) || is_idle(); }
 
   void synchronizeEvent(void *event) const override {
-    if (!is_complete(event)) check(tt_synchronize());
+    if (!is_complete(event)) check_patiently(tt_synchronize);
   }
 
   // c10::Event has checked that both are timing events and were recorded.

@@ -7,7 +7,10 @@
 #include <torch/csrc/utils/pybind.h>
 #include <torch/headeronly/version.h>
 
+#include <unistd.h>
+
 #include <map>
+#include <memory>
 
 namespace torchtpu {
 namespace {
@@ -129,6 +132,28 @@ class Traced {
   std::map<size_t, Operator> operators_;  // by the number of arguments; the GIL guards it
 };
 
+int raise_later(void *error) {
+  const std::unique_ptr<py::error_already_set> owned(static_cast<py::error_already_set *>(error));
+  owned->restore();
+  return -1;
+}
+
+// An exception cannot pass through the core. It may be a signal handler's, since Python runs those
+// in whatever code comes next, so the main thread raises it once the core has returned.
+void log_event(int topic, const char *message) {
+  const py::gil_scoped_acquire gil;
+  try {
+    hook("on_log_event")(topic, py::bytes(message).attr("decode")("utf-8", "replace"));
+  } catch (py::error_already_set &error) {
+    auto kept = std::make_unique<py::error_already_set>(error);
+    if (gettid() == getpid() && Py_AddPendingCall(raise_later, kept.get()) == 0) {
+      std::ignore = kept.release();
+    } else {
+      error.discard_as_unraisable("torchtpu's log");
+    }
+  }
+}
+
 }  // namespace
 
 void hooks::lazy_init() {
@@ -144,6 +169,11 @@ void hooks::on_fallback(const std::string &name, const std::string &reason) {
 std::string hooks::user_location() {
   const py::gil_scoped_acquire gil;
   return hook("user_location")().cast<std::string>();
+}
+
+void hooks::handle_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) throw py::error_already_set();
 }
 
 Decomposition hooks::decomposition(const c10::FunctionSchema &schema) {
@@ -164,6 +194,10 @@ PYBIND11_MODULE(_C, module) {
   module.attr("torch_version") = TORCH_VERSION;
   module.def("default_generator", [] { return torchtpu::default_generator(); });
   torchtpu::bind_adam(module);
+  module.def(
+      "set_log_topics",
+      [](int topics) { tt_set_logger(topics, topics != 0 ? torchtpu::log_event : nullptr); },
+      py::call_guard<py::gil_scoped_release>());
   py::class_<Traced>(module, "Traced")
       .def(py::init<std::string, py::function>(), py::arg("name"), py::arg("function"))
       .def("__call__", [](Traced &self, const py::sequence &arguments) {

@@ -395,7 +395,9 @@ std::optional<Refusal> record(const Operator &op, Stack &stack) {
     Call call(op, op.arguments(stack));
     if (call.refusal) return std::move(call.refusal);
     TtResults core_results;
-    if (TtStatus status = call_core(call, &core_results)) return refusal_or_raise(status);
+    if (TtStatus status = call_core(call, &core_results)) {
+      return was_interrupted(status) ? record(op, stack) : refusal_or_raise(status);
+    }
 
     const c10::ArrayRef<TtResult> items(core_results.items, core_results.count);
     if (!core_results.must_resize) {

@@ -142,8 +142,10 @@ at::Tensor &set_storage(at::Tensor &self, c10::Storage storage, int64_t offset,
   // torch.load uploads plain bytes, and only here says what they are.
   const StorageType type(self);
   if (self.numel() > 0 && (type.dtype != TT_U8 || type.rank() != 1)) {
-    check(tt_storage_retype(core_storage(self.storage()), type.dtype, type.rank(),
-                            type.sizes.data()));
+    check_patiently([&] {
+      return tt_storage_retype(core_storage(self.storage()), type.dtype, type.rank(),
+                               type.sizes.data());
+    });
   }
   return self;
 }

@@ -150,7 +150,8 @@ at::Tensor host_copy(const at::Tensor &source) {
 void download(at::Tensor &target, const at::Tensor &source) {
   if (target.is_cpu() && covers_storage(source) && are_stored_alike(target, source)) {
     if (source.numel() == 0) return;
-    check(tt_storage_read(core_storage(source.storage()), target.mutable_data_ptr()));
+    check_patiently(
+        [&] { return tt_storage_read(core_storage(source.storage()), target.mutable_data_ptr()); });
   } else {
     at::native::copy_(target, host_copy(source));
   }
@@ -188,7 +189,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 c10::Storage read_storage(const at::Tensor &tensor) {
   c10::Storage host = host_storage(tensor.storage().nbytes());
   if (host.nbytes() > 0) {
-    check(tt_storage_read(core_storage(tensor.storage()), host.mutable_data()));
+    check_patiently(
+        [&] { return tt_storage_read(core_storage(tensor.storage()), host.mutable_data()); });
   }
   return host;
 }
@@ -196,7 +198,10 @@ c10::Storage read_storage(const at::Tensor &tensor) {
 void write_storage(const c10::Storage &storage, const at::Tensor &like, const void *data) {
   if (storage.nbytes() == 0) return;
   const StorageType type(like);
-  check(tt_storage_write(core_storage(storage), type.dtype, type.rank(), type.sizes.data(), data));
+  check_patiently([&] {
+    return tt_storage_write(core_storage(storage), type.dtype, type.rank(), type.sizes.data(),
+                            data);
+  });
 }
 
 }  // namespace torchtpu

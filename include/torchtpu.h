@@ -18,7 +18,7 @@ extern "C" {
 
 /* ---- Errors ---- */
 
-/* All but the last two name the exception that PyTorch raises for such a fault. */
+/* All but the last three name the exception that PyTorch raises for such a fault. */
 typedef enum TtCode {
   TT_OK,
   TT_RUNTIME_ERROR,
@@ -30,6 +30,9 @@ typedef enum TtCode {
   TT_OUT_OF_MEMORY,
   TT_DECLINED, /* nothing happened, and the caller should compute this another way */
   TT_INTERNAL, /* a fault of ours */
+  /* The process's handler of SIGINT ran while the main thread waited for the compiler, which goes
+   * on. Nothing is lost, and the call may be made again. */
+  TT_INTERRUPTED,
 } TtCode;
 
 typedef struct TtError *TtStatus;
@@ -179,6 +182,19 @@ TT_API TtStatus tt_end_step(void);       /* launches pending work; cheap when th
 TT_API TtStatus tt_synchronize(void);    /* launches, waits, and reports failed device checks */
 TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has finished */
 
+/* Waits for the compiles that are under way, as a process should before it ends. Does nothing
+ * before tt_open. Reports the first program that failed to precompile for a target. */
+TT_API TtStatus tt_finish_compiles(void);
+
+/* From now on each program is also compiled for this TPU, and kept in the device's disk cache under
+ * the key that such a machine will look for. */
+TT_API TtStatus tt_precompile_for(const char *target, const char *libtpu_path);
+
+/* Debug and Strict start out on bounded kernels that a stock library can hold. The first tells if
+ * they still do. The second starts over, so that a run that is seeded again repeats its bits. */
+TT_API bool tt_uses_stock_kernels(void);
+TT_API void tt_restart_stock_kernels(void);
+
 /* Forgets the compiled programs that are in memory. */
 TT_API void tt_clear_programs(void);
 
@@ -208,7 +224,14 @@ TT_API void tt_memory(TtMemory *out_memory);
 TT_API void tt_reset_memory_peaks(void);
 TT_API void tt_reset_memory_totals(void);
 
-enum { TT_LOG_COMPILES = 1, TT_LOG_CUTS = 2 };
+enum {
+  TT_LOG_COMPILES = 1,
+  TT_LOG_CUTS = 2,
+  /* How a new program of one op, or of several, differs from a recent one that is much like it. */
+  TT_LOG_OP_CHANGES = 4,
+  TT_LOG_PROGRAM_CHANGES = 8,
+  TT_LOG_SUSPECTS = 16, /* the op that changed last is being called in yet another way */
+};
 
 /* Runs on the thread whose call caused the event, before that call returns, with no lock held. */
 typedef void (*TtLogger)(int topic, const char *message);

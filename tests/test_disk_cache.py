@@ -237,4 +237,4 @@ def test_a_terminal_hears_of_a_long_wait(script, tmp_path):
             os.close(theirs)
             line = terminal.readline()
             child.kill()
-    assert b"XLA is compiling a program" in line
+    assert b"XLA is compiling a program of 2 ops that ends in _softmax(Float[8, 8])" in line

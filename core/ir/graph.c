@@ -12,6 +12,15 @@ int graph_node_count(const Graph *graph) { return graph->node_count - 1; }
 int graph_parameter_count(const Graph *graph) { return graph->parameter_count; }
 int graph_output_count(const Graph *graph) { return graph->output_count; }
 
+bool graph_gives_zeros(const Graph *graph) {
+  const Node *node = &graph->nodes[graph->outputs[0]];
+  while (node->prim == PRIM_BROADCAST || node->prim == PRIM_RESHAPE || node->prim == PRIM_TRANSPOSE)
+    node = &graph->nodes[node->operands[0]];
+  bool is_zero = node->prim == PRIM_CONSTANT;
+  for (int i = 0; is_zero && i < node->word_count; i++) is_zero = !node->words[i];
+  return is_zero;
+}
+
 bool graph_uses_precision(const Graph *graph) {
   for (const Node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
     if ((node->prim == PRIM_DOT || node->prim == PRIM_CONVOLUTION) &&

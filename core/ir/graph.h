@@ -20,6 +20,9 @@ int graph_output_count(const Graph *graph);
 /* Whether it holds a dot or a convolution that the matmul precision setting governs. */
 bool graph_uses_precision(const Graph *graph);
 
+/* Whether its first output is plainly zero in every bit. */
+bool graph_gives_zeros(const Graph *graph);
+
 /* Checks every node's operands, types and scope. A failure is TT_INTERNAL. */
 TtStatus graph_verify(const Graph *graph);
 

@@ -4,7 +4,6 @@
 
 #include "base/timeline.h"
 #include "runtime/cache.h"
-#include "runtime/notice.h"
 #include "runtime/options.h"
 
 typedef struct Job {
@@ -89,16 +88,9 @@ TtStatus compiler_load(Device *device, const char *text, PJRT_LoadedExecutable *
                        Origin *out_origin) {
   Job job = {.device = device, .text = text, .size = strlen(text)};
   TRY(options_encode(compiler_of(device), device->id, text, &job.options));
-  Notice notice;
-  notice_begin(
-      &notice,
-      device->disk
-          ? "torchtpu: XLA is compiling a program; later runs will load it from the cache\n"
-          : "torchtpu: XLA is compiling a program; with the cache off, every run does\n");
   int64_t start = span_begin();
   TtStatus status = load_or_compile(&job);
   span_end(job.origin == ORIGIN_DISK ? TT_SPAN_LOAD : TT_SPAN_COMPILE, start, (int64_t)job.size);
-  notice_end(&notice);
   memory_free(job.options.bytes);
   *out_loaded = job.loaded;
   *out_origin = job.origin;

@@ -140,6 +140,8 @@ void device_release(Device *device) {
 
 const TtDeviceInfo *device_info(const Device *device) { return &device->info; }
 
+bool device_has_disk_cache(const Device *device) { return device->disk != NULL; }
+
 TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes) {
   return status_create(TT_OUT_OF_MEMORY,
                        "out of memory: tried to allocate %.2f GiB, and the device has %.2f GiB",

@@ -1,32 +1,49 @@
 /* Compiled programs: their cache in memory, and their launches. */
 #include <stdatomic.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/timeline.h"
 #include "runtime/compiler.h"
 #include "runtime/recycler.h"
 #include "runtime/tracer.h"
+#include "runtime/waiting.h"
 
 /* On the CPU plugin, each KiB of text costs about 50 KiB of heap and 2 to 4 memory mappings, and a
  * one-op program up to 20 mappings. Linux allows a process 65,530. */
 enum { MOST_EXECUTABLES = 1024, MOST_TEXT_BYTES = 4 << 20 };
 
 struct Executable {
+  Task task; /* loads or compiles it */
   atomic_int references;
   const PJRT_Api *api;
+  Device *device;
+
+  /* The task's, until it has ended. */
+  char *text;
   PJRT_LoadedExecutable *loaded;
+  TtStatus failure;
+  Origin origin;
+  double seconds;
 };
 
-static Executable *retain(Executable *executable) {
+Executable *executable_retain(Executable *executable) {
   if (executable) atomic_fetch_add(&executable->references, 1);
   return executable;
 }
 
-void executable_release(Executable *executable) {
-  if (!executable || atomic_fetch_sub(&executable->references, 1) > 1) return;
+static void destroy(Task *task) {
+  Executable *executable = (Executable *)task;
   if (executable->loaded)
     PJRT_DESTROY(executable->api, LoadedExecutable, executable, executable->loaded);
+  tt_status_free(executable->failure);
+  memory_free(executable->text);
   memory_free(executable);
+}
+
+void executable_release(Executable *executable) {
+  if (executable && atomic_fetch_sub(&executable->references, 1) == 1)
+    pool_abandon(&executable->task);
 }
 
 /* Linux grants more memory than it has, and kills the process that then uses it. So we refuse a
@@ -42,51 +59,86 @@ static TtStatus check_fit(const Device *device, PJRT_LoadedExecutable *loaded) {
   return needed <= total ? NULL : device_out_of_memory((double)needed, total);
 }
 
-/* Makes what is not in memory. No lock is held, so other threads go on launching and compiling. */
-static TtStatus create(Device *device, const char *text, Executable **out_executable,
-                       Origin *out_origin) {
-  Executable *executable = memory_allocate(sizeof *executable);
-  if (!executable) return status_no_memory();
-  *executable = (Executable){.references = 1, .api = device->api};
-  TtStatus status = compiler_load(device, text, &executable->loaded, out_origin);
-  if (!status && device->has_raw_pointers) status = check_fit(device, executable->loaded);
-  if (status) {
-    executable_release(executable);
-    return status;
-  }
-  *out_executable = executable;
-  return NULL;
+static double seconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static Executable *recall(Device *device, const char *text, size_t size) {
-  pthread_mutex_lock(&device->cache_lock);
-  void **place = map_find(&device->executables, text, size);
-  Executable *executable = retain(place ? *place : NULL);
-  pthread_mutex_unlock(&device->cache_lock);
+static void make(Task *task) {
+  Executable *executable = (Executable *)task;
+  Device *device = executable->device;
+  double start = seconds_now();
+  TtStatus status =
+      compiler_load(device, executable->text, &executable->loaded, &executable->origin);
+  if (!status && device->has_raw_pointers) status = check_fit(device, executable->loaded);
+  executable->failure = status;
+  executable->seconds = seconds_now() - start;
+  memory_free(executable->text);
+  executable->text = NULL;
+}
+
+static Executable *create(Device *device, const char *text, size_t size) {
+  Executable *executable = memory_allocate(sizeof *executable);
+  char *copy = executable ? memory_allocate(size + 1) : NULL;
+  if (!copy) {
+    memory_free(executable);
+    return NULL;
+  }
+  *executable = (Executable){.task = {.run = make, .release = destroy},
+                             .references = 1,
+                             .api = device->api,
+                             .device = device,
+                             .text = memcpy(copy, text, size + 1)};
+  pool_submit(&executable->task);
   return executable;
 }
 
-/* Does nothing if memory is short, or if another thread compiled the same text meanwhile. */
-static void remember(Device *device, const char *text, size_t size, Executable *executable) {
+bool executable_has_failed(Executable *executable) {
+  return pool_await(&executable->task, 0) && executable->failure;
+}
+
+TtStatus executable_request(Device *device, const char *text, Executable **out_executable,
+                            bool *out_is_new) {
+  size_t size = strlen(text);
   Map *cache = &device->executables;
   pthread_mutex_lock(&device->cache_lock);
   void **place = map_insert(cache, text, size);
-  if (place && !*place) *place = retain(executable);
+  *out_is_new = place && (!*place || executable_has_failed(*place));
+  if (*out_is_new) {
+    executable_release(*place);
+    *place = create(device, text, size);
+  }
+  *out_executable = executable_retain(place ? *place : NULL);
   while (cache->count > MOST_EXECUTABLES ||
          (cache->count > 1 && cache->key_bytes > MOST_TEXT_BYTES))
     executable_release(map_remove_oldest(cache));
   pthread_mutex_unlock(&device->cache_lock);
+  return *out_executable ? NULL : status_no_memory();
+}
+
+TtStatus executable_await(Executable *executable, const char *activity) {
+  TRY(wait_for_task(&executable->task, activity));
+  return executable->failure ? status_copy(executable->failure) : NULL;
+}
+
+Origin executable_origin(const Executable *executable, double *out_seconds) {
+  *out_seconds = executable->seconds;
+  return executable->origin;
 }
 
 TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
                            Origin *out_origin) {
-  size_t size = strlen(text);
-  *out_origin = ORIGIN_MEMORY;
-  *out_executable = recall(device, text, size);
-  if (*out_executable) return NULL;
-  TRY(create(device, text, out_executable, out_origin));
-  remember(device, text, size, *out_executable);
-  return NULL;
+  Executable *executable = NULL;
+  bool is_new = false;
+  TRY(executable_request(device, text, &executable, &is_new));
+  TtStatus status = executable_await(executable, "XLA is compiling a program");
+  *out_origin = is_new && !status ? executable->origin : ORIGIN_MEMORY;
+  if (status)
+    executable_release(executable);
+  else
+    *out_executable = executable;
+  return status;
 }
 
 TtStatus executable_count_outputs(const Executable *executable, int64_t *out_count) {

@@ -16,6 +16,7 @@ typedef struct Executable Executable;
 TtStatus device_create(const TtOptions *options, Device **out_device);
 void device_release(Device *device);
 const TtDeviceInfo *device_info(const Device *device);
+bool device_has_disk_cache(const Device *device);
 
 /* The data is row-major, and is not needed after the call. */
 TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
@@ -29,10 +30,20 @@ void buffer_release(Device *device, Buffer *buffer);
 
 typedef enum Origin { ORIGIN_MEMORY, ORIGIN_DISK, ORIGIN_COMPILER } Origin;
 
-/* Gives a reference to the executable for this StableHLO text, compiling it only if no cache has
- * it. The cache in memory is bounded, and drops what was used longest ago. */
+/* Gives a reference to the executable for this StableHLO text. If it is new to the cache in memory,
+ * which is bounded and drops what was used longest ago, another thread now loads or compiles it. */
+TtStatus executable_request(Device *device, const char *text, Executable **out_executable,
+                            bool *out_is_new);
+
+/* An executable may be used only once this has succeeded. See wait_for_task for `activity`. */
+TtStatus executable_await(Executable *executable, const char *activity);
+bool executable_has_failed(Executable *executable); /* does not wait */
+Origin executable_origin(const Executable *executable, double *out_seconds);
+
+/* Requests and awaits. */
 TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
                            Origin *out_origin);
+Executable *executable_retain(Executable *executable);
 void executable_release(Executable *executable);
 TtStatus executable_count_outputs(const Executable *executable, int64_t *out_count);
 void device_clear_executables(Device *device);

@@ -54,7 +54,7 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
     return status_no_memory();
   batch->key.count = batch->inputs.count = batch->wishes.count = 0;
   batch->words.count = batch->doubles.count = batch->pieces.count = 0;
-  batch->has_checks = batch->has_live_output = false;
+  batch->has_checks = batch->has_live_output = batch->is_one_off = false;
   batch->recording = recording;
   batch->end = (Cursor){0};
   engine.stamp++;

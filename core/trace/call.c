@@ -160,6 +160,26 @@ static void settle_overwritten(Caller *caller, const Fragment *fragment) {
   }
 }
 
+static bool overwrites_computed(const Caller *caller, const Fragment *fragment) {
+  for (int i = 0; i < fragment->outputs.count; i++)
+    if (caller->overwritten.items[i] && caller->overwritten.items[i]->buffer) return true;
+  return false;
+}
+
+/* Undoes a call that is the last pending record, if it needed one, so that it can be made again. */
+static void retract(Caller *caller, const TtCall *call, const Fragment *fragment) {
+  for (int i = 0; i < fragment->outputs.count; i++) {
+    TtStorage *storage = written_storage(caller, &fragment->outputs.items[i]);
+    Cell *old = caller->overwritten.items[i];
+    if (old) old->undo_references--;
+    if (storage) storage_assign(storage, old);
+  }
+  release_results(caller);
+  if (call->random) call->random->offset -= fragment->random_advance;
+  engine.stats.ops--;
+  if (fragment->outputs.count || fragment->checks.count) recording_retract(&engine.pending);
+}
+
 static TtStatus run(Caller *caller, const TtCall *call, bool *out_must_resize) {
   TtTrace *trace = trace_current();
   Fragment *fragment = NULL;
@@ -176,8 +196,13 @@ static TtStatus run(Caller *caller, const TtCall *call, bool *out_must_resize) {
   assign_outputs(caller, fragment, trace ? trace_recording(trace) : &engine.pending);
   engine.stats.ops += !trace;
   span_end(TT_SPAN_RECORD, start, 0);
-  TtStatus status = trace ? NULL : cut_after_call(fragment->raises_at_call);
-  settle_overwritten(caller, fragment);
+  TtStatus status =
+      trace ? NULL
+            : cut_after_call(fragment->raises_at_call, overwrites_computed(caller, fragment));
+  if (tt_status_code(status) == TT_INTERRUPTED)
+    retract(caller, call, fragment);
+  else
+    settle_overwritten(caller, fragment);
   return status;
 }
 

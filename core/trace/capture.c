@@ -42,7 +42,7 @@ static void close_capture(const TtCapture *capture) {
 TtStatus tt_capture_end(TtCapture *capture) {
   TRY(engine_enter());
   TtStatus status = cut_all(TT_CUT_CAPTURE);
-  close_capture(capture);
+  if (tt_status_code(status) != TT_INTERRUPTED) close_capture(capture);
   engine_unlock();
   return capture->is_incomplete ? status_first(status, status_no_memory()) : status;
 }

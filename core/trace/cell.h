@@ -9,7 +9,7 @@ typedef struct Cell {
   int references;
   int undo_references; /* those of them that do not stand in the way of donation */
 
-  /* One of these three is set. */
+  /* One of these three is set, unless the cell is promised by a launch in the backlog. */
   const struct Recording *recording;
   Buffer *buffer;
   TtStatus loss; /* why it has no value */

@@ -1,10 +1,12 @@
 #include "trace/cut.h"
 
 #include "base/timeline.h"
+#include "trace/backlog.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/launch.h"
 #include "trace/loops.h"
+#include "trace/one_off.h"
 #include "trace/tracing.h"
 
 enum {
@@ -32,6 +34,8 @@ const char *tt_cut_label(TtCut cut) {
   static const char *const labels[] = {TT_CUTS(CUT_LABEL)};
   return cut < TT_CUT_COUNT ? labels[cut] : NULL;
 }
+
+static bool is_interruption(TtStatus status) { return tt_status_code(status) == TT_INTERRUPTED; }
 
 /* Drops the records that need a lost value. */
 static void spread_losses(Recording *pending) {
@@ -66,28 +70,44 @@ static TtStatus salvage(int count, TtStatus original) {
     spread_losses(pending);
     if (count > pending->records.count) count = pending->records.count;
     failure = count ? launch(count) : NULL;
+    if (is_interruption(failure)) break;
   }
   tt_status_free(failure);
   return status_first(traced, original);
 }
 
-static TtStatus cut(int count, TtCut reason) {
+static TtStatus launch_in_turn(int one_off, int count, unsigned flags) {
+  for (int i = 0; i < one_off; i++) TRY(one_off_launch());
+  count -= one_off;
   if (!count) return NULL;
+  return flags && count == 1 ? launch_one(flags) : launch(count);
+}
+
+static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
+  if (!count) return NULL;
+  int optimizer_start = reason == TT_CUT_STEP && backward_end ? backward_end : count;
+  int one_off = one_off_bring_forward(count, optimizer_start);
   engine.stats.cuts[reason]++;
   engine.epoch += reason != TT_CUT_LOOP; /* the habits of a loop must outlast its cuts */
   backward_end = backward_end > count ? backward_end - count : 0;
   uploaded_bytes = 0;
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s", count, count == 1 ? "" : "s", tt_cut_label(reason));
   int64_t start = span_begin();
-  TtStatus status = launch(count);
+  TtStatus status = launch_in_turn(one_off, count, flags);
   if (start) timeline_report((TtSpan){TT_SPAN_CUT, start, 0, count, tt_cut_label(reason)});
   if (!status) return NULL;
-  engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
   backward_end = 0;
+  if (is_interruption(status)) return status;
+  engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
   return salvage(count, status);
 }
 
-TtStatus cut_all(TtCut reason) { return cut(engine.pending.records.count, reason); }
+static TtStatus cut(int count, TtCut reason) { return cut_with(count, reason, LAUNCH_NOW); }
+
+TtStatus cut_all(TtCut reason) {
+  TRY(cut(engine.pending.records.count, reason));
+  return backlog_run();
+}
 
 /* For cuts after which the host goes on without waiting for a value. */
 static TtStatus cut_and_pace(int count, TtCut reason) {
@@ -119,25 +139,34 @@ static TtStatus cut_loop(void) {
 }
 
 static TtStatus wait_for_all(void) {
-  TtStatus status = launches_wait(0);
+  TtStatus status = status_first(backlog_take_failure(), launches_wait(0));
   engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
   return status_first(status, faults_report(faults_take()));
 }
 
-TtStatus cut_after_call(bool must_wait) {
+/* An interruption only puts these cuts off: the op is recorded, and its call has succeeded. */
+static TtStatus cut_if_too_long(void) {
+  TtStatus status = cut_loop();
+  if (!status && engine.pending.op_count >= MOST_PENDING_OPS)
+    status = cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
+  if (!is_interruption(status)) return status;
+  tt_status_free(status);
+  return NULL;
+}
+
+TtStatus cut_after_call(bool must_wait, bool overwrites) {
   int count = engine.pending.records.count;
   if (engine_cuts_each_op() || must_wait) {
-    TRY(cut(count, engine_cuts_each_op() ? TT_CUT_OP : TT_CUT_READ));
-    return engine_is_blocking() || must_wait ? wait_for_all() : NULL;
+    must_wait |= engine_is_blocking();
+    TRY(cut_with(count, engine_cuts_each_op() ? TT_CUT_OP : TT_CUT_READ,
+                 must_wait || overwrites ? LAUNCH_NOW : LAUNCH_LATER));
+    return must_wait ? wait_for_all() : NULL;
   }
   int ops = engine.pending.op_count;
   if (ops < FIRST_LOOP_SEARCH) return NULL;
   int ops_before = ops - record_op_count(&engine.pending.records.items[count - 1]);
   bool passed_power_of_two = (ops ^ ops_before) > ops_before;
-  if (!passed_power_of_two) return NULL;
-  TRY(cut_loop());
-  if (engine.pending.op_count < MOST_PENDING_OPS) return NULL;
-  return cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
+  return passed_power_of_two ? cut_if_too_long() : NULL;
 }
 
 TtStatus cut_after_upload(int64_t bytes) {
@@ -150,6 +179,7 @@ TtStatus tt_end_step(void) {
   if (!tt_is_open() || tt_is_forked() || trace_current()) return NULL;
   engine_lock();
   TtStatus status = cut_and_pace(engine.pending.records.count, TT_CUT_STEP);
+  if (!status) status = backlog_run();
   engine_unlock();
   return status;
 }

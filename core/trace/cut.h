@@ -7,11 +7,14 @@
 #include "base/status.h"
 
 /* After a failure nothing is pending: what could still be computed has been, and the rest is lost.
- */
+ * After TT_INTERRUPTED nothing is lost, and work is still pending. */
 TtStatus cut_all(TtCut reason);
 
 TtStatus cut_before_call(bool in_backward);
-TtStatus cut_after_call(bool must_wait);
+
+/* An op that overwrites a computed value never waits in the backlog, so that its failure leaves
+ * that value as it was. After TT_INTERRUPTED, the op is still the last pending record. */
+TtStatus cut_after_call(bool must_wait, bool overwrites);
 TtStatus cut_after_upload(int64_t bytes);
 
 #endif

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "trace/compiles.h"
 #include "trace/cut.h"
 #include "trace/kin.h"
 #include "trace/launch.h"
@@ -84,9 +85,10 @@ static void after_fork_in_child(void) {
   pthread_mutex_init(&mutex, NULL);
 }
 
-/* A launch that is still running would crash in the plugin's static destructors. */
+/* A launch or a compile that is still running would crash in the plugin's static destructors. */
 static void before_exit(void) {
   if (is_forked || pthread_mutex_trylock(&mutex) != 0) return;
+  compiles_settle_all();
   tt_status_free(launches_wait(0));
   pthread_mutex_unlock(&mutex);
 }
@@ -160,12 +162,14 @@ bool tt_check_nans(void) {
 
 void tt_stats(TtStats *out_stats) {
   engine_lock();
+  if (!is_forked) compiles_settle_all();
   *out_stats = engine.stats;
   engine_unlock();
 }
 
 void tt_reset_stats(void) {
   engine_lock();
+  if (!is_forked) compiles_settle_all();
   engine.stats = (TtStats){0};
   engine_unlock();
 }

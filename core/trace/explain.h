@@ -4,6 +4,11 @@
 
 #include "trace/batch.h"
 
-void explain_compile(const Batch *batch, double seconds);
+/* For a batch that needs a new program. Gives the reason as a status's text, or NULL if the log
+ * has no use for it. */
+TtStatus explain_program(const Batch *batch);
+
+/* For a fragment that has just been made, while its op's line is still known. */
+void explain_fragment(const Fragment *fragment);
 
 #endif

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/timeline.h"
+#include "trace/backlog.h"
 #include "trace/capture.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
@@ -87,7 +88,7 @@ static void lose_taken_inputs(const TtProgram *program, TtStatus failure) {
   }
 }
 
-static void track(Fence *fence) {
+void launches_track(Fence *fence) {
   if (fences[TRACKED_LAUNCHES - 1]) fence_release(engine.device, fences[TRACKED_LAUNCHES - 1]);
   for (int i = TRACKED_LAUNCHES - 1; i > 0; i--) fences[i] = fences[i - 1];
   fences[0] = fence;
@@ -107,10 +108,29 @@ static void distribute(const Plan *plan, Buffer **outputs) {
   if (batch.has_checks) faults_replace(*outputs);
 }
 
-static TtStatus execute(void) {
+static TtStatus put_off(const Plan *plan) {
+  TRY(backlog_add(&batch, plan));
+  engine.stats.launches++;
+  captures_add(plan->program);
+  return NULL;
+}
+
+/* The plan's compile is under way by now, so it runs beside those of the backlog. */
+static TtStatus wait_for_turn(Plan *plan) {
+  if (!backlog_is_empty()) {
+    TRY(backlog_run());
+    for (int i = 0; i < batch.inputs.count; i++)
+      if (batch.inputs.items[i]->loss) return cell_loss(batch.inputs.items[i]);
+  }
+  return plan_await(plan);
+}
+
+static TtStatus execute(unsigned flags) {
   Plan *plan = NULL;
   TRY(plans_obtain(&batch, &plan));
   if (batch.pieces.count) return NULL;
+  if (flags & LAUNCH_LATER && backlog_admits(&batch, plan)) return put_off(plan);
+  TRY(wait_for_turn(plan));
   if (timeline_is_on()) TRY(profile_prepare_launch(plan, &batch));
   TtProgram *program = plan->program;
   if (!VECTOR_RESERVE(&buffers, program->parameter_count + program->output_count))
@@ -127,7 +147,7 @@ static TtStatus execute(void) {
     return status;
   }
   engine.stats.launches++;
-  track(fence);
+  launches_track(fence);
   distribute(plan, outputs);
   captures_add(program);
   return NULL;
@@ -142,9 +162,10 @@ static TtStatus launch_pieces(void) {
   return status;
 }
 
-TtStatus launch(int count) {
+static TtStatus launch_with(int count, unsigned flags) {
   TRY(batch_gather(&batch, &engine.pending, count));
-  TtStatus status = batch.has_live_output || batch.has_checks ? execute() : NULL;
+  batch.is_one_off = flags & LAUNCH_ONE_OFF;
+  TtStatus status = batch.has_live_output || batch.has_checks ? execute(flags) : NULL;
   release_leftovers();
   if (status) return status;
   if (batch.pieces.count) return launch_pieces();
@@ -152,6 +173,10 @@ TtStatus launch(int count) {
   recording_compact(&engine.pending);
   return NULL;
 }
+
+TtStatus launch(int count) { return launch_with(count, LAUNCH_NOW); }
+
+TtStatus launch_one(unsigned flags) { return launch_with(1, flags); }
 
 TtStatus launches_wait(int most_in_flight) {
   TtStatus status = NULL;

@@ -1,12 +1,11 @@
 #include "trace/plans.h"
 
 #include <string.h>
-#include <time.h>
 
 #include "base/map.h"
 #include "runtime/tracer.h"
+#include "trace/compiles.h"
 #include "trace/engine.h"
-#include "trace/explain.h"
 #include "trace/kin.h"
 #include "trace/pieces.h"
 
@@ -89,33 +88,32 @@ static Plan *find(Plan *list, const Batch *batch) {
   return list;
 }
 
-static double seconds_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+static TtStatus build(Plan *plan, const Batch *batch) {
+  TRY(program_create(batch, plan->wishes, &plan->program));
+  return compiles_request(batch, plan->program, &plan->executable);
 }
 
-static TtStatus obtain_executable(Plan *plan, const Batch *batch) {
-  char *text = NULL;
-  TRY(program_print(plan->program, &text));
-  Origin origin = ORIGIN_COMPILER;
-  double start = seconds_now();
-  TtStatus status = executable_obtain(engine.device, text, &plan->executable, &origin);
-  memory_free(text);
-  TRY(status);
-  engine.stats.memory_hits += origin == ORIGIN_MEMORY;
-  engine.stats.disk_hits += origin == ORIGIN_DISK;
-  if (origin != ORIGIN_COMPILER) return NULL;
-  double seconds = seconds_now() - start;
-  engine.stats.compiles++;
-  engine.stats.compile_seconds += seconds;
-  explain_compile(batch, seconds);
+TtStatus plan_await(Plan *plan) {
+  if (!plan->is_ready) TRY(compiles_settle(plan->executable));
+  plan->is_ready = true;
   return NULL;
 }
 
-static TtStatus build(Plan *plan, const Batch *batch) {
-  TRY(program_create(batch, plan->wishes, &plan->program));
-  return obtain_executable(plan, batch);
+/* A compile that failed, and that was reported, may succeed another time. */
+static TtStatus retry_if_failed(Plan *plan, const Batch *batch) {
+  if (plan->is_ready || !compiles_is_settled(plan->executable) ||
+      !executable_has_failed(plan->executable))
+    return NULL;
+  Executable *fresh = NULL;
+  TRY(compiles_request(batch, plan->program, &fresh));
+  executable_release(plan->executable);
+  plan->executable = fresh;
+  return NULL;
+}
+
+static TtStatus obtain_executable(Plan *plan, const Batch *batch) {
+  TRY(compiles_request(batch, plan->program, &plan->executable));
+  return plan_await(plan);
 }
 
 TtStatus plan_rebuild(Plan *plan, const Batch *batch) {
@@ -124,6 +122,7 @@ TtStatus plan_rebuild(Plan *plan, const Batch *batch) {
   TtStatus status = device_has_tracer(engine.device) ? obtain_executable(&fresh, batch) : NULL;
   if (status) {
     tt_program_release(fresh.program);
+    executable_release(fresh.executable);
     return status;
   }
   tt_program_release(plan->program);
@@ -179,17 +178,20 @@ static TtStatus create(const Batch *batch, const uint32_t *key, int count, Plan 
 static TtStatus obtain_bounded(Batch *batch, const Member *member, Plan **out_plan) {
   const uint32_t key[] = {0, member_id(member)}; /* no fragment has the id zero */
   TRY(batch_bound(batch, member_bounds(member)));
-  return recall(batch, key, COUNT_OF(key), out_plan) ? NULL
-                                                     : create(batch, key, COUNT_OF(key), out_plan);
+  if (!recall(batch, key, COUNT_OF(key), out_plan))
+    TRY(create(batch, key, COUNT_OF(key), out_plan));
+  return plan_await(*out_plan); /* at once, since exact programs stand in for one that fails */
 }
 
 TtStatus plans_obtain(Batch *batch, Plan **out_plan) {
-  if (recall(batch, batch->key.items, batch->key.count, out_plan)) return NULL;
+  if (recall(batch, batch->key.items, batch->key.count, out_plan))
+    return retry_if_failed(*out_plan, batch);
   Member *member = NULL;
+  if (batch->is_one_off) return create(batch, batch->key.items, batch->key.count, out_plan);
   TRY(kin_choose(batch, &member));
   if (member) {
     TtStatus status = obtain_bounded(batch, member, out_plan);
-    if (!status) return NULL;
+    if (!status || tt_status_code(status) == TT_INTERRUPTED) return status;
     log_event(TT_LOG_COMPILES, "no one program serves these sizes: %s", tt_status_message(status));
     tt_status_free(status);
     member_give_up(member);

@@ -15,13 +15,17 @@ typedef struct Plan {
   struct Plan *next;
   TtProgram *program;
   Executable *executable;
+  bool is_ready; /* plan_await has succeeded */
   Upload words, doubles;
   bool wishes[]; /* those that it was made for */
 } Plan;
 
-/* Borrowed from the cache. Compiles if it must, and may give the batch bounds. There is no plan
- * if it gives the batch pieces instead. */
+/* Borrowed from the cache. Starts a compile if it must, and may give the batch bounds. There is no
+ * plan if it gives the batch pieces instead. */
 TtStatus plans_obtain(Batch *batch, Plan **out_plan);
+
+/* Must succeed before the plan is launched. */
+TtStatus plan_await(Plan *plan);
 
 /* Makes the same program again from a batch that the plan serves, so that it gains names. */
 TtStatus plan_rebuild(Plan *plan, const Batch *batch);

@@ -81,16 +81,57 @@ static void release_record(Recording *recording, Cursor from, Cursor to) {
   fragment_release(recording->records.items[from.record].fragment);
 }
 
-static void move_record(Recording *recording, Cursor from, Cursor to, Cursor *end) {
-  recording->records.items[end->record++] = recording->records.items[from.record];
+static void move_record(const Recording *source, Cursor from, Cursor to, Recording *target,
+                        Cursor *end) {
+  target->records.items[end->record++] = source->records.items[from.record];
   for (int i = from.input; i < to.input; i++)
-    recording->inputs.items[end->input++] = recording->inputs.items[i];
+    target->inputs.items[end->input++] = source->inputs.items[i];
   for (int i = from.scalar; i < to.scalar; i++)
-    recording->scalars.items[end->scalar++] = recording->scalars.items[i];
+    target->scalars.items[end->scalar++] = source->scalars.items[i];
   for (int i = from.output; i < to.output; i++) {
-    recording->outputs.items[i]->position = end->output;
-    recording->outputs.items[end->output++] = recording->outputs.items[i];
+    source->outputs.items[i]->position = end->output;
+    target->outputs.items[end->output++] = source->outputs.items[i];
   }
+}
+
+static void free_vectors(Recording *recording) {
+  VECTOR_FREE(&recording->records);
+  VECTOR_FREE(&recording->inputs);
+  VECTOR_FREE(&recording->scalars);
+  VECTOR_FREE(&recording->outputs);
+}
+
+static void set_end(Recording *recording, Cursor end) {
+  recording->records.count = end.record;
+  recording->inputs.count = end.input;
+  recording->scalars.count = end.scalar;
+  recording->outputs.count = end.output;
+}
+
+bool recording_bring_forward(Recording *recording, const bool *chosen) {
+  Recording sorted = {.op_count = recording->op_count};
+  if (!VECTOR_RESERVE(&sorted.records, recording->records.count) ||
+      !VECTOR_RESERVE(&sorted.inputs, recording->inputs.count) ||
+      !VECTOR_RESERVE(&sorted.scalars, recording->scalars.count) ||
+      !VECTOR_RESERVE(&sorted.outputs, recording->outputs.count)) {
+    free_vectors(&sorted);
+    return false;
+  }
+  Cursor end = {0};
+  for (int wanted = 1; wanted >= 0; wanted--)
+    for (Cursor from = {0}, to; from.record < recording->records.count; from = to) {
+      to = cursor_next(recording, from);
+      if (chosen[from.record] == wanted) move_record(recording, from, to, &sorted, &end);
+    }
+  set_end(&sorted, end);
+  free_vectors(recording);
+  *recording = sorted;
+  return true;
+}
+
+void recording_retract(Recording *recording) {
+  recording->records.items[recording->records.count - 1].is_finished = true;
+  recording_compact(recording);
 }
 
 void recording_compact(Recording *recording) {
@@ -100,12 +141,9 @@ void recording_compact(Recording *recording) {
     if (recording->records.items[from.record].is_finished)
       release_record(recording, from, to);
     else
-      move_record(recording, from, to, &end);
+      move_record(recording, from, to, recording, &end);
   }
-  recording->records.count = end.record;
-  recording->inputs.count = end.input;
-  recording->scalars.count = end.scalar;
-  recording->outputs.count = end.output;
+  set_end(recording, end);
 }
 
 void recording_lose(Recording *recording, Cursor cursor, TtStatus cause) {
@@ -118,10 +156,7 @@ void recording_deinitialize(Recording *recording, TtStatus cause) {
   for (Cursor at = {0}; at.record < recording->records.count; at = cursor_next(recording, at))
     recording_lose(recording, at, cause);
   recording_compact(recording);
-  VECTOR_FREE(&recording->records);
-  VECTOR_FREE(&recording->inputs);
-  VECTOR_FREE(&recording->scalars);
-  VECTOR_FREE(&recording->outputs);
+  free_vectors(recording);
 }
 
 const Value *recording_emit(const Recording *recording, Cursor cursor, Builder *b, Value *values,

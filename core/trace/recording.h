@@ -51,6 +51,13 @@ TtStatus recording_append(Recording *recording, Fragment *fragment, const Operan
 /* Removes the records that are marked as finished. */
 void recording_compact(Recording *recording);
 
+/* Moves the chosen records, which read nothing that the others make, to the front. False, with
+ * nothing changed, if memory is short. */
+bool recording_bring_forward(Recording *recording, const bool *chosen);
+
+/* Removes the last record, whose outputs nothing else holds. */
+void recording_retract(Recording *recording);
+
 /* Marks a record as finished, and its outputs as lost. */
 void recording_lose(Recording *recording, Cursor cursor, TtStatus cause);
 void recording_deinitialize(Recording *recording, TtStatus cause);

@@ -6,6 +6,7 @@
 #include "ops/lowering.h"
 #include "ops/schema.h"
 #include "trace/engine.h"
+#include "trace/explain.h"
 #include "trace/storage.h"
 
 enum {
@@ -134,6 +135,7 @@ TtStatus fragments_add(const Signature *signature, Fragment *fragment) {
     fragment_release(fragment);
     return status_no_memory();
   }
+  explain_fragment(fragment);
   fragment->id = ++last_id;
   fragment->epoch = engine.epoch;
   fragment->next = *place;

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "trace/backlog.h"
 #include "trace/cut.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
@@ -157,8 +158,10 @@ static TtStatus download(const Cell *cell, void *out_data, size_t bytes) {
 
 static TtStatus compute(Cell *cell) {
   if (trace_current()) return trace_refuse(trace_current(), "it reads a value");
+  if (cell && cell->recording == &engine.pending) TRY(cut_all(TT_CUT_READ));
+  TRY(backlog_run());
+  TRY(backlog_take_failure());
   if (!cell) return NULL;
-  if (cell->recording == &engine.pending) TRY(cut_all(TT_CUT_READ));
   if (cell->loss) return cell_loss(cell);
   return cell->buffer ? repad_to_exact(cell) : trace_escape_error();
 }

@@ -16,6 +16,9 @@ def adam_steps_so_far(
 def adam_count_step(parameters: list[torch.Tensor], counts: list[torch.Tensor], /) -> None:
     """Adds one to each count, and to each parameter's version."""
 
+def set_log_topics(topics: int) -> None:
+    """Has the core's events of these topics passed to _hooks.on_log_event."""
+
 class Traced:
     """A function that runs once for each signature, and from then on is a single op.
 

@@ -16,7 +16,10 @@ from torch_tpu import _splices
 LIBRARY_PATH = Path(__file__).with_name("libtorchtpu.so")
 
 LOG_TOPICS = {"compiles": 1, "cuts": 2}
+OP_CHANGES, PROGRAM_CHANGES, SUSPECTS = 4, 8, 16  # the other topics
 _COUNTERS = ("ops", "launches", "compiles", "memory_hits", "disk_hits")
+
+_INTERRUPTED = 10
 
 # By TtCode. Any other code is a RuntimeError.
 _EXCEPTIONS: dict[int, type[Exception]] = {
@@ -125,6 +128,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_end_step": (_STATUS,),
     "tt_synchronize": (_STATUS,),
     "tt_poll": (_STATUS, POINTER(c_bool)),
+    "tt_finish_compiles": (_STATUS,),
+    "tt_precompile_for": (_STATUS, c_char_p, c_char_p),
+    "tt_uses_stock_kernels": (c_bool,),
+    "tt_restart_stock_kernels": (None,),
     "tt_clear_programs": (None,),
     "tt_stats": (None, c_void_p),
     "tt_reset_stats": (None,),
@@ -202,6 +209,10 @@ def call(name: str, *args: object) -> Any:
 def check(name: str, *args: object) -> None:
     """Calls a function that returns a TtStatus, and raises its failure."""
     status = _function(name)(*args)
+    # Python has run the handler of Ctrl-C by now, so that one did not raise.
+    while status and call("tt_status_code", status) == _INTERRUPTED:
+        call("tt_status_free", status)
+        status = _function(name)(*args)
     if status:
         exception = _EXCEPTIONS.get(call("tt_status_code", status), RuntimeError)
         message = _decode(call("tt_status_message", status))

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch_tpu._fallback import on_fallback
 from torch_tpu._location import user_location
+from torch_tpu._runtime import on_log_event
 from torch_tpu._runtime import open_device as lazy_init
 
-__all__ = ["decomposition", "lazy_init", "on_fallback", "user_location"]
+__all__ = ["decomposition", "lazy_init", "on_fallback", "on_log_event", "user_location"]
 
 
 def decomposition(name: str, overload: str) -> Callable[..., Any] | None:

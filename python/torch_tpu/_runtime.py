@@ -1,12 +1,13 @@
 """Opens the device on its first use, and applies the settings to it."""
 
 import atexit
+import sys
 import threading
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu import _core, _disk_cache, _location, _platform, _settings
+from torch_tpu import _C, _core, _disk_cache, _location, _platform, _recompiles, _settings
 
 _lock = threading.RLock()
 _is_configured = False
@@ -30,9 +31,9 @@ def configure() -> None:
         if _settings.check_nans():
             _core.check("tt_set_check_nans", True)
             keep_forward_tracebacks()
-        if topics := sum(_core.LOG_TOPICS.get(topic, 0) for topic in _settings.log_topics()):
-            _core.set_logger(topics, log)
-            atexit.register(_core.set_logger, 0, log)  # no calls into a dying interpreter
+        topics = sum(_core.LOG_TOPICS.get(topic, 0) for topic in _settings.log_topics())
+        _C.set_log_topics(topics | _recompiles.TOPICS)
+        atexit.register(_before_exit)
         _is_configured = True
 
 
@@ -66,6 +67,22 @@ def keep_forward_tracebacks() -> None:
 
 def log(message: str) -> None:
     _settings.say(f"{message} [{_location.user_location()}]")
+
+
+def on_log_event(topic: int, message: str) -> None:
+    if topic & _recompiles.TOPICS:
+        _recompiles.take_event(topic, message)
+    else:
+        log(message)
+
+
+def _before_exit() -> None:
+    """Lets the compiles that are under way reach the disk cache, unless Ctrl-C ended the run."""
+    try:
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            _core.check("tt_finish_compiles")
+    finally:
+        _C.set_log_topics(0)  # no calls into a dying interpreter
 
 
 def _end_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
