@@ -14,6 +14,30 @@ os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
 
 
+def pytest_addoption(parser):
+    text = "have libtpu compile each program that a test runs, for a target such as v6e-1"
+    parser.addoption("--compile-for", metavar="TARGET", help=text)
+
+
+@pytest.fixture(scope="session")
+def compiled_texts():
+    return set()
+
+
+@pytest.fixture(autouse=True)
+def compile_for_a_tpu(request, compiled_texts):
+    target = request.config.getoption("--compile-for")
+    if target is None:
+        yield
+        return
+    with torch.tpu.capture() as programs:
+        yield
+    for program in programs:
+        if (text := program.stablehlo(target)) not in compiled_texts:
+            compiled_texts.add(text)
+            program.compile_for(target)
+
+
 @pytest.fixture(params=["debug", "strict", "fused"])
 def mode(request):
     """Runs the test in each eager mode."""

@@ -44,6 +44,10 @@ def _sort(results, source, dim=-1, descending=False, stable=False):
     return results if stable else (values, source.gather(dim, indices), indices.sort(dim).values)
 
 
+def _argsort(indices, source, dim=-1, descending=False, stable=False):
+    return _sort((indices.new_empty(0), indices), source, dim, descending, stable)
+
+
 def _kth_value(results, source, k, dim=-1, keepdim=False):
     return _selected(results, source, dim)
 
@@ -84,6 +88,7 @@ def _eig(results, source):
 
 
 CANONICAL_FORMS = {
+    "argsort": _argsort,
     "kthvalue": _kth_value,
     "linalg.eig": _eig,
     "linalg.eigh": _eigh,

@@ -24,7 +24,8 @@ from .subject import CHECKS, QUICK_CHECKS, dtype_name
 _DATABASES = ("ops", "modules", "optimizers")
 _DTYPES = (
     *("float32", "bfloat16", "int64", "bool", "float64", "float16", "complex64", "complex128"),
-    *("int32", "int16", "int8", "uint8"),
+    *("int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64"),
+    *("float8_e4m3fn", "float8_e5m2"),
 )
 
 

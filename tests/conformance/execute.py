@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from . import compare
 from .placement import Placement
 from .results import Outcome
-from .subject import FORMS, Backward, dtype_name, tensors_in
+from .subject import COSTLY_FORMS, FORMS, Backward, dtype_name, tensors_in
 from .tolerances import tolerance
 
 TPU_TARGET = "v6e-1"
@@ -155,7 +155,7 @@ class _Run:
     def _prepare(self):
         """Makes the cases and runs them on the CPU."""
         checks = set(self._settings.checks)
-        if "strides" in checks or checks.isdisjoint({*FORMS, "compile"}):
+        if "strides" in checks or checks.isdisjoint({*FORMS, *COSTLY_FORMS}):
             checks.add("forward")
         random.seed(self._seed)
         torch.manual_seed(self._seed)

@@ -24,6 +24,12 @@ KNOWN_FAILURES = (
     ),
     Known("addbmm", "*", "inplace", "The CPU resizes a self that is too small; we raise an error."),
     Known(
+        "kthvalue mode msort sort topk",
+        "bfloat16",
+        "grad",
+        "The samples have ties, among which PyTorch promises no order, so another gets the gradient.",
+    ),
+    Known(
         "matrix_exp",
         "bfloat16 float16",
         "forward noncontiguous grad",

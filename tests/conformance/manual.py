@@ -27,7 +27,8 @@ are for PyTorch {version} on XLA's CPU plugin. The `tpu` check compiles for v6e-
 
 ## Conformance
 
-An entry passes a check only if all of its cases do.
+An entry passes a check only if all of its cases do. `samples` says whether each entry ran all of its
+samples, or in how many a seeded choice ran.
 """
 
 _TIERS_INTRODUCTION = """
@@ -87,7 +88,6 @@ def op_table(outcomes):
     known = [(each.entries, each.dtypes, each.checks, each.cause) for each in KNOWN_FAILURES]
     lines = [
         _INTRODUCTION.format(version=torch.__version__.partition("+")[0]),
-        *([] if all(each.is_whole for each in outcomes) else ["Not all samples were run.\n"]),
         *results.summary(outcomes),
         *_table("Known failures", ("entries", "dtypes", "checks", "cause"), known),
         *_table("Looser tolerances", ("entries", "rtol", "atol", "reason"), _looser_rows()),

@@ -4,12 +4,13 @@ import functools
 import math
 
 import torch
+from torch.autograd import forward_ad
 from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_map_only
 
 from .canonical import CANONICAL_FORMS
 from .placement import Placement
-from .subject import Backward, Case, Subject, summarize_call, tensors_in
+from .subject import Backward, Case, Subject, direction_like, summarize_call, tensors_in
 
 _SPARSE = {"sparse.mm", "sparse.sampled_addmm", "to_sparse"}
 
@@ -62,6 +63,8 @@ def _make_cases(entry, dtype, checks, pick):
         "out": entry.supports_out and entry.name not in _BROKEN_OUT and _Call.out,
         "inplace": entry.inplace_variant and _Call.inplace,
         "grad": has_grad and _Call.grad,
+        "gradgrad": has_grad and entry.supports_gradgrad and _Call.second_grad,
+        "jvp": has_grad and entry.supports_forward_ad and _Call.jvp,
     }
     samples = entry.sample_inputs_func(entry, "cpu", dtype, has_grad)
     calls = [_Call(entry, index, sample) for index, sample in pick(samples)]
@@ -99,7 +102,7 @@ class _Call:
         self._args = [sample.input, *sample.args]
 
     def case(self, check, form):
-        is_grad = form in (_Call.grad, _Call.compiled_grad)
+        is_grad = form in (_Call.grad, _Call.second_grad, _Call.jvp, _Call.compiled_grad)
         canonical = None if is_grad else CANONICAL_FORMS.get(self._entry.name)
         return Case(
             check,
@@ -159,6 +162,27 @@ class _Call:
         inputs = tensors_in((args, kwargs))
         result = self._sample.output_process_fn_grad((function or self._entry)(*args, **kwargs))
         return Backward.of(result, inputs)
+
+    def second_grad(self, place):
+        first = self.grad(place)
+        cotangents = [each.requires_grad_() for each in first.cotangents]
+        gradients = torch.autograd.grad(
+            first.outputs, first.inputs, cotangents, create_graph=True, allow_unused=True
+        )
+        return Backward.of(gradients, (first.inputs, cotangents))
+
+    def jvp(self, place):
+        generator = torch.Generator().manual_seed(0)
+
+        def make_dual(tensor):
+            if not tensor.requires_grad:
+                return tensor
+            return forward_ad.make_dual(tensor.detach(), direction_like(tensor, generator))
+
+        with forward_ad.dual_level():
+            args, kwargs = tree_map_only(torch.Tensor, make_dual, self._place(place, grad=True))
+            result = self._sample.output_process_fn_grad(self._entry(*args, **kwargs))
+            return {"tangent": [forward_ad.unpack_dual(each).tangent for each in tensors_in(result)]}
 
     def compiled(self, place):
         return self.forward(place, self._compile_for(place))

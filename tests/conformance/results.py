@@ -79,19 +79,24 @@ def news(outcomes, verbose=False):
         yield f"PASSES NOW {title}: take {', '.join(passes)} out of the known failures"
 
 
+def _extent(outcomes):
+    partial = sum(not each.is_whole for each in outcomes)
+    return f"some, in {partial} entries" if partial else "all"
+
+
 def summary(outcomes):
     """A Markdown table that counts entries, each of which passes only if all its cases do."""
     groups = collections.defaultdict(list)
     for outcome in outcomes:
         if outcome.cases and outcome.check != "fallback":
             groups[outcome.database, outcome.dtype, outcome.check].append(outcome)
-    yield "| database | dtype | check | cases | entries | pass | pass with no fallback |"
-    yield "|---|---|---|--:|--:|--:|--:|"
+    yield "| database | dtype | check | samples | cases | entries | pass | pass with no fallback |"
+    yield "|---|---|---|---|--:|--:|--:|--:|"
     for key, group in sorted(groups.items()):
         passed = [each for each in group if not each.failed]
         unaided = sum(not each.fallbacks for each in passed)
         counts = sum(each.cases for each in group), len(group), len(passed)
-        cells = *key, *counts, f"{unaided} ({unaided / len(group):.1%})"
+        cells = *key, _extent(group), *counts, f"{unaided} ({unaided / len(group):.1%})"
         yield f"| {' | '.join(map(str, cells))} |"
 
 

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 # These have cases of their own. `strides`, `fallback` and `tpu` judge what they ran.
 FORMS = ("forward", "noncontiguous", "out", "inplace", "grad", "errors")
 QUICK_CHECKS = (*FORMS, "strides", "fallback")
-CHECKS = (*QUICK_CHECKS, "compile", "tpu")
+COSTLY_FORMS = ("gradgrad", "jvp", "compile")
+CHECKS = (*QUICK_CHECKS, *COSTLY_FORMS, "tpu")
 
 
 @dataclasses.dataclass
@@ -51,11 +52,11 @@ class Backward:
     def of(cls, results, inputs):
         outputs = [each for each in tensors_in(results) if each.requires_grad]
         generator = torch.Generator().manual_seed(0)
-        cotangents = [_cotangent(output, generator) for output in outputs]
+        cotangents = [direction_like(output, generator) for output in outputs]
         return cls(outputs, cotangents, [each for each in tensors_in(inputs) if each.requires_grad])
 
 
-def _cotangent(output, generator):
+def direction_like(output, generator):
     """Eighths are exact in every float type, so a run in float64 gets the same numbers."""
     real, imaginary = torch.randint(-8, 9, (2, *output.shape), generator=generator) / 8
     values = torch.complex(real, imaginary) if output.is_complex() else real
