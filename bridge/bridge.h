@@ -16,7 +16,8 @@ namespace torchtpu {
 inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 inline constexpr c10::DispatchKeySet kDeviceKeys(c10::DispatchKey::PrivateUse1);
 
-inline c10::Device the_device() { return {kDeviceType, 0}; }
+// A process has one device. In a worker its index is LOCAL_RANK, as CUDA's would be.
+c10::Device the_device();
 
 // True only for strided tensors.
 inline bool is_on_device(const at::TensorBase &tensor) {
@@ -41,6 +42,10 @@ void check_patiently(Function call) {
   check(status);
 }
 
+// In a worker, the indices of its neighbours are other names for its own device.
+c10::DeviceIndex device_count();
+void accept_device_indices(int count);
+bool is_device_index(int index);
 void check_device_index(c10::DeviceIndex index);
 void ensure_open();
 
@@ -97,6 +102,10 @@ c10::Storage read_storage(const at::Tensor &tensor);
 
 // Replaces a whole storage with the bytes at `data`, typed as the storage of `like` is.
 void write_storage(const c10::Storage &storage, const at::Tensor &like, const void *data);
+
+// ---- world.cpp ----
+
+void bind_distributed(PyObject *python_module);
 
 // ---- module.cpp: the functions of torch_tpu._hooks. Each takes the GIL itself. ----
 

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 
 namespace torchtpu {
 
@@ -41,9 +42,38 @@ bool was_interrupted(TtStatus status) {
   return true;
 }
 
+namespace {
+
+std::atomic<int> accepted_indices = 0;
+
+// Zero unless the variable holds a number that a device's index can be.
+c10::DeviceIndex index_in(const char *variable) {
+  const char *text = std::getenv(variable);
+  const long number = text != nullptr ? std::strtol(text, nullptr, 10) : 0;
+  return number > 0 && number < INT8_MAX ? static_cast<c10::DeviceIndex>(number)
+                                         : c10::DeviceIndex{0};
+}
+
+}  // namespace
+
+c10::Device the_device() {
+  static const c10::Device device(kDeviceType, index_in("LOCAL_RANK"));
+  return device;
+}
+
+c10::DeviceIndex device_count() {
+  static const auto count = static_cast<c10::DeviceIndex>(
+      std::max<int>(the_device().index() + 1, index_in("LOCAL_WORLD_SIZE")));
+  return count;
+}
+
+void accept_device_indices(int count) { accepted_indices = count; }
+
+bool is_device_index(int index) { return index < device_count() || index < accepted_indices; }
+
 void check_device_index(c10::DeviceIndex index) {
-  TORCH_CHECK(index <= 0, "Invalid device tpu:", static_cast<int>(index),
-              ": a process has one TPU device, tpu:0");
+  TORCH_CHECK(is_device_index(index), "Invalid device tpu:", static_cast<int>(index),
+              ": a process has one TPU device, ", the_device());
 }
 
 void ensure_open() {
@@ -79,7 +109,7 @@ thread_local c10::StreamId current_stream = 0;
 // All streams name one in-order queue, so waiting for a stream or an event has nothing to do.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
   c10::Device getDevice() const override { return the_device(); }
   void setDevice(c10::Device device) const override { check_device_index(device.index()); }
   void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
@@ -161,13 +191,13 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return tt_is_open(); }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  c10::DeviceIndex deviceCount() const override { return device_count(); }
+  c10::DeviceIndex getCurrentDevice() const override { return the_device().index(); }
   void setCurrentDevice(c10::DeviceIndex index) const override { check_device_index(index); }
 
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
     check_device_index(index);
-    return 0;
+    return the_device().index();
   }
 
   c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {

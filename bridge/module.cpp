@@ -192,6 +192,10 @@ PYBIND11_MODULE(_C, module) {
   using torchtpu::Traced;
   torchtpu::register_rules();
   module.attr("torch_version") = TORCH_VERSION;
+  module.attr("device_index") = static_cast<int>(torchtpu::the_device().index());
+  module.attr("device_count") = static_cast<int>(torchtpu::device_count());
+  module.def("is_device_index", torchtpu::is_device_index);
+  torchtpu::bind_distributed(module.ptr());
   module.def("default_generator", [] { return torchtpu::default_generator(); });
   torchtpu::bind_adam(module);
   module.def(

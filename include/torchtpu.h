@@ -150,10 +150,16 @@ typedef enum TtBounding {
   TT_BOUNDING_AUTO,  /* from the second on in Fused, and after a dozen in the other modes */
   TT_BOUNDING_EAGER, /* from the second on, in every mode */
   TT_BOUNDING_OFF,
+  TT_BOUNDING_STOCK, /* as AUTO, but a small op that runs by itself starts on a stock kernel */
 } TtBounding;
 
 /* Also forgets the sizes that were seen so far. */
 TT_API void tt_set_bounding(TtBounding bounding);
+
+TT_API bool tt_uses_stock_kernels(void); /* by the bounding and the mode */
+
+/* Chooses bounds as for an accelerator, whatever runs the programs. */
+TT_API void tt_assume_accelerator(void);
 
 /* Says that a size of the coming work varies from step to step, up to `bound`. */
 TT_API void tt_mark_dynamic(int64_t size, int64_t bound);
@@ -168,7 +174,8 @@ TT_API void tt_mark_dynamic(int64_t size, int64_t bound);
   X(LOOP, "loop")         \
   X(CAP, "cap")           \
   X(MODE, "mode")         \
-  X(CAPTURE, "capture")
+  X(CAPTURE, "capture")   \
+  X(COLLECTIVE, "collective")
 
 #define TT_CUT_ENUMERATOR(name, label) TT_CUT_##name,
 typedef enum TtCut { TT_CUTS(TT_CUT_ENUMERATOR) TT_CUT_COUNT } TtCut;
@@ -183,17 +190,8 @@ TT_API TtStatus tt_synchronize(void);    /* launches, waits, and reports failed 
 TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has finished */
 
 /* Waits for the compiles that are under way, as a process should before it ends. Does nothing
- * before tt_open. Reports the first program that failed to precompile for a target. */
+ * before tt_open. */
 TT_API TtStatus tt_finish_compiles(void);
-
-/* From now on each program is also compiled for this TPU, and kept in the device's disk cache under
- * the key that such a machine will look for. */
-TT_API TtStatus tt_precompile_for(const char *target, const char *libtpu_path);
-
-/* Debug and Strict start out on bounded kernels that a stock library can hold. The first tells if
- * they still do. The second starts over, so that a run that is seeded again repeats its bits. */
-TT_API bool tt_uses_stock_kernels(void);
-TT_API void tt_restart_stock_kernels(void);
 
 /* Forgets the compiled programs that are in memory. */
 TT_API void tt_clear_programs(void);
@@ -458,12 +456,17 @@ typedef struct TtEstimate {
   int64_t peak_bytes, argument_bytes, output_bytes, temporary_bytes;
   int64_t memory_bytes; /* what one device of the target has */
   double flops, bytes_accessed, cycles, seconds;
+  int64_t collectives, overlapped_collectives; /* the latter run beside computation */
 } TtEstimate;
 
 /* Compiles StableHLO text for a target with libtpu. Needs no TPU and no open device. A program that
  * does not fit fails with TT_OUT_OF_MEMORY. */
 TT_API TtStatus tt_compile_for(const char *text, const char *target, const char *libtpu_path,
                                TtEstimate *out_estimate);
+
+/* Compiles in the same way, and keeps the result where the first device of such a TPU looks. */
+TT_API TtStatus tt_precompile_for(const char *text, const char *target, const char *libtpu_path,
+                                  TtCache *cache);
 
 /* ---- Exporting: see docs/export.md ---- */
 

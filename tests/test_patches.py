@@ -29,6 +29,28 @@ def test_chunked_losses_still_sum_in_half_precision_on_other_devices():
     assert chosen.acc_dtype == torch.bfloat16
 
 
+def test_the_default_group_still_lacks_gloo():
+    config = torch.distributed.distributed_c10d.BackendConfig("gloo")
+    inspect.unwrap(type(config).__init__)(config, "undefined")
+    assert config.device_backend_map == {"tpu": "tpu_dist"}
+
+
+def test_pytorch_still_says_only_that_rank_is_not_set(monkeypatch):
+    from torch.distributed.rendezvous import _rendezvous_handlers
+
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(ValueError, match="RANK expected, but not set$"):
+        next(inspect.unwrap(_rendezvous_handlers["env"])("env://"))
+
+
+def test_flex_attention_still_refuses_the_device():
+    from torch.nn.attention import flex_attention
+
+    x = torch.zeros(1, device="tpu")
+    with pytest.raises(ValueError, match="only supported on"):
+        flex_attention._validate_device.original(x, x, x)
+
+
 @pytest.mark.slow
 def test_helion_still_asks_jax_for_devices_and_wants_a_tpus_name():
     _jax.keep_on_cpu()

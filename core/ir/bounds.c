@@ -184,6 +184,17 @@ bool bounds_admit(const Bounds *bounds, const Number *numbers) {
   return true;
 }
 
+bool bounds_are_alike(const Bounds *first, const Bounds *second) {
+  for (int i = 0; i < first->count; i++) {
+    Extent extent = bounds_extent(first, i);
+    if (first->variable_at[i] != second->variable_at[i] || extent != bounds_extent(second, i) ||
+        (first->variable_at[i] &&
+         bounds_padded_size(first, extent) != bounds_padded_size(second, extent)))
+      return false;
+  }
+  return !bounds_count_misfits(first, second->numbers) && bounds_admit(first, second->numbers);
+}
+
 bool bounds_are_loose(const Bounds *bounds, const Number *numbers) {
   for (int i = 1; i < bounds->variables.count; i++) {
     const Variable *variable = &bounds->variables.items[i];

@@ -54,6 +54,9 @@ int bounds_count_misfits(const Bounds *bounds, const Number *numbers);
 /* For numbers with no misfit: whether every size is in range and is the product of its factors. */
 bool bounds_admit(const Bounds *bounds, const Number *numbers);
 
+/* For settled bounds of one structure: whether they give the same program. */
+bool bounds_are_alike(const Bounds *first, const Bounds *second);
+
 /* Whether these numbers by themselves would get a lower bound. */
 bool bounds_are_loose(const Bounds *bounds, const Number *numbers);
 

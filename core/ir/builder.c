@@ -156,7 +156,7 @@ static Value intern_node(Builder *b, const Node *node) {
 
 static bool has_identity(Prim prim) {
   return prim == PRIM_PARAMETER || prim == PRIM_ARGUMENT || prim == PRIM_BLOCK_BEGIN ||
-         prim == PRIM_BLOCK_END;
+         prim == PRIM_BLOCK_END || is_collective(prim);
 }
 
 Value emit_node(Builder *b, Node node) {

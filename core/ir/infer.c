@@ -483,6 +483,18 @@ static Unmet infer_triangular_solve(const Node *nodes, const Node *node, Type *t
   return NULL;
 }
 
+/* ---- Collectives ---- */
+
+static Unmet infer_collective(const Node *nodes, const Node *node, Type *type) {
+  (void)nodes;
+  int64_t size = node_number(node, COLLECTIVE_SIZE), *length = &type->shape.at[0];
+  NEED(size > 1 && type->shape.count && !node->scope);
+  NEED(*length % size == 0 || (node->prim != PRIM_REDUCE_SCATTER && node->prim != PRIM_ALL_TO_ALL));
+  if (node->prim == PRIM_ALL_GATHER) *length = saturate((Wide)*length * size);
+  if (node->prim == PRIM_REDUCE_SCATTER) *length /= size;
+  return NULL;
+}
+
 /* ---- Every node ---- */
 
 /* Elementwise primitives share one rule, and a barrier needs none. */
@@ -518,6 +530,11 @@ static Rule *const rules[PRIM_COUNT] = {
     [PRIM_WHILE] = infer_while,
     [PRIM_CASE] = infer_case,
     [PRIM_CALL] = infer_call,
+    [PRIM_ALL_REDUCE] = infer_collective,
+    [PRIM_REDUCE_SCATTER] = infer_collective,
+    [PRIM_ALL_GATHER] = infer_collective,
+    [PRIM_ALL_TO_ALL] = infer_collective,
+    [PRIM_PERMUTE] = infer_collective,
     [PRIM_FFT] = infer_fft,
     [PRIM_CHOLESKY] = infer_cholesky,
     [PRIM_TRIANGULAR_SOLVE] = infer_triangular_solve,

@@ -36,6 +36,14 @@ enum { COMBINER_PRIM, COMBINER_DTYPE };
 enum { SLICE_STARTS, SLICE_LIMITS, SLICE_STEPS };
 enum { PAD_LOW, PAD_HIGH, PAD_INTERIOR };
 enum { FFT_KIND, FFT_LENGTHS };
+enum {
+  COLLECTIVE_SIZE,
+  COLLECTIVE_GROUP,
+  COLLECTIVE_REPLICAS,
+  COLLECTIVE_STRIDE,
+  COLLECTIVE_ORDINAL,
+  COLLECTIVE_SOURCE
+};
 enum { SOLVE_IS_LEFT, SOLVE_IS_LOWER, SOLVE_HAS_UNIT_DIAGONAL };
 
 /* A call has a dtype and a shape for each result. Its last list is text, and too long for Dims. */
@@ -98,6 +106,10 @@ typedef struct PrimFacts {
 extern const PrimFacts prim_facts[PRIM_COUNT];
 
 DType elementwise_dtype(Prim prim, DType operand);
+
+static inline bool is_collective(Prim prim) {
+  return prim >= PRIM_ALL_REDUCE && prim <= PRIM_PERMUTE;
+}
 
 /* ---- Nodes ---- */
 

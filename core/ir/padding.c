@@ -479,6 +479,11 @@ static Value pad_node(const Site *site) {
       return unpack(site->padding, emit_node(site->b, site->node), site->extents,
                     site->copies[site->original->operands[0]].packed);
     case PRIM_FFT: return pad_batch(site, node_list(&site->node, FFT_LENGTHS).count);
+    case PRIM_ALL_REDUCE:
+    case PRIM_REDUCE_SCATTER:
+    case PRIM_ALL_GATHER:
+    case PRIM_ALL_TO_ALL:
+    case PRIM_PERMUTE: return pad_batch(site, site->node.rank);
     case PRIM_CHOLESKY:
     case PRIM_TRIANGULAR_SOLVE: return pad_batch(site, 2);
     case PRIM_SELECT:

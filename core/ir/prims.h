@@ -110,6 +110,11 @@
   X(CASE, "stablehlo.case", 1, 1)                           \
   X(CALL, "func.call", 0, 0)                                \
   X(BARRIER, "stablehlo.optimization_barrier", 1, 0)        \
+  X(ALL_REDUCE, "stablehlo.all_reduce", 1, 1)               \
+  X(REDUCE_SCATTER, "stablehlo.reduce_scatter", 1, 1)       \
+  X(ALL_GATHER, "stablehlo.all_gather", 1, 0)               \
+  X(ALL_TO_ALL, "stablehlo.all_to_all", 1, 0)               \
+  X(PERMUTE, "stablehlo.collective_permute", 1, 0)          \
   X(FFT, "stablehlo.fft", 1, 0)                             \
   X(CHOLESKY, "stablehlo.cholesky", 1, 0)                   \
   X(TRIANGULAR_SOLVE, "stablehlo.triangular_solve", 2, 0)

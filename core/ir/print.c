@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "ir/collectives.h"
 #include "ir/emit.h"
 
 typedef struct Printer {
@@ -133,6 +134,12 @@ static const char *const attribute_forms[PRIM_COUNT] = {
          "index_vector_dim = $I5>, unique_indices = $B6, indices_are_sorted = $B7"),
     [PRIM_CALL] = "callee = @$S0",
     [PRIM_FFT] = "fft_type = #stablehlo<fft_type $F0>, fft_length = $A1",
+    [PRIM_ALL_REDUCE] = "replica_groups = $G0",
+    [PRIM_REDUCE_SCATTER] = "scatter_dimension = 0 : i64, replica_groups = $G0",
+    [PRIM_ALL_GATHER] = "all_gather_dim = 0 : i64, replica_groups = $G0",
+    [PRIM_ALL_TO_ALL] = ("split_dimension = 0 : i64, concat_dimension = 0 : i64, "
+                         "split_count = $I0 : i64, replica_groups = $G0"),
+    [PRIM_PERMUTE] = "source_target_pairs = $G0",
     [PRIM_CHOLESKY] = "lower = true",
     [PRIM_TRIANGULAR_SOLVE] = ("left_side = $B0, lower = $B1, unit_diagonal = $B2, "
                                "transpose_a = #stablehlo<transpose NO_TRANSPOSE>"),
@@ -185,6 +192,21 @@ static void put_comparison_type(Printer *p, const Node *node) {
     put(p, ", compare_type = #stablehlo<comparison_type SIGNED>");
 }
 
+static void put_replica_groups(Printer *p, const Node *node) {
+  int64_t size = node_number(node, COLLECTIVE_SIZE), stride = node_number(node, COLLECTIVE_STRIDE);
+  int64_t groups = node->prim == PRIM_PERMUTE ? 1 : node_number(node, COLLECTIVE_REPLICAS) / size;
+  int64_t first = node_number(node, COLLECTIVE_SOURCE);
+  for (int64_t group = 0; group < groups; group++) {
+    put(p, group ? "], [" : "dense<[[");
+    for (int64_t i = 0; i < size; i++) {
+      put_comma(p, i);
+      put_int(p, first + (group / stride * size + i) * stride + group % stride);
+    }
+  }
+  put(p, "]]> : ");
+  put_type(p, TT_I64, (int64_t[]){groups, size}, 2);
+}
+
 static void put_hole(Printer *p, const Node *node, char format, int list) {
   static const char *const fft_kinds[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
   static const char *const precisions[] = {[TT_PRECISION_HIGHEST] = "#stablehlo<precision HIGHEST>",
@@ -195,6 +217,7 @@ static void put_hole(Printer *p, const Node *node, char format, int list) {
     case 'B': put(p, node_number(node, list) ? "true" : "false"); break;
     case 'C': put_comparison_type(p, node); break;
     case 'F': put(p, fft_kinds[node_number(node, list)]); break;
+    case 'G': put_replica_groups(p, node); break;
     case 'I': put_items(p, node_list(node, list)); break;
     case 'N': put(p, prim_facts[node->prim].name); break;
     case 'P': put(p, precisions[node_number(node, list)]); break;
@@ -323,6 +346,8 @@ static void put_op(Printer *p, Value value) {
   else
     put_type_of(p, node);
   if (p->names && node->origin) put_location(p, p->names[node->origin - 1]);
+  if (is_collective(node->prim))
+    text_format(&p->text, " // collective %d", (int)node_number(node, COLLECTIVE_ORDINAL));
   put(p, "\n");
 }
 
@@ -350,7 +375,10 @@ static void put_callees(Printer *p, const Graph *graph) {
 }
 
 static void put_module(Printer *p, const Graph *graph, const int *donations) {
-  put(p, "module @torchtpu {\nfunc.func @main(");
+  int replicas = graph_replica_count(graph);
+  put(p, "module @torchtpu ");
+  if (replicas > 1) text_format(&p->text, "attributes {mhlo.num_replicas = %d : i32} ", replicas);
+  put(p, "{\nfunc.func @main(");
   for (int i = 0; i < graph->parameter_count; i++) {
     put_comma(p, i);
     put_declaration(p, 1 + i);

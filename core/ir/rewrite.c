@@ -29,9 +29,7 @@ Value place_anywhere(Builder *b, Node node) {
   return emit_node(b, node);
 }
 
-TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph) {
-  static Place *const places[] = {
-      [BACKEND_CPU] = place_on_cpu, [BACKEND_TPU] = place_on_tpu, [BACKEND_OTHER] = place_anywhere};
+TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph) {
   Builder *b = builder_create(TT_PRECISION_HIGHEST);
   if (!b) return status_no_memory();
   Value *arguments = builder_scratch(b, graph->parameter_count * sizeof *arguments);
@@ -39,9 +37,15 @@ TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph) {
   if (arguments && outputs) {
     for (int i = 0; i < graph->parameter_count; i++)
       arguments[i] = emit_node(b, graph->nodes[1 + i]);
-    copy_graph(b, graph, arguments, places[backend], outputs);
+    copy_graph(b, graph, arguments, place, outputs);
   }
   TtStatus status = builder_finish(b, outputs, graph->output_count, NULL, out_graph);
   builder_release(b);
   return status;
+}
+
+TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph) {
+  static Place *const places[] = {
+      [BACKEND_CPU] = place_on_cpu, [BACKEND_TPU] = place_on_tpu, [BACKEND_OTHER] = place_anywhere};
+  return rewrite_with(graph, places[backend], out_graph);
 }

@@ -7,6 +7,9 @@
 Place place_anywhere, place_on_cpu, place_on_tpu;
 Place place_convolution_on_cpu;
 
+/* A graph with the same parameters, and each other node given to `place`. */
+TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph);
+
 /* The node again, on other operands, giving their dtype. */
 Value emit_on(Builder *b, Node node, const Value *operands);
 

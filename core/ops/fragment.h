@@ -123,7 +123,8 @@ typedef enum Marker {
 typedef struct Fragment {
   FragmentKind kind;
   Marker marker;
-  Graph *graph; /* returns the outputs, then a boolean for each check */
+  const struct Collective *collective; /* NULL for any other op */
+  Graph *graph;                        /* returns the outputs, then a boolean for each check */
   VECTOR(Source) sources;
   VECTOR(Guard) guards;
   VECTOR(Output) outputs;

@@ -4,7 +4,6 @@
 
 #include "base/timeline.h"
 #include "runtime/cache.h"
-#include "runtime/options.h"
 
 typedef struct Job {
   Device *device;
@@ -18,7 +17,7 @@ typedef struct Job {
 
 static Compiler compiler_of(const Device *device) {
   enum { MEASURED_API_MINOR = 81 }; /* xla-cpu-pjrt 0.0.1 */
-  if (!device->is_cpu) return COMPILER_OTHER;
+  if (!device->is_cpu) return options_compiler_for(device->info.kind);
   return device->info.api_minor == MEASURED_API_MINOR ? COMPILER_MEASURED_CPU : COMPILER_CPU;
 }
 
@@ -32,11 +31,11 @@ static TtStatus compile(Job *job) {
   return status_prefix(status, "XLA could not compile a program");
 }
 
-static Digest key_of(const Job *job) {
+Digest compiler_key(const Digest *identity, CompileOptions options, const char *text) {
   Sha256 hash = sha256_begin();
-  sha256_add_field(&hash, &job->device->identity, sizeof(Digest));
-  sha256_add_field(&hash, job->options.bytes, job->options.size);
-  sha256_add_field(&hash, job->text, job->size);
+  sha256_add_field(&hash, identity, sizeof *identity);
+  sha256_add_field(&hash, options.bytes, options.size);
+  sha256_add_field(&hash, text, strlen(text));
   return sha256_end(&hash);
 }
 
@@ -54,23 +53,28 @@ static bool load(Job *job, Entry entry) {
   return job->loaded != NULL;
 }
 
+TtStatus compiler_save(const PJRT_Api *api, PJRT_Executable *executable, TtCache *cache,
+                       const Digest *key) {
+  PJRT_ARGS(Executable_Serialize, args, .executable = executable);
+  TRY(PJRT_CALL(api, Executable_Serialize, &args));
+  cache_write(cache, key, args.serialized_bytes, args.serialized_bytes_size);
+  args.serialized_executable_deleter(args.serialized_executable);
+  return NULL;
+}
+
 static TtStatus save(const Job *job) {
   const PJRT_Api *api = job->device->api;
   PJRT_ARGS(LoadedExecutable_GetExecutable, unloaded, .loaded_executable = job->loaded);
   TRY(PJRT_CALL(api, LoadedExecutable_GetExecutable, &unloaded));
-  PJRT_ARGS(Executable_Serialize, args, .executable = unloaded.executable);
-  TtStatus status = PJRT_CALL(api, Executable_Serialize, &args);
+  TtStatus status = compiler_save(api, unloaded.executable, job->device->disk, &job->key);
   PJRT_DESTROY(api, Executable, executable, unloaded.executable);
-  TRY(status);
-  cache_write(job->device->disk, &job->key, args.serialized_bytes, args.serialized_bytes_size);
-  args.serialized_executable_deleter(args.serialized_executable);
-  return NULL;
+  return status;
 }
 
 static TtStatus load_or_compile(Job *job) {
   TtCache *disk = job->device->disk;
   if (!disk) return compile(job);
-  job->key = key_of(job);
+  job->key = compiler_key(&job->device->identity, job->options, job->text);
   if (load(job, cache_read(disk, &job->key))) return NULL;
 
   /* Many times what a compile takes: half a minute, and a second for each KB of text. */

@@ -3,9 +3,16 @@
 #define TT_RUNTIME_COMPILER_H
 
 #include "runtime/device.h"
+#include "runtime/options.h"
 
 /* Takes none of the device's locks, so other threads go on launching and compiling. */
 TtStatus compiler_load(Device *device, const char *text, PJRT_LoadedExecutable **out_loaded,
                        Origin *out_origin);
+
+/* The disk cache's key for a program. */
+Digest compiler_key(const Digest *identity, CompileOptions options, const char *text);
+
+TtStatus compiler_save(const PJRT_Api *api, PJRT_Executable *executable, TtCache *cache,
+                       const Digest *key);
 
 #endif

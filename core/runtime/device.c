@@ -5,7 +5,9 @@
 
 #include "runtime/host.h"
 #include "runtime/identity.h"
+#include "runtime/protobuf.h"
 #include "runtime/recycler.h"
+#include "runtime/replicas.h"
 
 static TtStatus create_client(Device *device, const PJRT_NamedValue *options, size_t count) {
   PJRT_ARGS(Client_Create, args, .create_options = options, .num_options = count);
@@ -107,7 +109,8 @@ static TtStatus open_device(Device *device, const TtOptions *options) {
   TRY(describe_platform(device));
   TRY(take_first_device(device));
   device->info.memory_bytes = memory_limit(device);
-  if (options->cache && identify_compiler(options->plugin_path, &device->info, &device->identity))
+  if (options->cache &&
+      identify_compiler(options->plugin_path, &device->info, true, &device->identity))
     device->disk = options->cache;
   TRY(device_probe_raw_pointers(device));
   if (device->has_raw_pointers)
@@ -127,6 +130,48 @@ TtStatus device_create(const TtOptions *options, Device **out_device) {
   }
   *out_device = device;
   return NULL;
+}
+
+TtStatus device_place(const Device *device, TtPlace *out_place) {
+  enum { CORE = 3 };
+  PJRT_ARGS(Device_GetDescription, about, .device = device->handle);
+  TRY(PJRT_CALL(device->api, Device_GetDescription, &about));
+  PJRT_ARGS(DeviceDescription_Attributes, all, .device_description = about.device_description);
+  TRY(PJRT_CALL(device->api, DeviceDescription_Attributes, &all));
+  *out_place = (TtPlace){device->id};
+  for (const PJRT_NamedValue *each = all.attributes; each != all.attributes + all.num_attributes;
+       each++) {
+    Bytes name = {each->name, each->name_size};
+    if (bytes_equal(name, "core_on_chip") && each->type == PJRT_NamedValue_kInt64)
+      out_place->coordinates[CORE] = each->int64_value;
+    if (!bytes_equal(name, "coords") || each->type != PJRT_NamedValue_kInt64List) continue;
+    for (size_t i = 0; i < each->value_size && i < CORE; i++)
+      out_place->coordinates[i] = each->int64_array_value[i];
+    out_place->coordinate_count = CORE + 1;
+  }
+  return NULL;
+}
+
+TtStatus device_create_replicas(const Device *model, int count, Device **out_device) {
+  if (!model->has_raw_pointers)
+    return status_create(TT_RUNTIME_ERROR,
+                         "only XLA's CPU plugin can run all ranks in one process");
+  Device *device = memory_allocate(sizeof *device);
+  if (!device) return status_no_memory();
+  *device = (Device){.api = model->api,
+                     .is_cpu = true,
+                     .has_raw_pointers = true,
+                     .info = model->info,
+                     .disk = model->disk,
+                     .identity = model->identity};
+  pthread_mutex_init(&device->cache_lock, NULL);
+  PJRT_NamedValue devices = named_int("cpu_device_count", count);
+  TtStatus status = create_client(device, &devices, 1);
+  if (status)
+    device_release(device);
+  else
+    *out_device = device;
+  return status;
 }
 
 void device_release(Device *device) {

@@ -30,6 +30,8 @@ struct Device {
 /* Sets has_raw_pointers by trying one. */
 TtStatus device_probe_raw_pointers(Device *device);
 
+PJRT_LoadedExecutable *executable_loaded(const Executable *executable);
+
 TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "runtime/overlap.h"
 #include "runtime/trips.h"
 
 /* Arithmetic that the compiler gives no cycles for, such as a sort, makes the time unknown, unless
@@ -180,11 +181,13 @@ TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate) {
   const HloComputation *entry;
   TtStatus status = hlo_parse(module, &arena, &entry);
   Work work = status ? (Work){0} : work_of_computation(chip, entry, &(Knowns){0});
+  if (!status) count_collectives(entry, estimate);
   arena_deinitialize(&arena);
   TRY(status);
   estimate->flops = with_all_trips(estimate->flops, work.flops_once, work.flops);
   estimate->bytes_accessed = with_all_trips(estimate->bytes_accessed, work.bytes_once, work.bytes);
-  bool is_known = work.unpriced_cycles <= NEGLIGIBLE_SHARE * work.cycles;
+  /* The compiler says nothing of the time on the links between chips. */
+  bool is_known = !estimate->collectives && work.unpriced_cycles <= NEGLIGIBLE_SHARE * work.cycles;
   double least = fmax(1, floor_cycles(chip, estimate->flops, 0));
   estimate->cycles = is_known ? ceil(fmax(work.cycles, least)) : -1;
   estimate->seconds = is_known ? estimate->cycles / chip->hertz : -1;

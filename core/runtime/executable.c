@@ -32,6 +32,10 @@ Executable *executable_retain(Executable *executable) {
   return executable;
 }
 
+PJRT_LoadedExecutable *executable_loaded(const Executable *executable) {
+  return executable->loaded;
+}
+
 static void destroy(Task *task) {
   Executable *executable = (Executable *)task;
   if (executable->loaded)

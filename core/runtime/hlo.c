@@ -6,8 +6,14 @@
 #include "base/map.h"
 
 /* Field numbers, from XLA's hlo.proto and xla_data.proto. */
-enum { WRAPPED_MODULE = 1, MODULE_COMPUTATIONS = 3, MODULE_ENTRY_ID = 6 };
-enum { COMPUTATION_INSTRUCTIONS = 2, COMPUTATION_ID = 5, COMPUTATION_ROOT_ID = 6 };
+enum { WRAPPED_MODULE = 1, MODULE_COMPUTATIONS = 3, MODULE_ENTRY_ID = 6, MODULE_SCHEDULE = 7 };
+enum { SCHEDULE_SEQUENCES = 1, SEQUENCE_COMPUTATION = 1, SEQUENCE = 2, SEQUENCE_IDS = 1 };
+enum {
+  COMPUTATION_NAME = 1,
+  COMPUTATION_INSTRUCTIONS = 2,
+  COMPUTATION_ID = 5,
+  COMPUTATION_ROOT_ID = 6
+};
 enum {
   OPCODE = 2,
   SHAPE = 3,
@@ -212,6 +218,7 @@ static TtStatus parse_computation(Parser *parser, Bytes message) {
   HloInstruction *instructions = arena_allocate(parser->arena, count * sizeof *instructions);
   if (!computation || !instructions) return status_no_memory();
   computation->instructions = instructions;
+  computation->name = proto_bytes(message, COMPUTATION_NAME);
   map_clear(&parser->instructions, NULL);
   for (Bytes each; proto_next_bytes(&parsed, &each);)
     TRY(parse_instruction(parser, each, &instructions[computation->count++]));
@@ -220,10 +227,28 @@ static TtStatus parse_computation(Parser *parser, Bytes message) {
   return define(&parser->computations, proto_number(message, COMPUTATION_ID), computation);
 }
 
+/* For the computation that was parsed last. */
+static void read_schedule(Parser *parser, Bytes module, int64_t computation_id) {
+  ProtoWalk sequences = proto_walk(proto_bytes(module, MODULE_SCHEDULE), SCHEDULE_SEQUENCES);
+  for (Bytes each; proto_next_bytes(&sequences, &each);) {
+    if (proto_number(each, SEQUENCE_COMPUTATION) != computation_id) continue;
+    ProtoWalk ids = proto_walk(proto_bytes(each, SEQUENCE), SEQUENCE_IDS);
+    int turn = 0;
+    for (int64_t id; proto_next_number(&ids, &id); turn++) {
+      HloInstruction *instruction = (HloInstruction *)look_up(&parser->instructions, id);
+      if (instruction) instruction->turn = turn;
+    }
+  }
+}
+
 static TtStatus parse_module(Parser *parser, Bytes module, const HloComputation **out_entry) {
   ProtoWalk computations = proto_walk(module, MODULE_COMPUTATIONS);
-  for (Bytes each; proto_next_bytes(&computations, &each);) TRY(parse_computation(parser, each));
-  *out_entry = look_up(&parser->computations, proto_number(module, MODULE_ENTRY_ID));
+  int64_t entry_id = proto_number(module, MODULE_ENTRY_ID);
+  for (Bytes each; proto_next_bytes(&computations, &each);) {
+    TRY(parse_computation(parser, each));
+    if (proto_number(each, COMPUTATION_ID) == entry_id) read_schedule(parser, module, entry_id);
+  }
+  *out_entry = look_up(&parser->computations, entry_id);
   return *out_entry && proto_is_whole(module) ? NULL : malformed();
 }
 

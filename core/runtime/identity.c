@@ -38,8 +38,7 @@ static bool add_file(Sha256 *hash, const char *path) {
   return is_read;
 }
 
-static void add_flags(Sha256 *hash, const char *variable) {
-  const char *flags = getenv(variable);
+static void add_flags(Sha256 *hash, const char *flags) {
   add_string(hash, flags ? flags : "");
   if (flags) add_file(hash, flags); /* XLA also takes the name of a file of flags */
 }
@@ -69,15 +68,17 @@ static bool add_processor(Sha256 *hash) {
   return is_known;
 }
 
-bool identify_compiler(const char *plugin_path, const TtDeviceInfo *info, Digest *out_identity) {
+bool identify_compiler(const char *plugin_path, const TtDeviceInfo *info, bool reads_xla_flags,
+                       Digest *out_identity) {
   Sha256 hash = sha256_begin();
   add_string(&hash, info->platform);
   add_string(&hash, info->kind);
-  add_string(&hash, info->version);
+  /* Without a client, libtpu may word its version otherwise. Its file tells the build. */
+  add_string(&hash, strcmp(info->platform, "tpu") == 0 ? "" : info->version);
   add_number(&hash, info->api_major);
   add_number(&hash, info->api_minor);
-  add_flags(&hash, "XLA_FLAGS");
-  add_flags(&hash, "LIBTPU_INIT_ARGS");
+  add_flags(&hash, reads_xla_flags ? getenv("XLA_FLAGS") : NULL);
+  add_flags(&hash, getenv("LIBTPU_INIT_ARGS"));
   if (!add_file(&hash, plugin_path)) return false;
   if (strcmp(info->platform, "cpu") == 0 && !add_processor(&hash)) return false;
   *out_identity = sha256_end(&hash);

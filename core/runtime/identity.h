@@ -7,6 +7,7 @@
 
 /* Hashes the plugin's build, its flags in the environment, and the chip or the processor. Call it
  * as the plugin starts, which is when that reads its flags. False if something cannot be read. */
-bool identify_compiler(const char *plugin_path, const TtDeviceInfo *info, Digest *out_identity);
+bool identify_compiler(const char *plugin_path, const TtDeviceInfo *info, bool reads_xla_flags,
+                       Digest *out_identity);
 
 #endif

@@ -1,13 +1,16 @@
 /* Compiling for a TPU that is not here, with libtpu and no client. */
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "runtime/cache.h"
+#include "runtime/compiler.h"
 #include "runtime/estimate.h"
-#include "runtime/options.h"
+#include "runtime/identity.h"
 #include "runtime/plugin.h"
 #include "runtime/target.h"
 
@@ -17,6 +20,7 @@ typedef struct Topology {
   const PJRT_Api *api;
   Target target;
   const PJRT_TopologyDescription *description;
+  char kind[64];
 } Topology;
 
 /* Like libtpu itself, topologies last as long as the process. */
@@ -81,6 +85,16 @@ static TtStatus load_libtpu(const char *path, const Target *target, const PJRT_A
   return status;
 }
 
+static TtStatus read_kind(Topology *topology) {
+  PJRT_ARGS(TopologyDescription_GetDeviceDescriptions, devices, .topology = topology->description);
+  TRY(PJRT_CALL(topology->api, TopologyDescription_GetDeviceDescriptions, &devices));
+  PJRT_ARGS(DeviceDescription_Kind, chip, .device_description = devices.descriptions[0]);
+  TRY(PJRT_CALL(topology->api, DeviceDescription_Kind, &chip));
+  (void)snprintf(topology->kind, sizeof topology->kind, "%.*s", (int)chip.device_kind_size,
+                 chip.device_kind);
+  return NULL;
+}
+
 static TtStatus obtain_topology(const char *path, const Target *target, Topology *out_topology) {
   const PJRT_Api *api = NULL;
   TRY(load_libtpu(path, target, &api));
@@ -98,14 +112,20 @@ static TtStatus obtain_topology(const char *path, const Target *target, Topology
   TRY(status_prefix(PJRT_CALL(api, TopologyDescription_Create, &args),
                     "this libtpu cannot describe %s", target->name));
   *out_topology = (Topology){api, *target, args.topology};
+  TRY(read_kind(out_topology));
   offline.topologies.items[offline.topologies.count++] = *out_topology;
   return NULL;
 }
 
 static TtStatus compile(const Topology *topology, const char *text,
                         PJRT_Executable **out_executable) {
+  const Target *target = &topology->target;
+  if (options_replica_count(text) > target->device_count)
+    return status_create(TT_VALUE_ERROR, "the program is for %d ranks, and %s has %d device%s",
+                         options_replica_count(text), target->name, target->device_count,
+                         target->device_count == 1 ? "" : "s");
   CompileOptions options;
-  TRY(options_encode(COMPILER_OTHER, 0, text, &options));
+  TRY(options_encode(options_compiler_for(topology->kind), 0, text, &options));
   PJRT_Program program = program_from_text(text, strlen(text));
   PJRT_ARGS(Compile, args, .topology = topology->description, .program = &program,
             .compile_options = options.bytes, .compile_options_size = options.size);
@@ -181,8 +201,7 @@ static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
   return status;
 }
 
-TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
-                        TtEstimate *out_estimate) {
+static TtStatus prepare(const char *target_name, const char *libtpu_path, Topology *out_topology) {
   Target target;
   TRY(target_parse(target_name, &target));
   /* A child has none of libtpu's threads, and would wait for them for ever. */
@@ -190,16 +209,53 @@ TtStatus tt_compile_for(const char *text, const char *target_name, const char *l
     return status_create(TT_RUNTIME_ERROR,
                          "cannot use libtpu in a process that was forked after it was loaded; use "
                          "the 'spawn' start method");
-  Topology topology;
   pthread_mutex_lock(&offline.lock);
-  TtStatus status = obtain_topology(libtpu_path, &target, &topology);
-  if (!status) status = skip_xla_flags(&topology);
+  TtStatus status = obtain_topology(libtpu_path, &target, out_topology);
+  if (!status) status = skip_xla_flags(out_topology);
   pthread_mutex_unlock(&offline.lock);
-  TRY(status);
+  return status;
+}
+
+TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
+                        TtEstimate *out_estimate) {
+  Topology topology;
+  TRY(prepare(target_name, libtpu_path, &topology));
   PJRT_Executable *executable;
   TRY(compile(&topology, text, &executable));
-  status = read_memory(&topology, executable, out_estimate);
+  TtStatus status = read_memory(&topology, executable, out_estimate);
   if (!status) status = read_work(&topology, executable, out_estimate);
+  PJRT_DESTROY(topology.api, Executable, executable, executable);
+  return status;
+}
+
+/* The key that the topology's first device would look for. */
+static TtStatus key_on_target(const Topology *topology, const char *libtpu_path, const char *text,
+                              Digest *out_key) {
+  PJRT_Api_Version version = topology->api->pjrt_api_version;
+  TtDeviceInfo info = {"tpu", topology->kind, "", version.major_version, version.minor_version};
+  Digest identity;
+  if (!identify_compiler(libtpu_path, &info, false, &identity))
+    return status_create(TT_RUNTIME_ERROR, "cannot read '%s'", libtpu_path);
+  CompileOptions options;
+  TRY(options_encode(options_compiler_for(topology->kind), 0, text, &options));
+  *out_key = compiler_key(&identity, options, text);
+  memory_free(options.bytes);
+  return NULL;
+}
+
+TtStatus tt_precompile_for(const char *text, const char *target_name, const char *libtpu_path,
+                           TtCache *cache) {
+  Topology topology;
+  TRY(prepare(target_name, libtpu_path, &topology));
+  Digest key;
+  TRY(key_on_target(&topology, libtpu_path, text, &key));
+  Entry entry = cache_fetch(cache, &key);
+  bool is_there = entry.bytes != NULL;
+  entry_deinitialize(&entry);
+  if (is_there) return NULL;
+  PJRT_Executable *executable;
+  TRY(compile(&topology, text, &executable));
+  TtStatus status = compiler_save(topology.api, executable, cache, &key);
   PJRT_DESTROY(topology.api, Executable, executable, executable);
   return status;
 }

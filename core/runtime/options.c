@@ -1,11 +1,19 @@
 #include "runtime/options.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/text.h"
 
-/* Each lies within the one before it. */
-typedef enum Scope { EVERYWHERE, ON_CPU, ON_MEASURED_CPU, SMALL_ON_MEASURED_CPU } Scope;
+/* Each of the CPU's lies within the one before it. A slice is for a program of several replicas. */
+typedef enum Scope {
+  EVERYWHERE,
+  ON_CPU,
+  ON_MEASURED_CPU,
+  SMALL_ON_MEASURED_CPU,
+  ON_V5E_SLICE,
+  ON_V6E_SLICE
+} Scope;
 
 enum { SMALL_TEXT_BYTES = 32 << 10 };
 
@@ -29,12 +37,39 @@ static const struct Override {
     /* These two take a third off the time to compile a small program, but slow a large one. */
     {"xla_cpu_use_fusion_emitters", SMALL_ON_MEASURED_CPU, AS_BOOL, false},
     {"xla_cpu_parallel_codegen_split_count", SMALL_ON_MEASURED_CPU, AS_INT, 1},
+    /* These run collectives beside computation. Each chip refuses the other's way. */
+    {"xla_tpu_enable_async_collective_fusion", ON_V5E_SLICE, AS_BOOL, true},
+    {"xla_tpu_enable_async_collective_fusion_fuse_all_gather", ON_V5E_SLICE, AS_BOOL, true},
+    {"xla_tpu_enable_async_collective_fusion_fuse_all_reduce", ON_V5E_SLICE, AS_BOOL, true},
+    {"xla_tpu_enable_async_collective_fusion_multiple_steps", ON_V5E_SLICE, AS_BOOL, true},
+    {"xla_tpu_overlap_compute_collective_tc", ON_V5E_SLICE, AS_BOOL, true},
+    {"xla_enable_async_all_gather", ON_V5E_SLICE, AS_BOOL, true},
+    {"xla_enable_async_all_reduce", ON_V5E_SLICE, AS_BOOL, true},
+    {"xla_tpu_enable_sparse_core_collective_offload_all_gather", ON_V6E_SLICE, AS_BOOL, true},
+    {"xla_tpu_enable_sparse_core_collective_offload_all_reduce", ON_V6E_SLICE, AS_BOOL, true},
+    {"xla_tpu_enable_sparse_core_collective_offload_reduce_scatter", ON_V6E_SLICE, AS_BOOL, true},
 };
 
+Compiler options_compiler_for(const char *kind) {
+  if (!strcmp(kind, "TPU v5 lite") || !strcmp(kind, "TPU v5e")) return COMPILER_V5E;
+  return !strcmp(kind, "TPU v6 lite") || !strcmp(kind, "TPU v6e") ? COMPILER_V6E : COMPILER_OTHER;
+}
+
+/* A flag that the user has given libtpu stands. */
+static bool applies(const struct Override *override, Scope scope) {
+  if (scope < ON_V5E_SLICE || override->scope == EVERYWHERE) return override->scope <= scope;
+  const char *flags = getenv("LIBTPU_INIT_ARGS");
+  return override->scope == scope && !(flags && strstr(flags, override->name));
+}
+
 static Scope scope_of(Compiler compiler, const char *text) {
+  if (compiler == COMPILER_V5E && options_replica_count(text) > 1) return ON_V5E_SLICE;
+  if (compiler == COMPILER_V6E && options_replica_count(text) > 1) return ON_V6E_SLICE;
   if (compiler != COMPILER_MEASURED_CPU) return compiler == COMPILER_CPU ? ON_CPU : EVERYWHERE;
-  /* Without fusion emitters, a scatter becomes a loop with a trip for each index. */
-  bool is_small = strlen(text) <= SMALL_TEXT_BYTES && !strstr(text, "stablehlo.scatter");
+  /* Without fusion emitters, a scatter becomes a loop with a trip for each index, and a reduction
+   * that is masked by position can take many seconds to compile. */
+  bool is_small = strlen(text) <= SMALL_TEXT_BYTES && !strstr(text, "stablehlo.scatter") &&
+                  !(strstr(text, "stablehlo.iota") && strstr(text, "stablehlo.reduce"));
   return is_small ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
@@ -68,23 +103,37 @@ static void put_message(Text *message, unsigned field, Text inner) {
 
 /* ---- XLA's messages ---- */
 
-static Text device_assignment(int device_id) {
+int options_replica_count(const char *text) {
+  static const char opening[] = "module @torchtpu attributes {mhlo.num_replicas = ";
+  if (!strncmp(text, DEVICES_COMMENT, strlen(DEVICES_COMMENT))) text += strcspn(text, "m");
+  if (strncmp(text, opening, strlen(opening)) != 0) return 1;
+  return (int)strtol(text + strlen(opening), NULL, 10);
+}
+
+static Text device_assignment(int own_device, const char *text) {
   enum { REPLICA_COUNT = 1, COMPUTATION_COUNT = 2, COMPUTATION_DEVICES = 3, DEVICE_IDS = 1 };
   Text assignment = {0}, devices = {0};
-  put_number(&devices, DEVICE_IDS, device_id);
-  put_number(&assignment, REPLICA_COUNT, 1);
+  int replicas = options_replica_count(text);
+  size_t skipped = strlen(DEVICES_COMMENT);
+  char *listed = strncmp(text, DEVICES_COMMENT, skipped) ? NULL : (char *)text + skipped;
+  for (int i = 0; i < replicas; i++)
+    put_number(&devices, DEVICE_IDS,
+               listed         ? strtol(listed, &listed, 10)
+               : replicas > 1 ? i
+                              : own_device);
+  put_number(&assignment, REPLICA_COUNT, replicas);
   put_number(&assignment, COMPUTATION_COUNT, 1);
   put_message(&assignment, COMPUTATION_DEVICES, devices);
   return assignment;
 }
 
-static Text build_options(int device_id) {
+static Text build_options(int own_device, const char *text) {
   enum { DEVICE_ORDINAL = 1, NUM_REPLICAS = 4, NUM_PARTITIONS = 5, DEVICE_ASSIGNMENT = 9 };
   Text options = {0};
   put_number(&options, DEVICE_ORDINAL, -1); /* unset: the assignment decides */
-  put_number(&options, NUM_REPLICAS, 1);
+  put_number(&options, NUM_REPLICAS, options_replica_count(text));
   put_number(&options, NUM_PARTITIONS, 1);
-  put_message(&options, DEVICE_ASSIGNMENT, device_assignment(device_id));
+  put_message(&options, DEVICE_ASSIGNMENT, device_assignment(own_device, text));
   return options;
 }
 
@@ -97,14 +146,14 @@ static Text override_entry(const struct Override *override) {
   return entry;
 }
 
-TtStatus options_encode(Compiler compiler, int device_id, const char *text,
+TtStatus options_encode(Compiler compiler, int own_device, const char *text,
                         CompileOptions *out_options) {
   enum { EXECUTABLE_BUILD_OPTIONS = 3, ENV_OPTION_OVERRIDES = 7 };
   Scope scope = scope_of(compiler, text);
   Text options = {0};
-  put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(device_id));
+  put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(own_device, text));
   for (int i = 0; i < COUNT_OF(overrides); i++)
-    if (overrides[i].scope <= scope)
+    if (applies(&overrides[i], scope))
       put_message(&options, ENV_OPTION_OVERRIDES, override_entry(&overrides[i]));
   out_options->size = (size_t)options.characters.count;
   return text_finish(&options, &out_options->bytes);

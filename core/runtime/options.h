@@ -6,9 +6,14 @@
 
 typedef enum Compiler {
   COMPILER_OTHER,
+  COMPILER_V5E,
+  COMPILER_V6E,
   COMPILER_CPU,
   COMPILER_MEASURED_CPU /* the build that we tuned for; others may lack its options */
 } Compiler;
+
+/* From the plugin's name for a device that is not a CPU. */
+Compiler options_compiler_for(const char *kind);
 
 /* A serialized CompileOptionsProto. */
 typedef struct CompileOptions {
@@ -16,8 +21,15 @@ typedef struct CompileOptions {
   size_t size;
 } CompileOptions;
 
-/* The options for running this text on one device. They depend on nothing but the arguments. */
-TtStatus options_encode(Compiler compiler, int device_id, const char *text,
+/* A program of several replicas may start with this, and their devices' ids. Else those count from
+ * 0. */
+#define DEVICES_COMMENT "// devices: "
+
+int options_replica_count(const char *text);
+
+/* The options for running this text on one device, or on those of its replicas. They depend on
+ * nothing but the arguments and LIBTPU_INIT_ARGS. */
+TtStatus options_encode(Compiler compiler, int own_device, const char *text,
                         CompileOptions *out_options);
 
 #endif

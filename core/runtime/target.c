@@ -78,8 +78,10 @@ TtStatus target_parse(const char *name, Target *out_target) {
       int count = slice->chips * family->count_per_chip;
       if (!is_spelled(name, chip->name, count) && !is_spelled(name, family->alias, count)) continue;
       int64_t side = slice->chips == 1 ? 1 : 2;
-      *out_target = (Target){
-          .chip = chip, .chip_config = family->chip_config, .chips_per_host = {side, side, 1}};
+      *out_target = (Target){.chip = chip,
+                             .chip_config = family->chip_config,
+                             .chips_per_host = {side, side, 1},
+                             .device_count = slice->chips * chip->devices};
       (void)snprintf(out_target->name, sizeof out_target->name, "%s-%d", chip->name, count);
       (void)snprintf(out_target->topology, sizeof out_target->topology, "%s:%s", family->topology,
                      slice->shape);

@@ -11,6 +11,7 @@ typedef struct Target {
   char topology[24]; /* "v5e:2x4" */
   const char *chip_config;
   int64_t chips_per_host[3];
+  int device_count;
 } Target;
 
 /* A wrong name fails with TT_VALUE_ERROR, and the message lists the right ones. */

@@ -58,6 +58,7 @@ bool backlog_admits(const Batch *batch, const Plan *plan) {
     return false;
   for (int i = 0; i < batch->inputs.count; i++) {
     const Cell *cell = batch->inputs.items[i];
+    if (cell->transfer) return false;
     /* An exact launch would replace the buffer that an earlier one is still to read. */
     if (must_repad(batch, i) && (!cell->buffer || (!batch->bounds && cell->undo_references)))
       return false;

@@ -56,6 +56,7 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
   batch->words.count = batch->doubles.count = batch->pieces.count = 0;
   batch->has_checks = batch->has_live_output = batch->is_one_off = false;
   batch->recording = recording;
+  batch->team = NULL;
   batch->end = (Cursor){0};
   engine.stamp++;
   while (batch->end.record < count) gather_record(batch);

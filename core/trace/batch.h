@@ -22,7 +22,8 @@ typedef struct Batch {
   VECTOR(uint64_t) doubles;
 
   bool has_checks, has_live_output;
-  bool is_one_off; /* it gets no bounds, and is no sign of a loop that keeps compiling */
+  bool is_one_off;         /* it gets no bounds, and is no sign of a loop that keeps compiling */
+  const struct Team *team; /* if it holds collectives */
 
   Survey survey; /* taken only if no exact plan serves */
   const Bounds

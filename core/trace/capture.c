@@ -12,6 +12,8 @@ struct TtCapture {
 
 static TtCapture *open_captures;
 
+bool captures_are_open(void) { return open_captures != NULL; }
+
 void captures_add(TtProgram *program) {
   for (TtCapture *capture = open_captures; capture; capture = capture->next_open) {
     if (VECTOR_PUSH(&capture->programs, program))

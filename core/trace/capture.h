@@ -6,5 +6,6 @@
 
 /* Adds the program to every capture that is open. */
 void captures_add(TtProgram *program);
+bool captures_are_open(void);
 
 #endif

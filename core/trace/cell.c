@@ -1,5 +1,6 @@
 #include "trace/cell.h"
 
+#include "torchtpu_distributed.h"
 #include "trace/engine.h"
 
 Cell *cell_create(ValueType type) {
@@ -28,6 +29,8 @@ void cell_empty(Cell *cell) {
     buffer_release(engine.device, cell->buffer);
   }
   if (cell->loss) tt_status_free(cell->loss);
+  if (cell->transfer) cell->transfer->release(cell->transfer);
+  cell->transfer = NULL;
   cell->recording = NULL;
   if (cell->padded) memory_free(cell->padded);
   cell->padded = NULL;
@@ -52,6 +55,22 @@ void cell_lose(Cell *cell, TtStatus cause) {
   TtStatus loss = status_copy(cause);
   cell_empty(cell);
   cell->loss = loss;
+}
+
+TtStatus cell_await(Cell *cell) {
+  if (!cell->transfer) return NULL;
+  const void *data = NULL;
+  const char *failure = cell->transfer->wait(cell->transfer, &data);
+  Buffer *buffer = NULL;
+  TtStatus status = failure ? status_create(TT_RUNTIME_ERROR, "%s", failure)
+                            : buffer_create(engine.device, cell->type.dtype, cell->type.rank,
+                                            cell->sizes, data, &buffer);
+  cell_empty(cell);
+  if (status)
+    cell_lose(cell, status);
+  else
+    cell_fill(cell, buffer, NULL);
+  return status;
 }
 
 TtStatus cell_loss(const Cell *cell) {

@@ -1,4 +1,4 @@
-/* A cell is an immutable, typed, shaped value: pending in a recording, computed, or lost. */
+/* A cell is an immutable, typed, shaped value: pending, on its way here, computed, or lost. */
 #ifndef TT_TRACE_CELL_H
 #define TT_TRACE_CELL_H
 
@@ -9,10 +9,11 @@ typedef struct Cell {
   int references;
   int undo_references; /* those of them that do not stand in the way of donation */
 
-  /* One of these three is set, unless the cell is promised by a launch in the backlog. */
+  /* One of these four is set, unless the cell is promised by a launch in the backlog. */
   const struct Recording *recording;
   Buffer *buffer;
-  TtStatus loss; /* why it has no value */
+  TtStatus loss;               /* why it has no value */
+  struct TtTransfer *transfer; /* which brings it from other ranks */
 
   int position; /* among its recording's outputs */
   int64_t bytes;
@@ -41,6 +42,9 @@ int64_t cell_buffer_bytes(const Cell *cell);
 void cell_fill(Cell *cell, Buffer *buffer, Dims *padded); /* takes over both */
 void cell_empty(Cell *cell); /* for one that was donated, and that nothing will read again */
 void cell_lose(Cell *cell, TtStatus cause); /* copies the cause */
+
+/* Waits for the cell's transfer, if it has one. After a failure the cell is lost. */
+TtStatus cell_await(Cell *cell);
 
 /* The error for a use of a lost cell. */
 TtStatus cell_loss(const Cell *cell);

@@ -42,15 +42,11 @@ static TtStatus describe_activity(const Batch *batch) {
                        ops == 1 ? "" : "s", last, outlook);
 }
 
-TtStatus compiles_request(const Batch *batch, const TtProgram *program,
+TtStatus compiles_request(const Batch *batch, Device *device, const char *text,
                           Executable **out_executable) {
   if (!VECTOR_RESERVE(&requests, requests.count + 1)) return status_no_memory();
-  char *text = NULL;
-  TRY(program_print(program, &text));
   bool is_new = false;
-  TtStatus status = executable_request(engine.device, text, out_executable, &is_new);
-  memory_free(text);
-  TRY(status);
+  TRY(executable_request(device, text, out_executable, &is_new));
   engine.stats.memory_hits += !is_new;
   if (!is_new) return NULL;
   requests.items[requests.count++] =

@@ -7,8 +7,8 @@
 
 #include "trace/program.h"
 
-/* Starts loading or compiling the batch's program, unless it is in memory. */
-TtStatus compiles_request(const Batch *batch, const TtProgram *program,
+/* Starts loading or compiling the text of the batch's program, unless it is in memory. */
+TtStatus compiles_request(const Batch *batch, Device *device, const char *text,
                           Executable **out_executable);
 
 bool compiles_is_settled(const Executable *executable);

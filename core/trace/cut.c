@@ -2,6 +2,7 @@
 
 #include "base/timeline.h"
 #include "trace/backlog.h"
+#include "trace/collectives.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/launch.h"
@@ -69,18 +70,23 @@ static TtStatus salvage(int count, TtStatus original) {
     }
     spread_losses(pending);
     if (count > pending->records.count) count = pending->records.count;
-    failure = count ? launch(count) : NULL;
+    bool is_final = false;
+    failure = count ? collectives_launch(count, &is_final) : NULL;
     if (is_interruption(failure)) break;
+    if (!is_final) continue;
+    traced = status_first(traced, failure);
+    failure = NULL;
   }
   tt_status_free(failure);
   return status_first(traced, original);
 }
 
-static TtStatus launch_in_turn(int one_off, int count, unsigned flags) {
+static TtStatus launch_in_turn(int one_off, int count, unsigned flags, bool *out_is_final) {
   for (int i = 0; i < one_off; i++) TRY(one_off_launch());
   count -= one_off;
   if (!count) return NULL;
-  return flags && count == 1 ? launch_one(flags) : launch(count);
+  if (flags && count == 1 && !collectives_end()) return launch_one(flags);
+  return collectives_launch(count, out_is_final);
 }
 
 static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
@@ -88,31 +94,35 @@ static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
   int optimizer_start = reason == TT_CUT_STEP && backward_end ? backward_end : count;
   int one_off = one_off_bring_forward(count, optimizer_start);
   engine.stats.cuts[reason]++;
-  engine.epoch += reason != TT_CUT_LOOP; /* the habits of a loop must outlast its cuts */
+  /* The habits of a loop must outlast its cuts, and a step's collectives do not end it. */
+  engine.epoch += reason != TT_CUT_LOOP && reason != TT_CUT_COLLECTIVE;
   backward_end = backward_end > count ? backward_end - count : 0;
   uploaded_bytes = 0;
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s", count, count == 1 ? "" : "s", tt_cut_label(reason));
   int64_t start = span_begin();
-  TtStatus status = launch_in_turn(one_off, count, flags);
+  bool is_final = false;
+  TtStatus status = launch_in_turn(one_off, count, flags, &is_final);
   if (start) timeline_report((TtSpan){TT_SPAN_CUT, start, 0, count, tt_cut_label(reason)});
   if (!status) return NULL;
   backward_end = 0;
   if (is_interruption(status)) return status;
   engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
-  return salvage(count, status);
+  if (!is_final) return salvage(count, status);
+  spread_losses(&engine.pending);
+  return status;
 }
 
-static TtStatus cut(int count, TtCut reason) { return cut_with(count, reason, LAUNCH_NOW); }
+TtStatus cut_first(int count, TtCut reason) { return cut_with(count, reason, LAUNCH_NOW); }
 
 TtStatus cut_all(TtCut reason) {
-  TRY(cut(engine.pending.records.count, reason));
+  TRY(cut_first(engine.pending.records.count, reason));
   return backlog_run();
 }
 
 /* For cuts after which the host goes on without waiting for a value. */
 static TtStatus cut_and_pace(int count, TtCut reason) {
   if (!count) return NULL;
-  TRY(cut(count, reason));
+  TRY(cut_first(count, reason));
   return launches_wait(MOST_STEPS_IN_FLIGHT);
 }
 
@@ -156,6 +166,7 @@ static TtStatus cut_if_too_long(void) {
 
 TtStatus cut_after_call(bool must_wait, bool overwrites) {
   int count = engine.pending.records.count;
+  if (collectives_are_urgent()) return cut_first(count, TT_CUT_COLLECTIVE);
   if (engine_cuts_each_op() || must_wait) {
     must_wait |= engine_is_blocking();
     TRY(cut_with(count, engine_cuts_each_op() ? TT_CUT_OP : TT_CUT_READ,

@@ -7,8 +7,10 @@
 #include "base/status.h"
 
 /* After a failure nothing is pending: what could still be computed has been, and the rest is lost.
- * After TT_INTERRUPTED nothing is lost, and work is still pending. */
+ * Only a collective that fails leaves pending what does not need it. After TT_INTERRUPTED nothing
+ * is lost, and work is still pending. */
 TtStatus cut_all(TtCut reason);
+TtStatus cut_first(int count, TtCut reason);
 
 TtStatus cut_before_call(bool in_backward);
 

@@ -153,6 +153,19 @@ TtMode tt_mode(void) {
   return mode;
 }
 
+bool tt_uses_stock_kernels(void) {
+  engine_lock();
+  bool uses = engine.bounding == TT_BOUNDING_STOCK && engine_cuts_each_op();
+  engine_unlock();
+  return uses;
+}
+
+void tt_assume_accelerator(void) {
+  engine_lock();
+  engine.assumes_accelerator = true;
+  engine_unlock();
+}
+
 bool tt_check_nans(void) {
   engine_lock();
   bool enabled = engine.check_nans;

@@ -11,6 +11,7 @@ typedef struct Engine {
   TtMode mode;
   bool check_nans;
   TtBounding bounding;
+  bool assumes_accelerator;
   Recording pending;
   uint64_t epoch; /* counts cuts */
   uint64_t stamp; /* a new one marks the objects that a walk has seen */

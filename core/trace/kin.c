@@ -6,6 +6,7 @@
 #include "trace/engine.h"
 #include "trace/marks.h"
 #include "trace/pieces.h"
+#include "trace/stock.h"
 
 enum {
   /* One op at a time, the layers of a fixed model look like one op of many sizes. So those modes
@@ -121,7 +122,7 @@ static double count_repadded(const Batch *batch, const Bounds *bounds, bool only
 static double waste_of(const Batch *batch, const Bounds *bounds) {
   double exact = count_elements(batch, NULL, batch->survey.numbers.items);
   double work = batch->survey.work * (count_elements(batch, bounds, NULL) - exact) / (exact + 1);
-  return work / (engine_is_on_cpu() ? 0x1p25 : 0x1p33) +
+  return work / (engine_is_on_cpu() && !engine.assumes_accelerator ? 0x1p25 : 0x1p33) +
          (count_repadded(batch, bounds, false) + 0x1p12) * REPAD_PRICE;
 }
 
@@ -235,6 +236,24 @@ static TtStatus choose(Family *family, const Batch *batch, Choice choice, Member
   return NULL;
 }
 
+/* Whatever else the family has met, so that the library has the program. Takes over the bounds. */
+static TtStatus choose_stock(Family *family, const Batch *batch, Bounds *bounds,
+                             Member **out_member) {
+  Member *member = family->members;
+  while (member && !bounds_are_alike(member->bounds, bounds)) member = member->next;
+  if (member) {
+    bounds_release(bounds);
+  } else {
+    TRY(add_member(family, bounds));
+    member = family->members;
+  }
+  Account *account = account_for(member, batch->survey.numbers.items);
+  if (member->is_given_up || account->waste > compile_price(batch)) return NULL;
+  account->waste += waste_of(batch, member->bounds);
+  *out_member = member;
+  return NULL;
+}
+
 TtStatus kin_choose(Batch *batch, Member **out_member) {
   *out_member = NULL;
   if (engine.bounding == TT_BOUNDING_OFF) return NULL;
@@ -247,6 +266,10 @@ TtStatus kin_choose(Batch *batch, Member **out_member) {
   if (!family) return status_no_memory();
   while (families.count > 1 && number_count + (int64_t)(families.count << 8) > MOST_NUMBERS)
     drop_family(map_remove_oldest(&families));
+
+  Bounds *stock = NULL;
+  TRY(stock_bounds(batch, &stock));
+  if (stock) return choose_stock(family, batch, stock, out_member);
 
   Choice choice = compare_members(family, batch);
   if (choice.was_exact) return NULL;

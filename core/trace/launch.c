@@ -11,10 +11,12 @@
 #include "trace/profile.h"
 #include "trace/repad.h"
 #include "trace/spent.h"
+#include "trace/world.h"
 
 enum { TRACKED_LAUNCHES = 3 };
 
 static Batch batch;
+static Plan *chosen; /* for the batch; NULL if it has nothing to compute */
 static VECTOR(Buffer *) buffers;
 static VECTOR(Buffer *) repadded;       /* copies of inputs, for this launch only */
 static VECTOR(Dims *) output_shapes;    /* of a bounded launch; NULL where exact */
@@ -37,6 +39,7 @@ static TtStatus upload_scalars(Upload *upload, DType dtype, const void *scalars,
 
 static TtStatus find_input(int input, Buffer **out_buffer) {
   Cell *cell = batch.inputs.items[input];
+  TRY(cell_await(cell));
   if (!batch.bounds) TRY(repad_to_exact(cell));
   *out_buffer = cell->buffer;
   if (!batch.bounds || dims_equal(batch_input_shape(&batch, input), cell_buffer_shape(cell)))
@@ -122,13 +125,10 @@ static TtStatus wait_for_turn(Plan *plan) {
     for (int i = 0; i < batch.inputs.count; i++)
       if (batch.inputs.items[i]->loss) return cell_loss(batch.inputs.items[i]);
   }
-  return plan_await(plan);
+  return plan_await(plan, &batch);
 }
 
-static TtStatus execute(unsigned flags) {
-  Plan *plan = NULL;
-  TRY(plans_obtain(&batch, &plan));
-  if (batch.pieces.count) return NULL;
+static TtStatus execute(Plan *plan, unsigned flags) {
   if (flags & LAUNCH_LATER && backlog_admits(&batch, plan)) return put_off(plan);
   TRY(wait_for_turn(plan));
   if (timeline_is_on()) TRY(profile_prepare_launch(plan, &batch));
@@ -140,8 +140,10 @@ static TtStatus execute(unsigned flags) {
   if (batch.bounds) TRY(prepare_output_shapes(plan));
   Buffer **outputs = buffers.items + program->parameter_count;
   Fence *fence = NULL;
-  TtStatus status =
-      executable_launch(plan->executable, buffers.items, program->parameter_count, outputs, &fence);
+  TtStatus status = batch.team ? world_launch(program, batch.team, plan->executable, buffers.items,
+                                              outputs, &fence)
+                               : executable_launch(plan->executable, buffers.items,
+                                                   program->parameter_count, outputs, &fence);
   if (status) {
     lose_taken_inputs(program, status);
     return status;
@@ -162,21 +164,65 @@ static TtStatus launch_pieces(void) {
   return status;
 }
 
-static TtStatus launch_with(int count, unsigned flags) {
+static TtStatus choose_plan(int count, const Team *team, unsigned flags) {
   TRY(batch_gather(&batch, &engine.pending, count));
+  batch.team = team;
   batch.is_one_off = flags & LAUNCH_ONE_OFF;
-  TtStatus status = batch.has_live_output || batch.has_checks ? execute(flags) : NULL;
+  chosen = NULL;
+  return batch.has_live_output || batch.has_checks ? plans_obtain(&batch, &chosen) : NULL;
+}
+
+static TtStatus launch_chosen(unsigned flags) {
+  TtStatus status = chosen ? execute(chosen, flags) : NULL;
   release_leftovers();
   if (status) return status;
-  if (batch.pieces.count) return launch_pieces();
-  for (int i = 0; i < count; i++) engine.pending.records.items[i].is_finished = true;
+  for (int i = 0; i < batch.end.record; i++) engine.pending.records.items[i].is_finished = true;
   recording_compact(&engine.pending);
   return NULL;
+}
+
+static TtStatus launch_with(int count, unsigned flags) {
+  TRY(choose_plan(count, NULL, flags));
+  return batch.pieces.count ? launch_pieces() : launch_chosen(flags);
 }
 
 TtStatus launch(int count) { return launch_with(count, LAUNCH_NOW); }
 
 TtStatus launch_one(unsigned flags) { return launch_with(1, flags); }
+
+uint64_t launch_propose(int count, const Team *team) {
+  TtStatus status = choose_plan(count, team, LAUNCH_NOW);
+  uint64_t fingerprint = chosen ? chosen->fingerprint : 1;
+  if (status || batch.pieces.count) fingerprint = 0;
+  tt_status_free(status);
+  return fingerprint;
+}
+
+TtStatus launch_proposed(void) { return launch_chosen(LAUNCH_NOW); }
+
+/* Whatever this rank still holds, the output is returned and the input is kept. */
+static TtStatus gather_alone(const Team *team) {
+  TRY(batch_gather(&batch, &engine.pending, 1));
+  batch.team = team;
+  for (int i = 0; i < batch.wishes.count; i++) batch.wishes.items[i] = i == 0;
+  return NULL;
+}
+
+TtStatus launch_alone(const Team *team) {
+  TRY(gather_alone(team));
+  TRY(plans_obtain(&batch, &chosen));
+  return launch_proposed();
+}
+
+void launch_show_alone(const Team *team) {
+  if (!captures_are_open()) return;
+  TtProgram *program = NULL;
+  TtStatus status = gather_alone(team);
+  if (!status) status = program_create(&batch, batch.wishes.items, &program);
+  if (!status) captures_add(program);
+  tt_status_free(status);
+  tt_program_release(program);
+}
 
 TtStatus launches_wait(int most_in_flight) {
   TtStatus status = NULL;

@@ -3,6 +3,7 @@
 #define TT_TRACE_LAUNCH_H
 
 #include "runtime/runtime.h"
+#include "trace/team.h"
 
 /* Launches the first `count` pending records and removes them. After a failure those that did not
  * run are still pending, though an input that the device had already taken is lost. */
@@ -19,6 +20,17 @@ TtStatus launch_one(unsigned flags);
 
 /* Takes over the fence of a launch that has just been made. */
 void launches_track(Fence *fence);
+
+/* The same in two steps, for records that a team runs together. The first gives the program's
+ * fingerprint, or zero if there is none, and the second may follow if nothing has changed since. */
+uint64_t launch_propose(int count, const Team *team);
+TtStatus launch_proposed(void);
+
+/* Launches the first record, a collective, as a program that is the same on all ranks. */
+TtStatus launch_alone(const Team *team);
+
+/* Gives that program to any open capture, and launches nothing. */
+void launch_show_alone(const Team *team);
 
 /* Waits until at most this many launches, 0 to 2, are unfinished. */
 TtStatus launches_wait(int most_in_flight);

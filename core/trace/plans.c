@@ -8,6 +8,7 @@
 #include "trace/engine.h"
 #include "trace/kin.h"
 #include "trace/pieces.h"
+#include "trace/world.h"
 
 enum {
   MOST_PLANS = 2048,
@@ -25,6 +26,7 @@ enum {
 /* From a batch's key to a list of plans, oldest first. */
 static Map plans;
 static int64_t plan_count, node_count;
+static uint64_t past_worlds;
 
 static void release_upload(Upload *upload) {
   if (upload->buffer) buffer_release(engine.device, upload->buffer);
@@ -57,12 +59,19 @@ void tt_clear_programs(void) {
   engine_unlock();
 }
 
+void plans_forget_teams(void) { past_worlds++; }
+
+static uint64_t team_key(const Batch *batch) {
+  return batch->team ? hash_combine(batch->team->hash, past_worlds) : 0;
+}
+
 static int64_t waste_of(const Cell *cell) {
   return cell->bytes > LEAST_WASTE_PER_BUFFER ? cell->bytes : LEAST_WASTE_PER_BUFFER;
 }
 
 /* Whether the plan returns all that is live, takes only what dies, and wastes little. */
 static bool serves(const Plan *plan, const Batch *batch) {
+  if (plan->team != team_key(batch)) return false;
   int outputs = batch->end.output;
   const bool *dies = batch->wishes.items + outputs;
   int64_t waste = 0;
@@ -83,43 +92,52 @@ static bool serves(const Plan *plan, const Batch *batch) {
 
 static Plan *find(Plan *list, const Batch *batch) {
   for (Plan *plan = list; plan; plan = plan->next)
-    if (memcmp(plan->wishes, batch->wishes.items, (size_t)batch->wishes.count) == 0) return plan;
+    if (plan->team == team_key(batch) &&
+        memcmp(plan->wishes, batch->wishes.items, (size_t)batch->wishes.count) == 0)
+      return plan;
   while (list && !serves(list, batch)) list = list->next;
   return list;
 }
 
-static TtStatus build(Plan *plan, const Batch *batch) {
-  TRY(program_create(batch, plan->wishes, &plan->program));
-  return compiles_request(batch, plan->program, &plan->executable);
+static TtStatus request(const TtProgram *program, const Batch *batch, Executable **out_executable) {
+  char *text = NULL;
+  TRY(batch->team ? world_print(program, batch->team, &text) : program_print(program, &text));
+  TtStatus status = compiles_request(batch, world_device(program), text, out_executable);
+  memory_free(text);
+  return status;
 }
 
-TtStatus plan_await(Plan *plan) {
-  if (!plan->is_ready) TRY(compiles_settle(plan->executable));
-  plan->is_ready = true;
-  return NULL;
+TtStatus plan_await(Plan *plan, const Batch *batch) {
+  if (plan->is_ready) return NULL;
+  if (!plan->executable) TRY(request(plan->program, batch, &plan->executable));
+  TtStatus status = compiles_settle(plan->executable);
+  /* The team has agreed on this launch, and would not agree on it twice. */
+  while (batch->team && tt_status_code(status) == TT_INTERRUPTED) {
+    tt_status_free(status);
+    status = compiles_settle(plan->executable);
+  }
+  plan->is_ready = !status;
+  return status;
 }
 
 /* A compile that failed, and that was reported, may succeed another time. */
 static TtStatus retry_if_failed(Plan *plan, const Batch *batch) {
-  if (plan->is_ready || !compiles_is_settled(plan->executable) ||
+  if (plan->is_ready || !plan->executable || !compiles_is_settled(plan->executable) ||
       !executable_has_failed(plan->executable))
     return NULL;
   Executable *fresh = NULL;
-  TRY(compiles_request(batch, plan->program, &fresh));
+  TRY(request(plan->program, batch, &fresh));
   executable_release(plan->executable);
   plan->executable = fresh;
   return NULL;
 }
 
-static TtStatus obtain_executable(Plan *plan, const Batch *batch) {
-  TRY(compiles_request(batch, plan->program, &plan->executable));
-  return plan_await(plan);
-}
-
 TtStatus plan_rebuild(Plan *plan, const Batch *batch) {
   Plan fresh = {0};
   TRY(program_create(batch, plan->wishes, &fresh.program));
-  TtStatus status = device_has_tracer(engine.device) ? obtain_executable(&fresh, batch) : NULL;
+  /* A team keeps the executable that it agreed on. */
+  TtStatus status =
+      device_has_tracer(engine.device) && !batch->team ? plan_await(&fresh, batch) : NULL;
   if (status) {
     tt_program_release(fresh.program);
     executable_release(fresh.executable);
@@ -131,6 +149,13 @@ TtStatus plan_rebuild(Plan *plan, const Batch *batch) {
   executable_release(plan->executable);
   plan->executable = fresh.executable;
   return NULL;
+}
+
+static TtStatus build(Plan *plan, const Batch *batch) {
+  TRY(program_create(batch, plan->wishes, &plan->program));
+  plan->team = team_key(batch);
+  return batch->team ? world_fingerprint(plan->program, &plan->fingerprint)
+                     : request(plan->program, batch, &plan->executable);
 }
 
 static void append(void **place, Plan *plan) {
@@ -180,14 +205,17 @@ static TtStatus obtain_bounded(Batch *batch, const Member *member, Plan **out_pl
   TRY(batch_bound(batch, member_bounds(member)));
   if (!recall(batch, key, COUNT_OF(key), out_plan))
     TRY(create(batch, key, COUNT_OF(key), out_plan));
-  return plan_await(*out_plan); /* at once, since exact programs stand in for one that fails */
+  /* At once, since exact programs stand in for one that fails. */
+  return batch->team ? NULL : plan_await(*out_plan, batch);
 }
 
 TtStatus plans_obtain(Batch *batch, Plan **out_plan) {
   if (recall(batch, batch->key.items, batch->key.count, out_plan))
     return retry_if_failed(*out_plan, batch);
   Member *member = NULL;
-  if (batch->is_one_off) return create(batch, batch->key.items, batch->key.count, out_plan);
+  bool is_lone_collective = batch->team && batch->end.record == 1;
+  if (batch->is_one_off || is_lone_collective)
+    return create(batch, batch->key.items, batch->key.count, out_plan);
   TRY(kin_choose(batch, &member));
   if (member) {
     TtStatus status = obtain_bounded(batch, member, out_plan);

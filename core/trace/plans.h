@@ -17,6 +17,10 @@ typedef struct Plan {
   Executable *executable;
   bool is_ready; /* plan_await has succeeded */
   Upload words, doubles;
+
+  /* A team's program is compiled only once all its ranks have agreed on it. */
+  uint64_t team, fingerprint;
+
   bool wishes[]; /* those that it was made for */
 } Plan;
 
@@ -25,9 +29,12 @@ typedef struct Plan {
 TtStatus plans_obtain(Batch *batch, Plan **out_plan);
 
 /* Must succeed before the plan is launched. */
-TtStatus plan_await(Plan *plan);
+TtStatus plan_await(Plan *plan, const Batch *batch);
 
 /* Makes the same program again from a batch that the plan serves, so that it gains names. */
 TtStatus plan_rebuild(Plan *plan, const Batch *batch);
+
+/* Keeps every team's plan from being used again. */
+void plans_forget_teams(void);
 
 #endif

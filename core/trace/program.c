@@ -4,11 +4,13 @@
 
 #include "base/map.h"
 #include "base/timeline.h"
+#include "ir/collectives.h"
 #include "ir/padding.h"
 #include "runtime/tracer.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/profile.h"
+#include "trace/team.h"
 
 /* Reusing a smaller buffer for an unrelated output saves nothing that matters. */
 enum { FEWEST_BYTES_TO_RECYCLE = 1 << 16 };
@@ -23,7 +25,7 @@ typedef struct Assembly {
   Value words, doubles, fault;
   int words_used, doubles_used;
   Padding padding;
-  int next_check_word;
+  int next_check_word, collective_count;
 } Assembly;
 
 static Value supply(void *context, const Source *source, const Cell *cell, int scalar) {
@@ -72,6 +74,10 @@ static void emit_check(Assembly *assembly, const Check *check, Value passed) {
   assembly->fault = ir_select(b, stands, assembly->fault, id);
 }
 
+static Value *place_of(const Assembly *assembly, const Cell *cell) {
+  return cell->recording ? &assembly->values[cell->position] : &assembly->inputs[cell->number];
+}
+
 /* Checkpointing saves memory only if the ops from `first` on are neither merged with their first
  * run nor moved up to it. So what they read passes a barrier, together with the latest gradient. */
 static void protect_recomputation(Assembly *assembly, Cursor first) {
@@ -93,12 +99,43 @@ static void protect_recomputation(Assembly *assembly, Cursor first) {
     if (cell->stamp == engine.stamp || (cell->recording && cell->position >= first.output - 1))
       continue;
     cell->stamp = engine.stamp;
-    places[count++] =
-        cell->recording ? &assembly->values[cell->position] : &assembly->inputs[cell->number];
+    places[count++] = place_of(assembly, cell);
   }
   for (int i = 0; i < count; i++) values[i] = *places[i];
   if (count) ir_barrier(b, values, count, values + count);
   for (int i = 0; i < count; i++) *places[i] = values[count + i];
+}
+
+static void place_collective(Assembly *assembly, const Collective *collective) {
+  Placement placement = team_placement(assembly->batch->team, collective);
+  placement.ordinal = assembly->collective_count++;
+  ir_place_collective(assembly->b, placement);
+}
+
+/* FSDP gathers its weights again for backward. XLA would merge the two, and so hold every layer's
+ * whole weights at once. So a second gather passes a barrier, with the newest value still in use.
+ */
+static void protect_second_gather(Assembly *assembly, Cursor gather) {
+  const Recording *recording = assembly->batch->recording;
+  Value *shard = place_of(assembly, recording->inputs.items[gather.input]);
+  bool is_second = false;
+  for (Cursor at = {0}; at.record < gather.record; at = cursor_next(recording, at)) {
+    const Collective *earlier = cursor_fragment(recording, at)->collective;
+    is_second |= earlier && earlier->kind == TT_ALL_GATHER &&
+                 *place_of(assembly, recording->inputs.items[at.input]) == *shard;
+  }
+  int newest = -1;
+  for (int i = gather.input + 1; is_second && i < assembly->batch->end.input; i++) {
+    const Cell *cell = recording->inputs.items[i];
+    if (cell->recording && cell->position < gather.output && cell->position > newest &&
+        place_of(assembly, cell) != shard)
+      newest = cell->position;
+  }
+  if (newest < 0) return;
+  Value pair[] = {*shard, assembly->values[newest]}, passed[2];
+  ir_barrier(assembly->b, pair, 2, passed);
+  *shard = passed[0];
+  assembly->values[newest] = passed[1];
 }
 
 static void emit_records(Assembly *assembly) {
@@ -109,9 +146,12 @@ static void emit_records(Assembly *assembly) {
     builder_set_origin(assembly->b, (uint32_t)at.record + 1);
     if (record->is_recomputed && at.record && !record[-1].is_recomputed)
       protect_recomputation(assembly, at);
+    if (fragment->collective && fragment->collective->kind == TT_ALL_GATHER)
+      protect_second_gather(assembly, at);
     const Value *passed = recording_emit(recording, at, assembly->b, assembly->values, supply,
                                          assembly->batch->bounds ? inline_padded : NULL, assembly);
     if (!passed) return;
+    if (fragment->collective) place_collective(assembly, fragment->collective);
     for (int i = 0; i < fragment->checks.count; i++)
       emit_check(assembly, &fragment->checks.items[i], passed[i]);
   }

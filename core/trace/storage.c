@@ -162,6 +162,7 @@ static TtStatus compute(Cell *cell) {
   TRY(backlog_run());
   TRY(backlog_take_failure());
   if (!cell) return NULL;
+  TRY(cell_await(cell));
   if (cell->loss) return cell_loss(cell);
   return cell->buffer ? repad_to_exact(cell) : trace_escape_error();
 }

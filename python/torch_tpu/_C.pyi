@@ -1,6 +1,7 @@
 """The bridge between PyTorch and the core. Importing it registers the device's kernels."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 import torch
 
@@ -32,3 +33,23 @@ class Traced:
         self, arguments: Sequence[torch.Tensor | int | float | None], /
     ) -> list[torch.Tensor | int | None]:
         """Returns the results of `function(*arguments)`, flattened."""
+
+device_index: int
+"""LOCAL_RANK as it was when the bridge was loaded, or 0."""
+
+device_count: int
+"""The workers on this host, or 1. Each of their indices names this process's device."""
+
+def is_device_index(index: int) -> bool: ...
+
+class World:
+    """The core's world, which lasts as long as this object or any process group made with it."""
+
+def current_world() -> World | None: ...
+def join_world(
+    gloo: object, rank: int, size: int, carrier: int, device_ids: Sequence[int], store: object, /
+) -> World: ...
+def create_process_group(
+    world: World, gloo: object, ranks: Sequence[int], own: int, timeout: timedelta, /
+) -> object: ...
+def drain_transfers() -> None: ...

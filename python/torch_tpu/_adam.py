@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tpu import _C
+from torch_tpu import _C, _core
 
 _library = torch.library.Library("torchtpu", "FRAGMENT")
 _library.define(
@@ -45,10 +45,15 @@ def try_step(
 
     step = steps_so_far + 1
     lr, beta1, beta2, weight_decay, eps = map(float, numbers)
-    _adam_step(
-        *(parameters, gradients, means, squares, peaks),
+    options = (
         *(lr, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, beta1, beta2, weight_decay, eps),
         *(settings["amsgrad"], settings["maximize"], settings["decoupled_weight_decay"]),
     )
+    tensors = (parameters, gradients, means, squares, peaks)
+    if _core.call("tt_uses_stock_kernels"):  # which are for one parameter each
+        for i in range(len(parameters)):
+            _adam_step(*(each[i : i + 1] for each in tensors), *options)
+    else:
+        _adam_step(*tensors, *options)
     _C.adam_count_step(parameters, counts)
     return True

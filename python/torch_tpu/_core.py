@@ -59,6 +59,10 @@ class _DeviceInfo(ctypes.Structure):
     )
 
 
+class _Place(ctypes.Structure):
+    _fields_ = (("id", c_int64), ("coordinates", c_int64 * 4), ("coordinate_count", c_int))
+
+
 class _Chips(ctypes.Structure):
     _fields_ = (("count", c_int), ("name", c_char_p), ("devices_per_chip", c_int))
 
@@ -73,6 +77,8 @@ class _Estimate(ctypes.Structure):
         ("bytes_accessed", c_double),
         ("estimated_cycles", c_double),
         ("estimated_seconds", c_double),
+        ("collectives", c_int64),
+        ("overlapped_collectives", c_int64),
     )
 
 
@@ -129,9 +135,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_synchronize": (_STATUS,),
     "tt_poll": (_STATUS, POINTER(c_bool)),
     "tt_finish_compiles": (_STATUS,),
-    "tt_precompile_for": (_STATUS, c_char_p, c_char_p),
+    "tt_precompile_for": (_STATUS, c_char_p, c_char_p, c_char_p, c_void_p),
+    "tt_assume_accelerator": (None,),
     "tt_uses_stock_kernels": (c_bool,),
-    "tt_restart_stock_kernels": (None,),
     "tt_clear_programs": (None,),
     "tt_stats": (None, c_void_p),
     "tt_reset_stats": (None,),
@@ -144,6 +150,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_program_release": (None, c_void_p),
     "tt_program_text": (_STATUS, c_void_p, c_char_p, _OUT_HANDLE),
     "tt_compile_for": (_STATUS, c_char_p, c_char_p, c_char_p, POINTER(_Estimate)),
+    "tt_device_place": (_STATUS, POINTER(_Place)),
+    "tt_collectives_flush": (_STATUS,),
+    "tt_promise_agreement": (None, c_int),
     "tt_check_target": (_STATUS, c_char_p),
     "tt_export_begin": (_STATUS, _OUT_HANDLE),
     "tt_export_end": (_STATUS, c_void_p, POINTER(_Export)),
@@ -262,6 +271,13 @@ def device_info() -> DeviceInfo:
     )
 
 
+def device_place() -> tuple[int, list[int]]:
+    """The device's id and coordinates within its slice."""
+    place = _Place()
+    check("tt_device_place", byref(place))
+    return place.id, place.coordinates[: place.coordinate_count]
+
+
 def find_chips(pci_folder: Path | None) -> Chips:
     chips = call("tt_find_chips", os.fsencode(pci_folder) if pci_folder else None)
     return Chips(chips.count, _decode(chips.name) or None, chips.devices_per_chip)
@@ -346,6 +362,10 @@ def end_export(trace: int) -> ExportTexts:
     check("tt_export_end", trace, byref(texts))
     cpu, tpu, checks = map(_take_text, (texts.cpu_text, texts.tpu_text, texts.checks))
     return ExportTexts(_splices.retarget(cpu, "cpu"), _splices.retarget(tpu, "tpu"), checks)
+
+
+def precompile_for(text: str, target: str, libtpu: Path, cache: int) -> None:
+    check("tt_precompile_for", text.encode(), target.encode(), os.fsencode(libtpu), cache)
 
 
 def compile_for(text: str, target: str, libtpu: Path) -> dict[str, Any]:

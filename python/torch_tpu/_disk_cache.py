@@ -26,6 +26,12 @@ def folder() -> Path | None:
     return _settings.user_cache_folder() / "buckets" / digest[:16]
 
 
+def required_folder() -> Path:
+    if path := folder():
+        return path
+    raise RuntimeError("the disk cache is off. Unset TORCH_TPU_CACHE_DIR, or name a folder in it")
+
+
 def bucket() -> str | None:
     place = _settings.cache_place()
     return place if isinstance(place, str) else None

@@ -11,7 +11,7 @@ from torch.utils import backend_registration
 from torch_tpu import _bridge, _core, _nested, _patches, _platform, _settings
 
 _UNCLAIMED = "privateuseone"
-_SUBMODULES = ("amp", "memory", "ops", "pallas", "profiler", "random", "streams")
+_SUBMODULES = ("amp", "distributed", "memory", "ops", "pallas", "profiler", "random", "streams")
 
 
 def load(allow_xla_backend: bool | None = None) -> None:
@@ -48,6 +48,7 @@ def load(allow_xla_backend: bool | None = None) -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.get_device_module.cache_clear()
     _nested.register()
+    tpu.distributed._backend.register()
     _patches.apply()
 
 

@@ -14,7 +14,10 @@ from torch_tpu._imports import after_import
 def apply() -> None:
     _route_the_default_compiler()
     _make_adam_one_op()
+    _explain_a_missing_launcher()
+    _add_gloo_to_the_default_group()
     _sum_chunked_losses_in_float32()
+    after_import("torch.nn.attention.flex_attention", _let_flex_attention_in)
     after_import("helion.runtime.kernel", _keep_helion_from_probing)
     after_import("helion.runtime.pallas.launcher", _name_a_chip_for_helion)
 
@@ -82,6 +85,23 @@ def _sum_chunked_losses_in_float32() -> None:
     options._adjust = adjust_as_on_cpu
 
 
+def _let_flex_attention_in(module: Any) -> None:
+    """FlexAttention has a fixed list of devices, and warns that its eager form is not fused."""
+    validate = module._validate_device
+
+    def validate_others(query: Any, key: Any, value: Any) -> None:
+        if query.device.type != "tpu":
+            validate(query, key, value)
+        elif not torch.compiler.is_compiling():
+            module._WARNINGS_SHOWN.add("flex_attention_performance")
+
+    validate_others.original = validate  # type: ignore[attr-defined]
+    module._validate_device = validate_others
+    from torch_tpu import _flex
+
+    _flex.register()
+
+
 def _keep_helion_from_probing(module: Any) -> None:
     """Helion asks JAX for its devices as it compiles, and JAX would open the TPU to answer."""
     compile_for_arguments = module.BoundKernel.__init__
@@ -102,3 +122,37 @@ def _name_a_chip_for_helion(launcher: Any) -> None:
         launcher._ensure_cpu_tpu_info(_jax.chip_for("tpu").kind)
 
     launcher._ensure_torch_tpu_cpu_export_info = describe_chip
+
+
+def _explain_a_missing_launcher() -> None:
+    """Without a process group, FSDP2 and DeviceMesh start one, and say only that RANK is not set."""
+    handlers: Any = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    from_environment = handlers["env"]
+
+    @functools.wraps(from_environment)
+    def meet(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            yield from from_environment(*arguments, **keywords)
+        except ValueError as error:
+            if "expected, but not set" not in str(error):
+                raise
+            raise ValueError(
+                f"{error}. Start the script with `torchrun --nproc-per-node N`, and for the "
+                '"tpu" device call torch.distributed.init_process_group("tpu_dist") in it.'
+            ) from None
+
+    handlers["env"] = meet
+
+
+def _add_gloo_to_the_default_group() -> None:
+    """With no back end named, a group gets the accelerator's alone, and DDP then asks for Gloo's."""
+    config: Any = torch.distributed.distributed_c10d.BackendConfig
+    initialize = config.__init__
+
+    @functools.wraps(initialize)
+    def choose(self: Any, backend: Any) -> None:
+        initialize(self, backend)
+        if backend == "undefined" and "tpu" in self.device_backend_map:
+            self.device_backend_map = {"cpu": "gloo"} | self.device_backend_map
+
+    config.__init__ = choose

@@ -54,6 +54,14 @@ def find_libtpu() -> Path | None:
     return path or _find_in_package("libtpu", "libtpu.so")
 
 
+def required_libtpu(target: str) -> Path:
+    if path := find_libtpu():
+        return path
+    raise RuntimeError(
+        f"Compiling for {target} needs libtpu, which is not installed. Run: pip install libtpu"
+    )
+
+
 def cpu_plugin() -> Path:
     if path := _find_in_package("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"):
         return path

@@ -7,7 +7,7 @@ import threading
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu import _C, _core, _disk_cache, _location, _platform, _recompiles, _settings
+from torch_tpu import _C, _core, _disk_cache, _launch, _location, _platform, _recompiles, _settings
 
 _lock = threading.RLock()
 _is_configured = False
@@ -52,7 +52,10 @@ def open_device() -> None:
             return
         _settings.validate()
         configure()
-        _core.open_device(*_platform.choose_plugin(), _disk_cache.open_for_device())
+        plugin = _platform.choose_plugin()
+        if plugin.is_libtpu:
+            _launch.prepare_libtpu()
+        _core.open_device(*plugin, _disk_cache.open_for_device())
         register_optimizer_step_post_hook(_end_step)
         _is_open = True
         if _core.device_info().platform == "cpu" and _settings.platform() != "cpu":

@@ -20,7 +20,7 @@ _URL = re.compile(r"[a-z][a-z0-9+]*(::|://)", re.IGNORECASE)
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes)?", re.IGNORECASE)
 
 MODES = ("debug", "strict", "fused")  # in the order of TtMode
-BOUNDINGS = ("auto", "eager", "off")  # in the order of TtBounding
+BOUNDINGS = ("auto", "eager", "off", "stock")  # in the order of TtBounding
 _GOOGLE_MODES = {
     "defer_never_and_launch_blocking": "debug",
     "defer_never": "strict",
@@ -39,7 +39,7 @@ def _tidy(text: str) -> str:
     return text.strip(" \t\r\n\"'\N{NO-BREAK SPACE}")
 
 
-def _read(variable: str) -> str:
+def read(variable: str) -> str:
     return _tidy(os.environ.get(variable, ""))
 
 
@@ -59,12 +59,12 @@ def _choose_name(what: str, word: str, names: tuple[str, ...]) -> str:
 
 
 def _flag(variable: str) -> bool | None:
-    word = _read(variable)
+    word = read(variable)
     return _choose(variable, word, _TRUTH) if word else None
 
 
 def _path(variable: str) -> Path | None:
-    text = _read(variable)
+    text = read(variable)
     return Path(os.path.expanduser(text)).absolute() if text else None
 
 
@@ -74,7 +74,7 @@ def parse_mode(word: str, what: str) -> str:
 
 
 def platform() -> str:
-    return _choose_name("TORCH_TPU_PLATFORM", _read("TORCH_TPU_PLATFORM") or "auto", _PLATFORMS)
+    return _choose_name("TORCH_TPU_PLATFORM", read("TORCH_TPU_PLATFORM") or "auto", _PLATFORMS)
 
 
 def plugin() -> Path | None:
@@ -90,16 +90,16 @@ def profile_folder() -> Path | None:
 
 
 def profile_session() -> str:
-    return _read("TORCH_TPU_XPROF_SESSION_ID")
+    return read("TORCH_TPU_XPROF_SESSION_ID")
 
 
 def names_a_platform() -> bool:
     """Whether the user has said where to run, rightly or wrongly."""
-    return _fold(_read("TORCH_TPU_PLATFORM")) not in ("", "auto") or plugin() is not None
+    return _fold(read("TORCH_TPU_PLATFORM")) not in ("", "auto") or plugin() is not None
 
 
 def eager_mode() -> str:
-    if word := _read("TORCH_TPU_EAGER_MODE"):
+    if word := read("TORCH_TPU_EAGER_MODE"):
         return parse_mode(word, "TORCH_TPU_EAGER_MODE")
     if _flag("TORCH_TPU_LAUNCH_BLOCKING"):
         return "debug"
@@ -107,7 +107,12 @@ def eager_mode() -> str:
 
 
 def bounding() -> str:
-    return _choose_name("TORCH_TPU_BOUNDS", _read("TORCH_TPU_BOUNDS") or "auto", BOUNDINGS)
+    return _choose_name("TORCH_TPU_BOUNDS", read("TORCH_TPU_BOUNDS") or "auto", BOUNDINGS)
+
+
+def collectives() -> str:
+    word = read("TORCH_TPU_COLLECTIVES") or "auto"
+    return _choose_name("TORCH_TPU_COLLECTIVES", word, ("auto", "gloo", "stablehlo"))
 
 
 def check_nans() -> bool:
@@ -115,18 +120,18 @@ def check_nans() -> bool:
 
 
 def allows_fallback() -> bool:
-    word = _read("TORCH_TPU_FALLBACK") or "warn"
+    word = read("TORCH_TPU_FALLBACK") or "warn"
     return _choose("TORCH_TPU_FALLBACK", word, {"warn": True, "error": False})
 
 
 def log_topics() -> set[str]:
-    words = map(_tidy, re.split(r"[,;\s]+", _read("TORCH_TPU_LOG")))
+    words = map(_tidy, re.split(r"[,;\s]+", read("TORCH_TPU_LOG")))
     return {_choose_name("A topic in TORCH_TPU_LOG", word, _LOG_TOPICS) for word in words if word}
 
 
 def cache_place() -> Path | str | None:
     """A folder, a bucket's URL, or None if the disk cache is off."""
-    text = _read("TORCH_TPU_CACHE_DIR")
+    text = read("TORCH_TPU_CACHE_DIR")
     if url := _URL.match(text):
         return url[0].lower() + text[url.end() :]
     is_on = (_TRUTH | {"": True, "none": False}).get(text.lower())
@@ -140,7 +145,7 @@ def cache_is_shared() -> bool:
 
 
 def cache_bytes() -> int:
-    text = _read("TORCH_TPU_CACHE_SIZE") or "2GB"
+    text = read("TORCH_TPU_CACHE_SIZE") or "2GB"
     if size := _SIZE.fullmatch(text):
         number, prefix, is_binary = size.groups()
         power = "_kmgt".index((prefix or "_").lower())
@@ -159,6 +164,7 @@ def validate() -> None:
         platform,
         eager_mode,
         bounding,
+        collectives,
         check_nans,
         allows_fallback,
         log_topics,

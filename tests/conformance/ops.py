@@ -182,7 +182,9 @@ class _Call:
         with forward_ad.dual_level():
             args, kwargs = tree_map_only(torch.Tensor, make_dual, self._place(place, grad=True))
             result = self._sample.output_process_fn_grad(self._entry(*args, **kwargs))
-            return {"tangent": [forward_ad.unpack_dual(each).tangent for each in tensors_in(result)]}
+            return {
+                "tangent": [forward_ad.unpack_dual(each).tangent for each in tensors_in(result)]
+            }
 
     def compiled(self, place):
         return self.forward(place, self._compile_for(place))

@@ -5,7 +5,7 @@ import types
 import warnings
 
 from torch_tpu import _core, _fallback, _runtime
-from torch_tpu.tpu import amp, devices, memory, ops, pallas, profiler, random, streams
+from torch_tpu.tpu import amp, devices, distributed, memory, ops, pallas, profiler, random, streams
 from torch_tpu.tpu.amp import get_amp_supported_dtype
 from torch_tpu.tpu.bounds import mark_dynamic
 from torch_tpu.tpu.counters import (
@@ -36,6 +36,7 @@ from torch_tpu.tpu.devices import (
     set_device,
     synchronize,
 )
+from torch_tpu.tpu.distributed import topology_aware_mesh
 from torch_tpu.tpu.memory import (
     empty_cache,
     max_memory_allocated,
@@ -108,6 +109,7 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "distributed",
     "empty_cache",
     "get_amp_supported_dtype",
     "get_device_capability",
@@ -156,6 +158,7 @@ __all__ = [
     "stream",
     "streams",
     "synchronize",
+    "topology_aware_mesh",
 ]
 
 FallbackWarning = _fallback.FallbackWarning

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from torch_tpu import _core, _platform, _runtime
+from torch_tpu import _C, _core, _launch, _platform, _runtime
+
+_IS_TORCHRUN = any(
+    word.rpartition("/")[2] in ("torchrun", "torch.distributed.run") for word in sys.orig_argv[1:3]
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +44,13 @@ def _get_device_index(device: Device, optional: bool = True, allow_cpu: bool = F
 
 
 def check_device(device: Device) -> int:
-    """The index that an argument names, which must be that of a device."""
+    """The index that an argument names, which must be one for this process's device. Gives its own."""
     index = _get_device_index(device)
-    if not 0 <= index < device_count():
-        raise RuntimeError(f"Invalid device index {index}: a process has one device, tpu:0.")
-    return index
+    if index < 0 or (index >= _C.device_count and not _C.is_device_index(index)):
+        raise RuntimeError(
+            f"Invalid device index {index}: a process has one device, tpu:{current_device()}."
+        )
+    return current_device()
 
 
 def is_available() -> bool:
@@ -73,11 +79,14 @@ def lazy_init() -> None:
 
 
 def device_count() -> int:
-    return 1
+    """One; in a worker, as many as its host has workers; and for torchrun, the host's devices."""
+    if _IS_TORCHRUN:
+        return _launch.host_device_count() or 1
+    return _C.device_count
 
 
 def current_device() -> int:
-    return 0
+    return _C.device_index
 
 
 def set_device(device: Device) -> None:

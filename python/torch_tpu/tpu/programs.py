@@ -23,6 +23,8 @@ class Estimate:
     bytes_accessed: float | None
     estimated_cycles: float | None
     estimated_seconds: float | None
+    collectives: int  # in the optimised program
+    overlapped_collectives: int  # those of them that run beside computation
 
 
 class Program:
@@ -53,11 +55,7 @@ def check_target(target: str) -> None:
 
 
 def compile_text_for(text: str, target: str) -> Estimate:
-    libtpu = _platform.find_libtpu()
-    if libtpu is None:
-        raise RuntimeError(
-            f"Compiling for {target} needs libtpu, which is not installed. Run: pip install libtpu"
-        )
+    libtpu = _platform.required_libtpu(target)
     try:
         return Estimate(target, **_core.compile_for(text, target, libtpu))
     except RuntimeError:

@@ -8,7 +8,7 @@ from torch.types import Device
 from torch_tpu import _C
 from torch_tpu.tpu.devices import check_device
 
-default_generators: tuple[torch.Generator, ...] = (_C.default_generator(),)
+default_generators: tuple[torch.Generator, ...] = (_C.default_generator(),) * _C.device_count
 
 
 def get_rng_state(device: Device = "tpu") -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Google's names for preparing a launch."""

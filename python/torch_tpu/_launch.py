@@ -1,0 +1,171 @@
+"""What libtpu must be told before it starts, when each device of a slice has its own process."""
+
+import math
+import os
+import re
+
+from torch_tpu import _platform, _settings
+
+_FIRST_PORT = 8070
+_FLAT_CHIPS = ("v5e", "v6e")
+# Ranks launch programs of their own between those that they share, which this check would refuse.
+_LAUNCH_BARRIER_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
+
+_job: tuple[int, int] | None = None
+
+
+def describe_job(rank: int, world_size: int) -> None:
+    """Notes what init_process_group was told, and checks the user's settings against it."""
+    global _job
+    _given_topology(world_size)
+    _given_addresses(world_size)
+    _job = rank, world_size
+
+
+def prepare_libtpu() -> None:
+    rank, world_size = _job or (_number("RANK") or 0, _number("WORLD_SIZE") or 1)
+    os.environ.update(worker_variables(rank, world_size))
+
+
+def host_device_count() -> int:
+    chips = _platform.find_chips()
+    return chips.number * chips.devices_per_chip
+
+
+def job_variables(hosts: int | None, per_host: int | None) -> dict[str, str]:
+    """The slice's shape and addresses, which are the same for all its workers."""
+    for name, count in (("nnodes", hosts), ("nproc_per_node", per_host)):
+        if count is not None and count < 1:
+            raise ValueError(f"{name} cannot be {count}.")
+    if not host_device_count():
+        return {}
+    hosts = hosts or _number("NNODES") or len(_items("TPU_WORKER_HOSTNAMES")) or 1
+    per_host = per_host or _number("TORCH_TPU_DEVICES_PER_HOST") or host_device_count()
+    return {
+        "TORCH_TPU_TOPOLOGY": _topology(hosts * per_host, per_host),
+        "TORCH_TPU_SLICEBUILDER_ADDRESSES": ",".join(_addresses(hosts * per_host, per_host)),
+    }
+
+
+def worker_variables(rank: int, world_size: int) -> dict[str, str]:
+    """Nothing for a job of one process, or for one whose launcher has set libtpu up itself."""
+    if world_size == 1 or _settings.read("TPU_PROCESS_ADDRESSES"):
+        return {}
+    per_host = (
+        _number("LOCAL_WORLD_SIZE")
+        or _number("TORCH_TPU_DEVICES_PER_HOST")
+        or min(world_size, host_device_count())
+    )
+    local_rank = _number("LOCAL_RANK")
+    device = _own_device(rank % per_host if local_rank is None else local_rank)
+    topology, addresses = _topology(world_size, per_host), _addresses(world_size, per_host)
+    one_chip = re.sub(r"\d+", "1", topology)
+    flags = os.environ.get("LIBTPU_INIT_ARGS", "").replace("${RANK}", str(rank))
+    if _LAUNCH_BARRIER_FLAG not in flags:
+        flags = f"{flags} {_LAUNCH_BARRIER_FLAG}=false".strip()
+    return {
+        **dict.fromkeys(("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"), device),
+        **dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"), one_chip),
+        **dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"), topology),
+        "TPU_PROCESS_ADDRESSES": ",".join(addresses),
+        "TPU_PROCESS_PORT": addresses[rank].rpartition(":")[2],
+        "CLOUD_TPU_TASK_ID": str(rank),
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        "LIBTPU_INIT_ARGS": flags,
+    }
+
+
+def _number(variable: str) -> int | None:
+    text = _settings.read(variable)
+    if not re.fullmatch(r"(-?[0-9]+)?", text):
+        raise ValueError(f"{variable} should be a whole number, not {text!r}.")
+    return int(text) if text and int(text) >= 0 else None
+
+
+def _items(variable: str) -> list[str]:
+    return re.findall(r"[^,;\s\"']+", _settings.read(variable))
+
+
+def _own_device(local_rank: int) -> str:
+    visible = _items("TPU_VISIBLE_DEVICES") or _items("TPU_VISIBLE_CHIPS")
+    if len(visible) == 1:  # the launcher has chosen for this worker
+        return visible[0]
+    visible = visible or [str(index) for index in range(host_device_count())]
+    if local_rank >= len(visible):
+        raise ValueError(
+            f"Local rank {local_rank} has no device: this host shows {len(visible)}. Start at most "
+            f"that many processes on it."
+        )
+    return visible[local_rank]
+
+
+def _parse_topology(variable: str) -> list[int] | None:
+    text = _settings.read(variable)
+    if not text:
+        return None
+    if not re.fullmatch(r"[0-9]+(\s*[,x*\N{MULTIPLICATION SIGN}]\s*[0-9]+){0,3},?", text.lower()):
+        raise ValueError(f"{variable} cannot be {text!r}. Use a shape such as 2,4,1 or 2x4.")
+    sizes = [int(size) for size in re.findall("[0-9]+", text)]
+    sizes += [1] * (3 - len(sizes))
+    cores = _platform.find_chips().devices_per_chip
+    return [*sizes, cores] if len(sizes) == 3 and cores > 1 else sizes
+
+
+def _given_topology(world_size: int) -> list[int] | None:
+    sizes = _parse_topology("TORCH_TPU_TOPOLOGY")
+    if sizes and math.prod(sizes) != world_size:
+        raise ValueError(
+            f"TORCH_TPU_TOPOLOGY is {_settings.read('TORCH_TPU_TOPOLOGY')}, which has "
+            f"{math.prod(sizes)} devices, but the world size is {world_size}."
+        )
+    return sizes
+
+
+def _usual_topology(world_size: int, is_one_host: bool) -> list[int]:
+    """Slices double along one axis after another."""
+    chips = _platform.find_chips()
+    count, rest = divmod(world_size, chips.devices_per_chip)
+    if rest or count.bit_count() != 1:
+        raise ValueError(
+            f"No usual slice of {chips.name} has {world_size} devices. Change the number of "
+            "processes, or give the slice's shape in TORCH_TPU_TOPOLOGY."
+        )
+    axes = 2 if chips.name in _FLAT_CHIPS or (is_one_host and count <= 4) else 3
+    doublings = count.bit_length() - 1
+    sizes = [1 << ((doublings + axis) // axes) for axis in range(axes)] + [1] * (3 - axes)
+    return [*sizes, chips.devices_per_chip] if chips.devices_per_chip > 1 else sizes
+
+
+def _topology(world_size: int, per_host: int) -> str:
+    sizes = _given_topology(world_size)
+    if sizes is None and world_size > per_host:  # the platform describes the whole slice
+        whole = _parse_topology("TPU_TOPOLOGY")
+        sizes = whole if whole and math.prod(whole) == world_size else None
+    return ",".join(map(str, sizes or _usual_topology(world_size, world_size <= per_host)))
+
+
+def _given_addresses(world_size: int) -> list[str]:
+    variable = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
+    addresses = _items(variable)
+    for address in addresses:
+        if not re.fullmatch(r".+:[0-9]{1,5}", address):
+            raise ValueError(f"{variable} should list host:port for each rank, not {address!r}.")
+    if addresses and len(addresses) != world_size:
+        raise ValueError(
+            f"{variable} has {len(addresses)} addresses, but the world size is {world_size}."
+        )
+    return addresses
+
+
+def _addresses(world_size: int, per_host: int) -> list[str]:
+    if given := _given_addresses(world_size):
+        return given
+    hosts = _items("TPU_WORKER_HOSTNAMES") if world_size > per_host else ["localhost"]
+    if len(hosts) * per_host != world_size:
+        raise ValueError(
+            f"The job has {world_size} ranks with {per_host} on each host, but TPU_WORKER_HOSTNAMES "
+            f"lists {len(hosts)} hosts. List them there in the order of their node ranks, or set "
+            "TORCH_TPU_SLICEBUILDER_ADDRESSES."
+        )
+    first = _number("TORCH_TPU_BASE_PORT") or _FIRST_PORT
+    return [f"{host}:{first + index}" for host in hosts for index in range(per_host)]

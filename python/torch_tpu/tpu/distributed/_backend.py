@@ -1,0 +1,184 @@
+"""The "tpu_dist" back end of torch.distributed. See bridge/process_group.cpp."""
+
+import atexit
+import contextlib
+import dataclasses
+import enum
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_tpu import _C, _core, _launch, _runtime, _settings
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class _Carrier(enum.IntEnum):
+    """TtCarrier."""
+
+    HOST = 0
+    DEVICE = 1
+    REPLICAS = 2
+    NONE = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class RankDevice:
+    """A rank's device within the slice."""
+
+    id: int
+    coordinates: Sequence[int]  # its chip's, then its core's; empty unless it is a TPU
+
+
+_devices: list[RankDevice] = []
+_is_rehearsing = False
+
+
+def register() -> None:
+    """Host tensors go by Gloo, so that objects and barriers need no programs."""
+    for name in ("tpu_dist", "tpu"):
+        dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu", "cpu"])
+
+
+def _create(options: Any, _backend_options: object) -> object:
+    rank, size, timeout = options.group_rank, options.group_size, options.timeout
+    ranks = list(options.global_ranks_in_group) or list(range(size))
+    is_default = not options.global_ranks_in_group
+    world_rank = ranks[rank]
+    world_size = size if is_default else dist.get_world_size()
+    if is_default and _C.current_world() is not None:
+        raise RuntimeError('Call destroy_process_group() before starting "tpu_dist" again.')
+    if not _is_rehearsing:
+        _launch.describe_job(world_rank, world_size)
+    _runtime.open_device()
+    _prepare_process()
+    gloo = None if _is_rehearsing else _connect(options.store, rank, size, timeout)
+    world = _C.current_world()
+    if world is None:
+        # Programs can be agreed on only by way of a group that has every rank.
+        has_all = ranks == list(range(world_size))
+        carrier = _choose_carrier() if has_all or _is_rehearsing else _Carrier.HOST
+        _devices[:] = _exchange_devices(options.store, rank, size, carrier) if has_all else []
+        ids = [device.id for device in _devices]
+        is_watched = carrier in (_Carrier.DEVICE, _Carrier.REPLICAS)
+        store = options.store.clone() if is_watched else options.store
+        world = _C.join_world(gloo, world_rank, world_size, carrier, ids, store)
+    return _C.create_process_group(world, gloo, ranks, rank, timeout)
+
+
+def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+    # A restarted job may find the addresses of the last one in its store.
+    attempt = _settings.read("TORCHELASTIC_RESTART_COUNT")
+    return dist.ProcessGroupGloo(dist.PrefixStore(f"gloo{attempt}", store), rank, size, timeout)
+
+
+def _choose_carrier() -> _Carrier:
+    if _is_rehearsing:
+        return _Carrier.NONE
+    choice = _settings.collectives()
+    if _core.device_info().platform == "tpu":
+        return _Carrier.HOST if choice == "gloo" else _Carrier.DEVICE
+    return _Carrier.REPLICAS if choice == "stablehlo" else _Carrier.HOST
+
+
+def _exchange_devices(
+    store: dist.Store, rank: int, size: int, carrier: _Carrier
+) -> list[RankDevice]:
+    """Also checks that all ranks chose one carrier, since they would wait for each other in vain."""
+    if carrier is _Carrier.NONE:
+        return [RankDevice(index, ()) for index in range(size)]
+    is_tpu = _core.device_info().platform == "tpu"
+    own = _core.device_place() if is_tpu else (rank, [])
+    key = f"device{_settings.read('TORCHELASTIC_RESTART_COUNT')}/"
+    store.set(f"{key}{rank}", json.dumps([carrier, *own]))
+    entries = [json.loads(store.get(f"{key}{index}")) for index in range(size)]
+    if others := [index for index, entry in enumerate(entries) if entry[0] != carrier]:
+        raise RuntimeError(
+            f"Rank {rank} and ranks {others} differ in their platform or in TORCH_TPU_COLLECTIVES."
+        )
+    return [RankDevice(*entry[1:]) for entry in entries]
+
+
+def rank_devices() -> list[RankDevice]:
+    if _C.current_world() is None or not _devices:
+        raise RuntimeError(
+            "There is no process group. Start the script with torchrun, and call torch.distributed."
+            'init_process_group("tpu_dist") first.'
+        )
+    return _devices
+
+
+@functools.cache
+def _prepare_process() -> torch.library.Library:
+    atexit.register(_finish)
+    library = torch.library.Library("fsdp", "IMPL")
+    library.impl("all_gather_copy_in", _join_shards, "AutogradPrivateUse1")
+    return library
+
+
+def _join_shards(shards: list[Tensor], output: Tensor, *_place: object) -> tuple[Tensor, Tensor]:
+    """FSDP2 would copy them to its rank's part of the output, and so give each rank a program of
+    its own."""
+    return torch.cat([shard.reshape(-1) for shard in shards]).to(output.dtype), output
+
+
+def _finish() -> None:
+    """Peers may still need this rank's last collectives, unless it is ending in an error."""
+    if _C.current_world() is not None and not _core.is_forked() and not hasattr(sys, "last_value"):
+        _core.check("tt_collectives_flush")
+        _C.drain_transfers()
+
+
+def spmd_safe(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Promises that all ranks run the same ops and read the same values in this function.
+
+    Collectives of several groups, as on a 2-D mesh, can then share one program. Those of one group
+    do so without the promise. A broken promise never gives a wrong result, but may time out.
+    """
+
+    @functools.wraps(function)
+    def promised(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        _promise(1)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _promise(-1)
+
+    return promised
+
+
+def _promise(change: int) -> None:
+    if not torch.compiler.is_compiling():
+        _core.call("tt_promise_agreement", change)
+
+
+@contextlib.contextmanager
+def rehearse(world_size: int, rank: int = 0) -> Iterator[None]:
+    """Makes this process one rank of a job whose other ranks do not exist.
+
+    It records the programs that a TPU would run, for capture() and compile_for(). What comes from
+    other ranks has the right shape and a meaningless value.
+    """
+    global _is_rehearsing
+    if not 0 <= rank < world_size:
+        raise ValueError(f"A world of {world_size} has no rank {rank}.")
+    if dist.is_initialized():
+        raise RuntimeError("A rehearsal starts its own process group, and there is one already.")
+    _is_rehearsing = True
+    try:
+        dist.init_process_group(
+            "tpu_dist", store=dist.HashStore(), rank=rank, world_size=world_size
+        )
+        yield
+    finally:
+        _is_rehearsing = False
+        if dist.is_initialized():
+            dist.destroy_process_group()

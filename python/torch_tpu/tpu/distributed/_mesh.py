@@ -1,0 +1,63 @@
+"""Arranging ranks so that each axis of a mesh follows the links between the chips."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_tpu.tpu.distributed import _backend
+
+
+def topology_aware_mesh(
+    mesh_shape: Sequence[int],
+    *,
+    dcn_mesh_shape: Sequence[int] | None = None,
+    allow_split_physical_axes: bool = False,
+    contiguous_submeshes: bool = False,
+) -> Tensor:
+    """The ranks, in this shape, for DeviceMesh. Put the axis that communicates most last.
+
+    With `contiguous_submeshes`, or without a TPU, ranks stay in order, so each host's are together.
+    """
+    devices = _backend.rank_devices()
+    if dcn_mesh_shape is not None and math.prod(dcn_mesh_shape) != 1:
+        raise NotImplementedError("A job runs on one slice, so dcn_mesh_shape must be all ones.")
+    if math.prod(mesh_shape) != len(devices) or min(mesh_shape, default=0) < 1:
+        raise ValueError(f"A mesh of {tuple(mesh_shape)} does not fit {len(devices)} ranks.")
+    if contiguous_submeshes or not devices[0].coordinates:
+        return torch.arange(len(devices), device="cpu").view(tuple(mesh_shape))
+    places = [device.coordinates for device in devices]
+    return arrange(places, mesh_shape, allow_split_physical_axes)
+
+
+def arrange(places: Sequence[Sequence[int]], shape: Sequence[int], may_split: bool) -> Tensor:
+    """Gives each axis of the mesh, from the last, whole axes of the slice where it can."""
+    sizes = [len(set(axis)) for axis in zip(*places, strict=True)]
+    if math.prod(sizes) != len(places):
+        raise ValueError(f"The {len(places)} devices do not fill a grid of {tuple(sizes)}.")
+    order = sorted(range(len(places)), key=lambda rank: tuple(places[rank]))
+    grid = torch.tensor(order, device="cpu").view(sizes)
+    axes = _assign(sizes, shape)
+    if axes is None:
+        # A flat slice of these sizes has few rings to break.
+        if not may_split and sum(size > 1 for size in sizes[:3]) == 3:
+            raise ValueError(
+                f"A mesh of {tuple(shape)} would split the axes of a {tuple(sizes)} slice. Choose "
+                "another shape, or pass allow_split_physical_axes=True."
+            )
+        return grid.reshape(tuple(shape))
+    return grid.permute(axes).reshape(tuple(shape))
+
+
+def _assign(sizes: Sequence[int], shape: Sequence[int]) -> list[int] | None:
+    """An order of the slice's axes whose runs multiply to the mesh's. Cores stay last if they can."""
+    edges = set(itertools.accumulate(shape, lambda product, size: product * size))
+    for order in sorted(itertools.permutations(range(len(sizes))), key=lambda axes: axes[::-1])[
+        ::-1
+    ]:
+        products = {math.prod(sizes[axis] for axis in order[:end]) for end in range(len(order) + 1)}
+        if edges <= products:
+            return list(order)
+    return None

@@ -1,0 +1,178 @@
+"""The programs of distributed training, compiled for TPU slices with libtpu."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_tpu.tpu.distributed import rehearse, spmd_safe
+from torch_tpu.tpu.programs import compile_text_for
+
+pytestmark = pytest.mark.not_strict
+
+SLICES = [("v6e-8", 8), pytest.param("v5e-256", 256, marks=pytest.mark.long)]
+WIDTH, ROWS = 1024, 256
+
+
+def make_model(blocks=3):
+    with torch.device("tpu"):
+        layers = (
+            (nn.Linear(WIDTH, WIDTH, False, dtype=torch.bfloat16), nn.ReLU())
+            for _ in range(2 * blocks)
+        )
+        return nn.Sequential(*(nn.Sequential(*next(layers), *next(layers)) for _ in range(blocks)))
+
+
+def shard(model, mesh=None):
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def split(model, mesh=None):
+    mesh = mesh or init_device_mesh("tpu", (dist.get_world_size(),))
+    plan = {"*.0": parallel.ColwiseParallel(), "*.2": parallel.RowwiseParallel()}
+    return parallel.parallelize_module(model, mesh, plan)
+
+
+def steady_programs(model, wrap=lambda step: step):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    x = torch.ones(ROWS, WIDTH, dtype=torch.bfloat16).to("tpu")
+
+    @wrap
+    def step():
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    step()
+    with torch.tpu.capture() as programs:
+        step()
+    return programs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "size"), SLICES)
+@pytest.mark.parametrize(
+    "strategy", [shard, pytest.param(DistributedDataParallel, marks=pytest.mark.long)]
+)
+def test_data_parallel_steps_overlap_their_collectives(strategy, target, size):
+    with rehearse(size):
+        (program,) = steady_programs(strategy(make_model()))
+    estimate = program.compile_for(target)
+    assert 0 < estimate.overlapped_collectives <= estimate.collectives
+    assert estimate.estimated_seconds is None
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("target", "size"), SLICES)
+def test_tensor_parallel_and_mesh_steps_compile(target, size):
+    with rehearse(size, rank=size - 1):
+        (alone,) = steady_programs(split(make_model()))
+        mesh = init_device_mesh("tpu", (size // 4, 4), mesh_dim_names=("dp", "tp"))
+        (both,) = steady_programs(shard(split(make_model(), mesh["tp"]), mesh["dp"]), spmd_safe)
+    for program in (alone, both):
+        assert f"num_replicas = {size} " in program.stablehlo(target)
+        assert program.compile_for(target).collectives > 0
+
+
+def test_fsdp_gathers_again_for_backward_and_a_subgroup_is_written_for_the_world():
+    with rehearse(8, rank=3):
+        mesh = init_device_mesh("tpu", (4, 2), mesh_dim_names=("dp", "other"))
+        (program,) = steady_programs(shard(make_model(), mesh["dp"]))
+    text = program.stablehlo("v6e-8")
+    shards = re.findall(r'all_gather"\((.*?)\)', text)
+    assert len(shards) == len(set(shards)) == 6
+    assert "replica_groups = dense<[[0, 2, 4, 6], [1, 3, 5, 7]]>" in text
+
+
+@pytest.mark.long
+def test_sharded_memory_falls_with_the_world_size():
+    def estimate(size, target):
+        with rehearse(size):
+            (program,) = steady_programs(shard(make_model()))
+        return program.compile_for(target)
+
+    few, more, many = estimate(4, "v5e-4"), estimate(16, "v5e-16"), estimate(256, "v5e-256")
+    assert few.peak_bytes > more.peak_bytes > many.peak_bytes
+    assert few.output_bytes == pytest.approx(4 * more.output_bytes, rel=0.05)
+
+
+def every_form(dtype):
+    size = dist.get_world_size()
+    x = torch.ones(2 * size, 4, dtype=dtype).to("tpu")
+    ops = [dist.ReduceOp.SUM, dist.ReduceOp.PRODUCT, dist.ReduceOp.MIN, dist.ReduceOp.MAX]
+    results = []
+    for op in ops + [dist.ReduceOp.BXOR] * (not dtype.is_floating_point):
+        dist.all_reduce(total := x.clone(), op)
+        dist.reduce_scatter_tensor(part := x.new_empty(2, 4), x, op)
+        results += [total, part]
+    dist.all_gather_into_tensor(joined := x.new_empty(2 * size * size, 4), x)
+    dist.all_to_all_single(swapped := torch.empty_like(x), x)
+    dist.broadcast(x, 1)
+    return [*results, joined, swapped, x]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["v6e-8", "v5e-8", "v5p-16", "tpu7x-8", "v4-16"])
+def test_every_collective_compiles(target):
+    dtypes = (torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float8_e4m3fn)
+    with rehearse(8), torch.tpu.capture() as programs:
+        results = [every_form(dtype) for dtype in dtypes]
+    assert len(results) == len(dtypes)
+    (program,) = programs
+    assert program.compile_for(target).collectives > 0
+
+
+def test_a_program_for_more_ranks_than_devices_is_refused():
+    with rehearse(8), torch.tpu.capture() as programs:
+        dist.all_reduce(torch.ones(2).to("tpu"))
+    with pytest.raises(ValueError, match="for 8 ranks, and v6e-4 has 4 devices"):
+        programs[0].compile_for("v6e-4")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("target", "size"), SLICES)
+def test_pipeline_programs_compile(target, size):
+    with rehearse(size, rank=2):
+        layer, x = nn.Linear(8, 8).to("tpu"), torch.ones(2, 8).to("tpu").requires_grad_()
+        stage = pipelining.PipelineStage(layer, 2, size, x.device, (x,), (layer(x),))
+        schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+        with torch.tpu.capture() as programs:
+            schedule.step()
+    distinct = {program.stablehlo(target): program for program in programs}
+    for pair in ("[[1, 2]]", "[[2, 3]]", "[[3, 2]]", "[[2, 1]]"):
+        assert any(f"source_target_pairs = dense<{pair}>" in text for text in distinct)
+    for text, program in distinct.items():
+        assert program.compile_for(target).collectives == ("collective_permute" in text)
+
+
+def texts_while_rank_zero_reads(target):
+    with torch.tpu.capture() as programs:
+        dist.all_reduce(total := torch.ones(8, 8).to("tpu") * 2)
+        if dist.get_rank() == 0:
+            total.sum().item()
+        dist.all_reduce(total := total.cos())
+    return [program.stablehlo(target) for program in programs]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("target", "size"), SLICES)
+def test_the_programs_of_divergent_ranks_compile(ranks, target, size):
+    per_rank = ranks.run(4, texts_while_rank_zero_reads, target, carrier="stablehlo")
+    shared = [[text for text in texts if "num_replicas" in text] for texts in per_rank]
+    assert len(shared[0]) == 2 and shared == shared[:1] * 4
+    # Such collectives run alone, as all do in Strict, which needs no second process.
+    with rehearse(size), torch.tpu.set_eager_mode("strict"):
+        alone = texts_while_rank_zero_reads(target)
+    own = {text for texts in per_rank for text in texts if text not in shared[0]}
+    for text in own | set(alone):
+        assert compile_text_for(text, target).collectives == ("num_replicas" in text)
