@@ -1,0 +1,32 @@
+"""Runs a user's script in this process, as `python` would."""
+
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+
+def check_exists(script: Path) -> None:
+    if not script.exists():
+        raise RuntimeError(f"there is no script {script}")
+
+
+def run(script: Path, arguments: list[str]) -> int:
+    """Gives the exit status."""
+    check_exists(script)
+    sys.argv = [str(script), *arguments]
+    sys.path[0] = str(script.resolve().parent)
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as end:
+        if end.code is None or isinstance(end.code, int):
+            return end.code or 0
+        print(end.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename != str(script):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
