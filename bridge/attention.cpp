@@ -7,17 +7,50 @@
 namespace at::native {
 namespace {
 
-// The plain path widens half types to float32, whose products cost a TPU six times as much. So they
-// take the fused op wherever the CPU would. Other types keep the plain path, which can be
-// differentiated twice and which XLA fuses as well.
+// No rule tiles fewer scores for a head than these: see core/ops/lib/tiles.c.
+constexpr int64_t kMostPlainScores = int64_t{1024} * 1024;
+
+// PyTorch's own path widens half types to float32, whose products cost a TPU six times as much.
+// Other types keep it while they are short: it can be differentiated twice, and XLA fuses it well.
+bool gains_from_fusing(const Tensor &query, const Tensor &key) {
+  return query.scalar_type() == kBFloat16 || query.scalar_type() == kHalf ||
+         query.sym_size(-2) * key.sym_size(-2) > kMostPlainScores;
+}
+
+// What does not fit is left to PyTorch's own path, which broadcasts it or says what is wrong.
+bool fits_the_rule(const Tensor &query, const Tensor &key, const Tensor &value,
+                   const std::optional<Tensor> &mask, bool is_causal, bool enable_gqa) {
+  const int64_t rank = query.dim();
+  if (query.is_nested() || key.is_nested() || value.is_nested()) return false;
+  if ((rank != 3 && rank != 4) || key.dim() != rank || value.dim() != rank) return false;
+  if (query.sym_numel() == 0 || key.sym_numel() == 0 || value.sym_numel() == 0) return false;
+  if (mask && (is_causal || mask->dim() > rank || mask->dim() == 0)) return false;
+  const c10::SymInt heads = key.sym_size(-3);
+  const bool heads_fit =
+      enable_gqa || heads == 1 ? query.sym_size(-3) % heads == 0 : query.sym_size(-3) == heads;
+  return heads_fit && (rank == 3 || query.sym_size(0) == key.sym_size(0)) &&
+         query.sym_size(-1) == key.sym_size(-1) &&
+         key.sym_sizes().slice(0, rank - 1) == value.sym_sizes().slice(0, rank - 1);
+}
+
 int64_t choose_attention(const Tensor &query, const Tensor &key, const Tensor &value,
                          const std::optional<Tensor> &mask, double dropout, bool is_causal,
                          std::optional<double> scale, bool enable_gqa) {
-  const bool is_half = query.scalar_type() == kBFloat16 || query.scalar_type() == kHalf;
-  // The CPU's choice fails if it may not fall back on the plain path.
-  if (!is_half || !globalContext().userEnabledMathSDP())
-    return static_cast<int64_t>(SDPBackend::math);
-  return _fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale, enable_gqa);
+  const auto math = static_cast<int64_t>(SDPBackend::math);
+  const Context &context = globalContext();
+  const bool may_fuse = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
+                        context.userEnabledCuDNNSDP() || context.userEnabledOverrideableSDP();
+  if (!may_fuse || query.is_nested() || key.is_nested() || !gains_from_fusing(query, key)) {
+    return math;
+  }
+  // The CPU's choice gives the CPU's strides. It fails if it may not fall back on PyTorch's path.
+  if (context.userEnabledMathSDP()) {
+    const int64_t choice =
+        _fused_sdp_choice_cpp(query, key, value, mask, dropout, is_causal, scale, enable_gqa);
+    if (choice != math) return choice;
+  }
+  const bool fits = fits_the_rule(query, key, value, mask, is_causal, enable_gqa);
+  return fits ? static_cast<int64_t>(SDPBackend::overrideable) : math;
 }
 
 }  // namespace

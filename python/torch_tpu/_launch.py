@@ -163,9 +163,9 @@ def _addresses(world_size: int, per_host: int) -> list[str]:
     hosts = _items("TPU_WORKER_HOSTNAMES") if world_size > per_host else ["localhost"]
     if len(hosts) * per_host != world_size:
         raise ValueError(
-            f"The job has {world_size} ranks with {per_host} on each host, but TPU_WORKER_HOSTNAMES "
-            f"lists {len(hosts)} hosts. List them there in the order of their node ranks, or set "
-            "TORCH_TPU_SLICEBUILDER_ADDRESSES."
+            f"The job has {world_size} ranks with {per_host} on each host, but "
+            f"TPU_WORKER_HOSTNAMES lists {len(hosts)} hosts. List them there in the order of their "
+            "node ranks, or set TORCH_TPU_SLICEBUILDER_ADDRESSES."
         )
     first = _number("TORCH_TPU_BASE_PORT") or _FIRST_PORT
     return [f"{host}:{first + index}" for host in hosts for index in range(per_host)]

@@ -125,7 +125,7 @@ def _name_a_chip_for_helion(launcher: Any) -> None:
 
 
 def _explain_a_missing_launcher() -> None:
-    """Without a process group, FSDP2 and DeviceMesh start one, and say only that RANK is not set."""
+    """Lacking a process group, FSDP2 and DeviceMesh start one, and say only that RANK is unset."""
     handlers: Any = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     from_environment = handlers["env"]
 
@@ -145,7 +145,7 @@ def _explain_a_missing_launcher() -> None:
 
 
 def _add_gloo_to_the_default_group() -> None:
-    """With no back end named, a group gets the accelerator's alone, and DDP then asks for Gloo's."""
+    """With no back end named, a group gets only the accelerator's, and DDP then asks for Gloo."""
     config: Any = torch.distributed.distributed_c10d.BackendConfig
     initialize = config.__init__
 

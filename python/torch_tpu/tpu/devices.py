@@ -44,7 +44,7 @@ def _get_device_index(device: Device, optional: bool = True, allow_cpu: bool = F
 
 
 def check_device(device: Device) -> int:
-    """The index that an argument names, which must be one for this process's device. Gives its own."""
+    """The argument must name this process's device, whose own index is returned."""
     index = _get_device_index(device)
     if index < 0 or (index >= _C.device_count and not _C.is_device_index(index)):
         raise RuntimeError(

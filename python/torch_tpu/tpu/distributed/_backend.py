@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
 from torch_tpu import _C, _core, _launch, _runtime, _settings
 
@@ -74,10 +75,10 @@ def _create(options: Any, _backend_options: object) -> object:
     return _C.create_process_group(world, gloo, ranks, rank, timeout)
 
 
-def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+def _connect(store: Store, rank: int, size: int, timeout: timedelta) -> object:
     # A restarted job may find the addresses of the last one in its store.
     attempt = _settings.read("TORCHELASTIC_RESTART_COUNT")
-    return dist.ProcessGroupGloo(dist.PrefixStore(f"gloo{attempt}", store), rank, size, timeout)
+    return dist.ProcessGroupGloo(PrefixStore(f"gloo{attempt}", store), rank, size, timeout)
 
 
 def _choose_carrier() -> _Carrier:
@@ -89,10 +90,8 @@ def _choose_carrier() -> _Carrier:
     return _Carrier.REPLICAS if choice == "stablehlo" else _Carrier.HOST
 
 
-def _exchange_devices(
-    store: dist.Store, rank: int, size: int, carrier: _Carrier
-) -> list[RankDevice]:
-    """Also checks that all ranks chose one carrier, since they would wait for each other in vain."""
+def _exchange_devices(store: Store, rank: int, size: int, carrier: _Carrier) -> list[RankDevice]:
+    """Also checks that all ranks chose one carrier, or they would wait for each other in vain."""
     if carrier is _Carrier.NONE:
         return [RankDevice(index, ()) for index in range(size)]
     is_tpu = _core.device_info().platform == "tpu"
@@ -174,9 +173,7 @@ def rehearse(world_size: int, rank: int = 0) -> Iterator[None]:
         raise RuntimeError("A rehearsal starts its own process group, and there is one already.")
     _is_rehearsing = True
     try:
-        dist.init_process_group(
-            "tpu_dist", store=dist.HashStore(), rank=rank, world_size=world_size
-        )
+        dist.init_process_group("tpu_dist", store=HashStore(), rank=rank, world_size=world_size)
         yield
     finally:
         _is_rehearsing = False

@@ -52,7 +52,7 @@ def arrange(places: Sequence[Sequence[int]], shape: Sequence[int], may_split: bo
 
 
 def _assign(sizes: Sequence[int], shape: Sequence[int]) -> list[int] | None:
-    """An order of the slice's axes whose runs multiply to the mesh's. Cores stay last if they can."""
+    """An order of the slice's axes whose runs multiply to the mesh's. Cores stay last if able."""
     edges = set(itertools.accumulate(shape, lambda product, size: product * size))
     for order in sorted(itertools.permutations(range(len(sizes))), key=lambda axes: axes[::-1])[
         ::-1
