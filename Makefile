@@ -19,7 +19,7 @@ C_SOURCES = $(shell find bench bridge core examples tests -name '*.c' -o -name '
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
-.PHONY: build demo test test-strict test-long test-install sanitize lint format bench bench-tpu \
+.PHONY: build demo test test-strict test-long test-install sanitize lint format bench \
 	conformance random-programs clean
 .NOTPARALLEL:
 
@@ -68,8 +68,9 @@ format: $(VENV)/.extra-dev
 bench: build $(VENV)/.extra-dev
 	$(BIN)/python -m bench $(ARGS)
 
-bench-tpu: build $(VENV)/.extra-dev
-	$(BIN)/python -m bench.tpu $(ARGS)
+# Each is a module of bench/: make bench-tpu, bench-attention, bench-ddp, bench-depth, bench-start.
+bench-%: build $(VENV)/.extra-dev
+	$(BIN)/python -m bench.$* $(ARGS)
 
 WHOLE_SWEEP = --databases all --dtypes float32,bfloat16,int64,bool --checks all --workers 2 \
 	--save build/conformance.jsonl --write-table docs/ops.md

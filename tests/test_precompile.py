@@ -19,7 +19,8 @@ FIRST_STEP = """
     from torch import nn
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(23, 71), nn.ReLU(), nn.Linear(71, 71), nn.Tanh(), nn.Linear(71, 5))
+    layers = nn.Linear(23, 71), nn.ReLU(), nn.Linear(71, 71), nn.Tanh(), nn.Linear(71, 5)
+    model = nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.to("tpu").parameters())
     x, y = torch.randn(48, 23).to("tpu"), torch.randint(5, (48,)).to("tpu")
     nn.functional.cross_entropy(model(x), y).backward()

@@ -27,7 +27,7 @@ KNOWN_FAILURES = (
         "kthvalue mode msort sort topk",
         "bfloat16",
         "grad",
-        "The samples have ties, among which PyTorch promises no order, so another gets the gradient.",
+        "PyTorch promises no order among the samples' ties, so another gets the gradient.",
     ),
     Known(
         "matrix_exp",

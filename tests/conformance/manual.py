@@ -27,8 +27,8 @@ are for PyTorch {version} on XLA's CPU plugin. The `tpu` check compiles for v6e-
 
 ## Conformance
 
-An entry passes a check only if all of its cases do. `samples` says whether each entry ran all of its
-samples, or in how many a seeded choice ran.
+An entry passes a check only if all of its cases do. `samples` says whether each entry ran all of
+its samples, or in how many a seeded choice ran.
 """
 
 _TIERS_INTRODUCTION = """

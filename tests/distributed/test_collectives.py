@@ -180,7 +180,8 @@ def loose_messages():
     rank = dist.get_rank()
     sends = [dist.isend(numbers(rank + tag, 3).to("tpu"), 1 - rank, tag=tag) for tag in (1, 2)]
     dist.recv(second := torch.empty(3, device="tpu"), 1 - rank, tag=2)
-    assert dist.recv(first := torch.empty(3, device="tpu"), tag=1) == 1 - rank
+    source = dist.recv(first := torch.empty(3, device="tpu"), tag=1)
+    assert source == 1 - rank
     for work in sends:
         work.wait()
     same((first, second), (numbers(2 - rank, 3), numbers(3 - rank, 3)))

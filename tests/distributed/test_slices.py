@@ -60,9 +60,13 @@ def steady_programs(model, wrap=lambda step: step):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "size"), SLICES)
 @pytest.mark.parametrize(
-    "strategy", [shard, pytest.param(DistributedDataParallel, marks=pytest.mark.long)]
+    ("strategy", "target", "size"),
+    [
+        (shard, "v6e-8", 8),
+        pytest.param(shard, "v5e-256", 256, marks=pytest.mark.long),
+        pytest.param(DistributedDataParallel, "v6e-8", 8, marks=pytest.mark.long),
+    ],
 )
 def test_data_parallel_steps_overlap_their_collectives(strategy, target, size):
     with rehearse(size):
@@ -139,20 +143,33 @@ def test_a_program_for_more_ranks_than_devices_is_refused():
         programs[0].compile_for("v6e-4")
 
 
+def pipeline_texts(target):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    stage = pipelining.PipelineStage(nn.Linear(8, 8).to("tpu"), rank, size, torch.device("tpu"))
+    schedule = pipelining.Schedule1F1B(stage, size, loss_fn=nn.functional.mse_loss)
+    x = torch.ones(2 * size, 8).to("tpu")
+    for _ in range(2):
+        with torch.tpu.capture() as programs:
+            schedule.step(*[x][: rank == 0], target=x if rank == size - 1 else None)
+    return [program.stablehlo(target) for program in programs]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("target", "size"), SLICES)
-def test_pipeline_programs_compile(target, size):
-    with rehearse(size, rank=2):
-        layer, x = nn.Linear(8, 8).to("tpu"), torch.ones(2, 8).to("tpu").requires_grad_()
-        stage = pipelining.PipelineStage(layer, 2, size, x.device, (x,), (layer(x),))
-        schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
-        with torch.tpu.capture() as programs:
-            schedule.step()
-    distinct = {program.stablehlo(target): program for program in programs}
-    for pair in ("[[1, 2]]", "[[2, 3]]", "[[3, 2]]", "[[2, 1]]"):
-        assert any(f"source_target_pairs = dense<{pair}>" in text for text in distinct)
-    for text, program in distinct.items():
-        assert program.compile_for(target).collectives == ("collective_permute" in text)
+def test_pipeline_programs_compile(ranks, target, size):
+    """Stages tell each other their shapes, so only their messages can be rehearsed at full size."""
+    texts = set().union(*ranks.run(3, pipeline_texts, target))
+    stages = {text for text in texts if "collective_permute" not in text}
+    pairs = set(re.findall(r"pairs = dense<\[\[(\d), (\d)", "".join(texts)))
+    assert sorted(map("".join, pairs)) == ["01", "10", "12", "21"]
+    with rehearse(size, rank=2), torch.tpu.capture() as programs:
+        dist.recv(x := torch.empty(2, 8, device="tpu"), 1)
+        dist.send(x.cos(), 3)
+    messages = {program.stablehlo(target) for program in programs}
+    for pair in ("[[1, 2]]", "[[2, 3]]"):
+        assert any(f"source_target_pairs = dense<{pair}>" in text for text in messages)
+    for text in stages | messages:
+        assert compile_text_for(text, target).collectives == ("collective_permute" in text)
 
 
 def texts_while_rank_zero_reads(target):

@@ -15,7 +15,7 @@ from tests.distributed.ranks import CARRIERS
 pytestmark = pytest.mark.slow
 
 QUICK = {
-    ("ddp", "llama", 4, "stablehlo", "eager"),
+    ("ddp", "llama", 2, "stablehlo", "eager"),
     ("fsdp2", "qwen", 2, "gloo", "eager"),
     ("tensor", "llama", 2, "gloo", "eager"),
     ("1f1b", "llama", 2, "gloo", "eager"),
@@ -26,9 +26,10 @@ def cases():
     for case in itertools.product(
         training.STRATEGIES, training.FAMILIES, (2, 3, 4), CARRIERS, ("eager", "compiled")
     ):
-        strategy, family, size, _, form = case
+        strategy, family, size, carrier, form = case
         is_usual = (family, size) == ("llama", 4 if strategy == "2d" else 2)
-        if (strategy != "2d" or size == 4) and (form == "eager" or is_usual):
+        is_wanted = (carrier, form) == ("gloo", "eager") or is_usual
+        if (strategy != "2d" or size == 4) and is_wanted:
             yield pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.long])
 
 

@@ -129,6 +129,7 @@ def compile_layers(model, compiles):
 
 
 def ddp(model, compiles):
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1 << 14  # so that Dynamo splits so small a model by buckets
     wrapped = DistributedDataParallel(model, bucket_cap_mb=0.02)
     return Trainer(torch.compile(wrapped) if compiles else wrapped, whole_share())
 
