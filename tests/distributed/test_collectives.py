@@ -191,6 +191,15 @@ def test_gloo_carries_tags_and_any_source(ranks):
     ranks.check(2, loose_messages)
 
 
+def test_a_compiled_function_gives_a_pending_input_its_gradient(fresh_dynamo):
+    function = torch.compile(lambda x, weight: (x * weight).sin())
+    for rows in (3, 4, 5):
+        x, weight = (torch.ones(rows, 2).to("tpu").requires_grad_() for _ in range(2))
+        pending = functional.AsyncCollectiveTensor(x.detach()).requires_grad_()
+        function(pending, weight).sum().backward()
+        torch.testing.assert_close(pending.grad.cpu() + 0, torch.ones(rows, 2).cos())
+
+
 def both_devices():
     for device in ("tpu", "cpu"):
         dist.all_reduce(x := torch.ones(2).to(device))

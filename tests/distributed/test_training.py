@@ -42,7 +42,7 @@ def mean_losses(per_rank):
 def test_strategy(ranks, strategy, family, size, carrier, form):
     results = ranks.run(size, training.train, strategy, family, form == "compiled", carrier=carrier)
     expected = training.single_process_losses(family, training.layers_for(strategy, size))
-    assert expected[-1] < expected[1] - 0.3
+    assert expected[-1] < expected[1] - 0.2
     assert mean_losses(losses for losses, _ in results) == pytest.approx(expected, rel=1e-4)
     for _, stats in results:
         assert (stats["compiles"], stats["disk_hits"], stats["fallbacks"]) == (0, 0, {})

@@ -1,5 +1,6 @@
 """The entry point: AOTAutograd makes ATen graphs, and each is cut into traced segments."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from torch_tpu import _core
 from torch_tpu._compile import (
+    arrivals,
     checkpointing,
     control_flow,
     floats,
@@ -40,14 +42,17 @@ def compile_graph(
     may_take_shortcut = shortcut.may_suit(module)
     needs_backward_now = may_take_shortcut or chosen.debug_callback is not None
     with aot_config.patch(force_non_lazy_backward_lowering=needs_backward_now):
-        compiled = aot_autograd(
+        through_autograd = aot_autograd(
             fw_compiler=compiler.forward,
             bw_compiler=compiler.backward,
             inference_compiler=compiler.inference,
             partition_fn=checkpointing.partition,
             decompositions=floats.DECOMPOSITIONS,
             keep_inference_input_mutations=True,
-        )(module, example_inputs)
+        )
+        compiled = arrivals.compile_for_arrived(
+            functools.partial(through_autograd, module), example_inputs
+        )
     if chosen.debug_callback:
         chosen.debug_callback(compiler.debug)
     function = (may_take_shortcut and compiler.shortcut(len(example_inputs))) or compiled

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any
 
 from torch import Tensor
+from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
 from torch.fx import GraphModule, Node
 
 from torch_tpu import _C, _core, _location
@@ -13,6 +14,7 @@ from torch_tpu import _C, _core, _location
 # A trace bakes in numbers and offsets. Past this many sets of them for the same shapes, they are a
 # loop's counter, which eager ops take at run time.
 _MOST_VARIANTS = 3
+_FAKE = _TorchDispatchModeKey.FAKE
 _FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")\s*(.*))?')
 
 
@@ -106,6 +108,8 @@ class Segment:
         self._moving: list[int] = []
 
     def run(self, arguments: Sequence[Any]) -> Any:
+        if _get_dispatch_mode(_FAKE):  # Dynamo tries each of DDP's buckets on fake tensors
+            return self._function(*arguments)
         given = list(arguments)
         for position in self._moving:
             given[position] = given[position].clone()
