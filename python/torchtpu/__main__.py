@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from torchtpu import _cache, _info
+from torchtpu import _cache, _info, _scripts
 
 
 def main() -> int:
@@ -11,9 +11,16 @@ def main() -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     info = commands.add_parser("info", help="show versions, devices and faults of the set-up")
     info.set_defaults(run=_info.run)
+    _scripts.add_command(commands)
     _cache.add_commands(commands)
     arguments = vars(parser.parse_args())
-    return int(arguments.pop("run")(**arguments))
+    try:
+        return int(arguments.pop("run")(**arguments))
+    except (RuntimeError, ValueError, OSError, ImportError) as error:
+        print(f"torchtpu: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":

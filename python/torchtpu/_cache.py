@@ -4,9 +4,6 @@ They import torch_tpu only when they run, since `torchtpu info` must start where
 """
 
 import argparse
-import functools
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from torchtpu import _precompile
@@ -19,7 +16,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         ("show", _show, "say where it is and what it holds"),
         ("clear", _clear, "remove its entries, and no other file"),
     ):
-        actions.add_parser(name, help=summary).set_defaults(run=functools.partial(_run, action))
+        actions.add_parser(name, help=summary).set_defaults(run=action)
 
     precompile = commands.add_parser(
         "precompile", help="fill the disk cache with a script's programs, or with stock kernels"
@@ -27,17 +24,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     precompile.add_argument("--target", help="compile for a TPU that is not here, such as v6e-1")
     precompile.add_argument("script", metavar="SCRIPT", type=Path, nargs="?")
     precompile.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, default=[])
-    precompile.set_defaults(run=functools.partial(_run, _precompile.run))
-
-
-def _run(action: Callable[..., int], **arguments: object) -> int:
-    try:
-        return action(**arguments)
-    except (RuntimeError, ValueError, OSError, ImportError) as error:
-        print(f"torchtpu: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    precompile.set_defaults(run=_precompile.run)
 
 
 def _show() -> int:

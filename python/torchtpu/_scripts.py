@@ -1,5 +1,6 @@
 """Runs a user's script in this process, as `python` would."""
 
+import argparse
 import runpy
 import sys
 import traceback
@@ -30,3 +31,18 @@ def run(script: Path, arguments: list[str]) -> int:
         traceback.print_exception(type(error), error, frames)
         return 1
     return 0
+
+
+def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    command = commands.add_parser("run", help='run a script written for CUDA on the "tpu" device')
+    command.add_argument("script", metavar="SCRIPT", type=Path)
+    command.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, default=[])
+    command.set_defaults(run=_run_for_cuda)
+
+
+def _run_for_cuda(script: Path, arguments: list[str]) -> int:
+    check_exists(script)
+    from torchtpu import _cuda
+
+    _cuda.redirect()
+    return run(script, arguments)
