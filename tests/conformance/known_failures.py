@@ -30,6 +30,12 @@ KNOWN_FAILURES = (
         "PyTorch promises no order among the samples' ties, so another gets the gradient.",
     ),
     Known(
+        "nn.functional.poisson_nll_loss",
+        "int64",
+        "forward noncontiguous",
+        "One sample's float32 terms nearly cancel, and their sum in another order is 1.2e-5 off.",
+    ),
+    Known(
         "matrix_exp",
         "bfloat16 float16",
         "forward noncontiguous grad",

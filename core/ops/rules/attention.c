@@ -25,6 +25,7 @@ typedef struct Attention {
   DType wide;
   double scale;
   Tiles tiles;
+  bool is_for_cpu;
 
   bool drops;
   RandomKey random;
@@ -91,6 +92,7 @@ static void read_attention(Op *op, Attention *attention, bool mask_needs_gradien
   bool is_for_cpu = op->rule->variant == FOR_CPU;
   Arg *query = arg(op, "query"), *key = arg(op, "key"), *value = arg(op, "value");
   *attention = (Attention){b, query, key, value, arg(op, is_for_cpu ? "attn_mask" : "attn_bias")};
+  attention->is_for_cpu = is_for_cpu;
   int rank = query->shape.count;
   REQUIRE(op, (rank == 4 || (rank == 3 && !is_for_cpu)) && key->shape.count == rank,
           "%s: expected inputs of shape {B, H, T, K}", op->rule->name);
@@ -270,6 +272,9 @@ static void add_tile_gradients(const Attention *attention, Upstream all, Value *
   Value weights = ir_exp(b, ir_sub(b, masked_scores(attention), normaliser));
   Value values = tile_take(tiles, attention->values, KEY_AXES);
   Value weight_grads = dropped(attention, product(b, grad, DIMS(4), values, DIMS(3)));
+  /* Where the CPU does not fuse, it does not take the baseline from the rounded output either. */
+  if (!tiles_are_many(tiles) && !attention->is_for_cpu)
+    baseline = per_key(b, ir_reduce(b, PRIM_ADD, ir_mul(b, weights, weight_grads), DIMS(KEY_AXIS)));
   Value score_grads = ir_mul(b, weights, ir_sub(b, weight_grads, baseline));
 
   Dims rows = DIMS(GROUP_AXIS, QUERY_AXIS);
