@@ -60,6 +60,7 @@ def install(peer: str) -> None:
 def environment(peer: str) -> dict[str, str]:
     shared = {
         "PYTHONPATH": "",
+        "PYTHONDONTWRITEBYTECODE": "",  # the install leaves that to the first import
         "TPU_SKIP_MDS_QUERY": "1",
         "XLA_FLAGS": "--xla_cpu_enable_fast_min_max=false",
         # Both manuals ask for tcmalloc.

@@ -91,7 +91,7 @@ static TtStatus load_or_compile(Job *job) {
 TtStatus compiler_load(Device *device, const char *text, PJRT_LoadedExecutable **out_loaded,
                        Origin *out_origin) {
   Job job = {.device = device, .text = text, .size = strlen(text)};
-  TRY(options_encode(compiler_of(device), device->id, text, &job.options));
+  TRY(options_encode(compiler_of(device), device->flags, device->id, text, &job.options));
   int64_t start = span_begin();
   TtStatus status = load_or_compile(&job);
   span_end(job.origin == ORIGIN_DISK ? TT_SPAN_LOAD : TT_SPAN_COMPILE, start, (int64_t)job.size);

@@ -107,6 +107,8 @@ static TtStatus open_device(Device *device, const TtOptions *options) {
                          options->plugin_path);
   TRY(start_plugin_quietly(device, options->plugin_path, is_libtpu || options->is_libtpu));
   TRY(describe_platform(device));
+  const char *flags = getenv(is_libtpu ? "LIBTPU_INIT_ARGS" : "XLA_FLAGS");
+  if (flags) TRY(keep_string(device, flags, strlen(flags), &device->flags));
   TRY(take_first_device(device));
   device->info.memory_bytes = memory_limit(device);
   if (options->cache &&
@@ -162,6 +164,7 @@ TtStatus device_create_replicas(const Device *model, int count, Device **out_dev
                      .is_cpu = true,
                      .has_raw_pointers = true,
                      .info = model->info,
+                     .flags = model->flags,
                      .disk = model->disk,
                      .identity = model->identity};
   pthread_mutex_init(&device->cache_lock, NULL);

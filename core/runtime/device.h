@@ -18,6 +18,7 @@ struct Device {
   bool is_cpu;           /* XLA's CPU compiler makes the programs */
   bool has_raw_pointers; /* buffers are row-major host memory that we may read in place */
   TtDeviceInfo info;
+  const char *flags; /* XLA_FLAGS or LIBTPU_INIT_ARGS, as the plugin read it; may be NULL */
   Arena strings;
 
   TtCache *disk;   /* borrowed; may be NULL */

@@ -125,7 +125,8 @@ static TtStatus compile(const Topology *topology, const char *text,
                          options_replica_count(text), target->name, target->device_count,
                          target->device_count == 1 ? "" : "s");
   CompileOptions options;
-  TRY(options_encode(options_compiler_for(topology->kind), 0, text, &options));
+  TRY(options_encode(options_compiler_for(topology->kind), getenv("LIBTPU_INIT_ARGS"), 0, text,
+                     &options));
   PJRT_Program program = program_from_text(text, strlen(text));
   PJRT_ARGS(Compile, args, .topology = topology->description, .program = &program,
             .compile_options = options.bytes, .compile_options_size = options.size);
@@ -237,7 +238,8 @@ static TtStatus key_on_target(const Topology *topology, const char *libtpu_path,
   if (!identify_compiler(libtpu_path, &info, false, &identity))
     return status_create(TT_RUNTIME_ERROR, "cannot read '%s'", libtpu_path);
   CompileOptions options;
-  TRY(options_encode(options_compiler_for(topology->kind), 0, text, &options));
+  TRY(options_encode(options_compiler_for(topology->kind), getenv("LIBTPU_INIT_ARGS"), 0, text,
+                     &options));
   *out_key = compiler_key(&identity, options, text);
   memory_free(options.bytes);
   return NULL;

@@ -34,6 +34,8 @@ static const struct Override {
     {"xla_cpu_enable_fast_min_max", ON_CPU, AS_BOOL, false},
     /* Speeds up loops that are bound by arithmetic, where the processor has AVX-512. */
     {"xla_cpu_prefer_vector_width", ON_MEASURED_CPU, AS_INT, 512},
+    /* Level 3 takes twice as long over a small program, and its code is no faster. */
+    {"xla_backend_optimization_level", ON_MEASURED_CPU, AS_INT, 2},
     /* These two take a third off the time to compile a small program, but slow a large one. */
     {"xla_cpu_use_fusion_emitters", SMALL_ON_MEASURED_CPU, AS_BOOL, false},
     {"xla_cpu_parallel_codegen_split_count", SMALL_ON_MEASURED_CPU, AS_INT, 1},
@@ -55,11 +57,18 @@ Compiler options_compiler_for(const char *kind) {
   return !strcmp(kind, "TPU v6 lite") || !strcmp(kind, "TPU v6e") ? COMPILER_V6E : COMPILER_OTHER;
 }
 
-/* A flag that the user has given libtpu stands. */
-static bool applies(const struct Override *override, Scope scope) {
+/* Where a flag only tunes, the user's stands. */
+static bool applies(const struct Override *override, Scope scope, const char *flags) {
+  if (override->scope > ON_CPU && flags && strstr(flags, override->name)) return false;
   if (scope < ON_V5E_SLICE || override->scope == EVERYWHERE) return override->scope <= scope;
-  const char *flags = getenv("LIBTPU_INIT_ARGS");
-  return override->scope == scope && !(flags && strstr(flags, override->name));
+  return override->scope == scope;
+}
+
+static bool reduces_several_axes(const char *text) {
+  static const char opening[] = "}) {dimensions = array<i64";
+  for (const char *at = text; (at = strstr(at, opening)); at++)
+    if (at[strcspn(at, ",>")] == ',') return true;
+  return false;
 }
 
 static Scope scope_of(Compiler compiler, const char *text) {
@@ -67,9 +76,9 @@ static Scope scope_of(Compiler compiler, const char *text) {
   if (compiler == COMPILER_V6E && options_replica_count(text) > 1) return ON_V6E_SLICE;
   if (compiler != COMPILER_MEASURED_CPU) return compiler == COMPILER_CPU ? ON_CPU : EVERYWHERE;
   /* Without fusion emitters, a scatter becomes a loop with a trip for each index, and a reduction
-   * that is masked by position can take many seconds to compile. */
+   * of several axes that is masked by position can take many seconds to compile. */
   bool is_small = strlen(text) <= SMALL_TEXT_BYTES && !strstr(text, "stablehlo.scatter") &&
-                  !(strstr(text, "stablehlo.iota") && strstr(text, "stablehlo.reduce"));
+                  !(strstr(text, "stablehlo.iota") && reduces_several_axes(text));
   return is_small ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
@@ -146,14 +155,14 @@ static Text override_entry(const struct Override *override) {
   return entry;
 }
 
-TtStatus options_encode(Compiler compiler, int own_device, const char *text,
+TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
                         CompileOptions *out_options) {
   enum { EXECUTABLE_BUILD_OPTIONS = 3, ENV_OPTION_OVERRIDES = 7 };
   Scope scope = scope_of(compiler, text);
   Text options = {0};
   put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(own_device, text));
   for (int i = 0; i < COUNT_OF(overrides); i++)
-    if (applies(&overrides[i], scope))
+    if (applies(&overrides[i], scope, flags))
       put_message(&options, ENV_OPTION_OVERRIDES, override_entry(&overrides[i]));
   out_options->size = (size_t)options.characters.count;
   return text_finish(&options, &out_options->bytes);

@@ -28,8 +28,9 @@ typedef struct CompileOptions {
 int options_replica_count(const char *text);
 
 /* The options for running this text on one device, or on those of its replicas. They depend on
- * nothing but the arguments and LIBTPU_INIT_ARGS. */
-TtStatus options_encode(Compiler compiler, int own_device, const char *text,
+ * nothing but the arguments. `flags` are those that the plugin read from the environment, or NULL.
+ */
+TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
                         CompileOptions *out_options);
 
 #endif
