@@ -32,6 +32,9 @@ static const struct Override {
     {"xla_allow_excess_precision", EVERYWHERE, AS_BOOL, false},
     /* Or max and min would lose NaN. */
     {"xla_cpu_enable_fast_min_max", ON_CPU, AS_BOOL, false},
+    /* Or a large dot would pack its right operand once for each address, and miss a new value
+     * there. Steps are as fast without it. */
+    {"xla_cpu_use_xnnpack", ON_MEASURED_CPU, AS_BOOL, false},
     /* Speeds up loops that are bound by arithmetic, where the processor has AVX-512. */
     {"xla_cpu_prefer_vector_width", ON_MEASURED_CPU, AS_INT, 512},
     /* Level 3 takes twice as long over a small program, and its code is no faster. */
