@@ -25,10 +25,7 @@ def time_steps(step: workloads.Step, count: int) -> float:
 
 
 def compare(name: str) -> str:
-    steps = [
-        workloads.prepare(name, device, DistributedDataParallel)
-        for device in ("cpu", "tpu")  # type: ignore[arg-type]
-    ]
+    steps = [workloads.prepare(name, device, DistributedDataParallel) for device in ("cpu", "tpu")]
     losses = [[step() for _ in range(4)] for step in steps]
     torch.testing.assert_close(losses[1], losses[0], rtol=1e-3, atol=0)
     count = torch.tensor(max(2, int(ROUND_SECONDS / time_steps(steps[0], 2))))

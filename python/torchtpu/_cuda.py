@@ -85,7 +85,7 @@ def _back_end(name: Any) -> Any:
 
 
 def _redirect_mixed_precision() -> None:
-    autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__  # type: ignore[attr-defined]
+    autocast, scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
 
     def start_autocast(
         self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
@@ -97,8 +97,8 @@ def _redirect_mixed_precision() -> None:
     def start_scaler(self: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
         scaler(self, _on_tpu(device), *args, **kwargs)
 
-    torch.autocast.__init__ = start_autocast  # type: ignore[method-assign, assignment]
-    torch.amp.GradScaler.__init__ = start_scaler  # type: ignore[attr-defined, method-assign, assignment]
+    torch.autocast.__init__ = start_autocast  # type: ignore[method-assign]
+    torch.amp.GradScaler.__init__ = start_scaler  # type: ignore[method-assign]
 
 
 def _restore(storage: Any, location: str) -> Any:
@@ -124,4 +124,4 @@ def redirect() -> None:
         _translate_arguments(dist, name, _back_end)
     _translate_arguments(dist.device_mesh, "init_device_mesh")
     torch.serialization.register_package(19, lambda _: None, _restore)  # just ahead of CUDA's
-    _enter_on_new_threads(_DeviceArguments().__enter__())
+    _enter_on_new_threads(_DeviceArguments().__enter__())  # type: ignore[no-untyped-call]
