@@ -262,7 +262,8 @@ class ProcessGroup final : public c10d::Backend {
   Call begin(std::string name, const CallOptions &options) {
     TORCH_CHECK(world_, "This process group has been destroyed");
     call_count_++;
-    return {peers_, world_->carrier, std::move(name), options.asyncOp, options.timeout};
+    const Milliseconds timeout = options.timeout > kNoTimeout ? options.timeout : options_->timeout;
+    return {peers_, world_->carrier, std::move(name), options.asyncOp, timeout};
   }
 
   WorkPtr end(Call &call, Tensors outputs) {

@@ -41,6 +41,7 @@ World::~World() {
   leaves_.notify_all();
   if (watcher_.joinable()) watcher_.join();
   tt_status_free(tt_world_leave());
+  accept_device_indices(0);
 }
 
 const char *World::exchange(void *context, const int64_t *ranks, int count, const void *mine,

@@ -29,7 +29,8 @@ def test_without_a_tpu_the_cpu_plugin_runs(machine):
         hardware.get_tpu_topology()
 
 
-def test_a_tpu_gets_libtpu_without_importing_it(machine):
+def test_a_tpu_gets_libtpu_without_importing_it(machine, monkeypatch):
+    monkeypatch.delitem(sys.modules, "libtpu", raising=False)  # JAX imports it
     machine(*NOT_TPUS, V5E)
     path, is_libtpu = _platform.choose_plugin()
     assert (path.name, is_libtpu) == ("libtpu.so", True)

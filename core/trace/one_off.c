@@ -12,8 +12,8 @@ enum {
   LONGEST_CHAIN = 8,
   /* What comes again within this many cuts is a loop's own work. */
   RECENT_CUTS = 8,
-  /* Uploading this many zeros takes far less than any compile. */
-  MOST_UPLOADED_ZERO_BYTES = 16 << 20,
+  /* Uploading this many zeros takes no longer than a compile. */
+  MOST_UPLOADED_ZERO_BYTES = 256 << 20,
 };
 
 /* Of a pending value. It is initial if it ends a short chain of one-input ops that starts from

@@ -4,12 +4,13 @@ import importlib
 import importlib.abc
 import importlib.util
 import os
+import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_OWN_MODULES = ("torchtpu.__main__", "torchtpu._cache", "torchtpu._info")
+_OWN_MODULES = {f"torchtpu.{module.name}" for module in pkgutil.iter_modules(__path__)}
 
 
 class _AliasImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
