@@ -348,6 +348,7 @@ def test_streams_and_events_inside_a_compiled_function():
         return y * 2
 
     assert torch.compile(function)(torch.ones(2, device="tpu")).tolist() == [4, 4]
+    assert torch.tpu.current_stream() == torch.tpu.default_stream()
 
 
 def test_shapes_and_numbers_that_depend_on_data():

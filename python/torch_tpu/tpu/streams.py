@@ -1,7 +1,6 @@
 """Streams and events. All streams feed one queue, which runs in order."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Self
 
 import torch
@@ -54,18 +53,9 @@ def set_stream(stream: torch.Stream | None) -> None:
         torch.accelerator.set_stream(stream)
 
 
-@contextlib.contextmanager
-def stream(stream: torch.Stream | None) -> Iterator[None]:
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[object]:
     """Selects a stream inside a `with`. None changes nothing."""
-    if stream is None:
-        yield
-        return
-    previous = current_stream()
-    set_stream(stream)
-    try:
-        yield
-    finally:
-        set_stream(previous)
+    return contextlib.nullcontext() if stream is None else stream
 
 
 def is_current_stream_capturing() -> bool:
