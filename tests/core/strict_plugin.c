@@ -377,6 +377,10 @@ static PJRT_Error *unloaded_destroy(PJRT_Executable_Destroy_Args *args) {
   return INNER(Executable_Destroy, args);
 }
 
+static PJRT_Error *count_outputs(PJRT_Executable_NumOutputs_Args *args) {
+  return INNER(Executable_NumOutputs, args);
+}
+
 static PJRT_Error *serialize(PJRT_Executable_Serialize_Args *args) {
   RETURN_IF(count_call(SAVE));
   return INNER(Executable_Serialize, args);
@@ -493,6 +497,7 @@ static PJRT_Api api = {.struct_size = PJRT_Api_STRUCT_SIZE,
                        .PJRT_LoadedExecutable_Destroy = executable_destroy,
                        .PJRT_LoadedExecutable_GetExecutable = get_unloaded,
                        .PJRT_Executable_Destroy = unloaded_destroy,
+                       .PJRT_Executable_NumOutputs = count_outputs,
                        .PJRT_Executable_Serialize = serialize,
                        .PJRT_Executable_DeserializeAndLoad = deserialize,
                        .PJRT_LoadedExecutable_Execute = execute,
