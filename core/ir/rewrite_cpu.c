@@ -110,6 +110,8 @@ static Value place_result(Builder *b, Node node) {
 }
 
 static bool only_places_elements(const Builder *b, const Node *node) {
+  if (node->prim == PRIM_RESHAPE || node->prim == PRIM_SLICE || node->prim == PRIM_TRANSPOSE)
+    return node_at(b, node->operands[0]).prim == PRIM_BITCAST; /* what is in bits stays so */
   if (node->prim != PRIM_SCATTER)
     return node->prim == PRIM_CONCAT || node->prim == PRIM_PAD ||
            node->prim == PRIM_DYNAMIC_UPDATE || node->prim == PRIM_SELECT;

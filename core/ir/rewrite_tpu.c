@@ -1,5 +1,6 @@
-/* Forms that the TPU compiler refuses. */
+/* Forms that the TPU compiler refuses, or takes too long over. */
 #include <math.h>
+#include <string.h>
 
 #include "ir/rewrite.h"
 
@@ -62,10 +63,55 @@ static Value fourier_by_dots(Builder *b, Node node) {
   return ir_convert(b, x, node.dtype);
 }
 
+enum { MOST_PARTS = 3 };
+
+/* Each part is the next 8 bits of what the others left, so the three add up to x exactly. */
+static void split_into_bfloat16(Builder *b, Value x, Value *out_parts) {
+  for (int i = 0; i < MOST_PARTS; i++) {
+    Value bits = ir_and(b, ir_bitcast(b, x, TT_U32), ir_int(b, TT_U32, 0xffff0000));
+    Value part = ir_select(b, ir_ne(b, x, x), x, ir_bitcast(b, bits, TT_F32));
+    out_parts[i] = ir_convert(b, part, TT_BF16);
+    x = ir_select(b, ir_eq(b, x, part), ir_like(b, x, 0), ir_sub(b, x, part));
+  }
+}
+
+/* Asked for several passes over a large window, as for a kernel's gradient, the compiler can take
+ * many minutes and gigabytes. These are the same passes, each a convolution of its own. */
+static Value convolution_by_passes(Builder *b, Node node, int parts) {
+  int64_t *words = builder_scratch(b, (size_t)node.word_count * sizeof *words);
+  if (!words) return 0;
+  memcpy(words, node.words, (size_t)node.word_count * sizeof *words);
+  words[1] = TT_PRECISION_MEDIUM; /* the first item of the first list */
+  node.words = words;
+  Value left[MOST_PARTS], right[MOST_PARTS], pair[2], lesser = 0;
+  split_into_bfloat16(b, node.operands[0], left);
+  split_into_bfloat16(b, node.operands[1], right);
+  node.operands = pair;
+  for (int order = parts - 1; order > 0; order--)
+    for (int i = 0; i <= order; i++) {
+      pair[0] = left[i];
+      pair[1] = right[order - i];
+      Value pass = emit_node(b, node);
+      lesser = lesser ? ir_add(b, lesser, pass) : pass;
+    }
+  pair[0] = left[0];
+  pair[1] = right[0];
+  Value leading = emit_node(b, node);
+  /* An infinity times a lesser part of zero is a NaN that the true product does not have. */
+  Value is_finite = ir_lt(b, ir_abs(b, leading), ir_like(b, leading, INFINITY));
+  return ir_select(b, is_finite, ir_add(b, leading, lesser), leading);
+}
+
 /* It has no 64-bit integer products, and no double-precision Fourier transform. */
 Value place_on_tpu(Builder *b, Node node) {
   if (is_product(&node) && (node.dtype == TT_I64 || node.dtype == TT_U64))
     return product_of_limbs(b, node);
+  if (node.prim == PRIM_CONVOLUTION && dtype_of(b, node.operands[0]) == TT_F32 &&
+      node.dtype == TT_F32) {
+    TtPrecision precision = (TtPrecision)node_number(&node, PRECISION_LIST);
+    if (precision != TT_PRECISION_MEDIUM)
+      return convolution_by_passes(b, node, precision == TT_PRECISION_HIGH ? 2 : MOST_PARTS);
+  }
   if (node.prim == PRIM_FFT && dtype_real(node.dtype) == TT_F64) return fourier_by_dots(b, node);
   return place_anywhere(b, node);
 }

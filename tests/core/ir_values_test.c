@@ -283,6 +283,17 @@ static void test_double_transforms(Program *p) {
          6);
 }
 
+/* The first result is the difference of two products, and needs the last bits of each operand. */
+static void test_precise_convolutions(Program *p) {
+  Value image = INPUT(p, TT_F32, DIMS(1, 1, 3), 1048833, 1048576, INFINITY);
+  Value kernel = INPUT(p, TT_F32, DIMS(1, 1, 2), 1, -1);
+  EXPECT(p, ir_convolution(p->b, image, kernel, &(Convolution){0}, TT_F32), 257, -INFINITY);
+  Value turned =
+      ir_convolution(p->b, ir_expand(p->b, ir_narrow(p->b, kernel, 2, 0, 1), DIMS(1, 1, 2)),
+                     ir_narrow(p->b, image, 2, 0, 2), &(Convolution){0}, TT_F32);
+  EXPECT(p, turned, 2097409);
+}
+
 static void run(Device *device, Backend backend, void (*test)(Program *)) {
   Program *p = program_create(device);
   test(p);
@@ -296,7 +307,7 @@ int main(void) {
       test_control_flow, test_empty_operands, test_narrow_dtypes};
   /* The TPU has forms of its own for these, which the CPU can run as well. */
   void (*const rewritten[])(Program *) = {test_reductions, test_wide_integer_products,
-                                          test_double_transforms};
+                                          test_double_transforms, test_precise_convolutions};
   Device *device;
   if (!CHECK_OK(device_create(&(TtOptions){CPU_PLUGIN_PATH}, &device))) return check_summary();
   for (int i = 0; i < COUNT_OF(tests); i++) run(device, BACKEND_CPU, tests[i]);
