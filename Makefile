@@ -68,7 +68,7 @@ format: $(VENV)/.extra-dev
 bench: build $(VENV)/.extra-dev
 	$(BIN)/python -m bench $(ARGS)
 
-# Each is a module of bench/: make bench-tpu, bench-attention, bench-ddp, bench-depth, bench-start.
+# Each is a module of bench/: see docs/performance.md.
 bench-%: build $(VENV)/.extra-dev
 	$(BIN)/python -m bench.$* $(ARGS)
 

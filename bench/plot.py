@@ -8,15 +8,17 @@ from matplotlib.figure import Figure
 
 from bench import saved
 
+Columns = dict[str, tuple[str, ...]]
+
 # Each takes the best of its contenders.
-PEERS = {
+PEERS: Columns = {
     "PyTorch CPU": ("cpu:eager",),
     "Inductor": ("cpu:inductor",),
     "Google's best": ("google:strict", "google:fused", "google:compiled"),
     "torch-xla": ("xla:lazy",),
     "JAX twin": ("jax:jit",),
 }
-OTHERS = {
+OTHERS: Columns = {
     "Google's Strict": ("google:strict",),
     "our Strict": ("ours:strict",),
     "our compiled": ("ours:compiled",),
@@ -30,8 +32,13 @@ def ratio(results: saved.Results, contenders: tuple[str, ...]) -> float | None:
     return min((each["ratio"] for each in found if each.get("is_right")), default=None)
 
 
+def those_that_ran(columns: Columns, workloads: dict[str, saved.Results]) -> Columns:
+    ran = {name for results in workloads.values() for name in results}
+    return {label: names for label, names in columns.items() if ran.intersection(names)}
+
+
 def print_table(workloads: dict[str, saved.Results]) -> None:
-    columns = PEERS | OTHERS
+    columns = those_that_ran(PEERS | OTHERS, workloads)
     print(f"| workload | Fused, ms | {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) + 1)}")
     rows = [[ratio(each, names) for names in columns.values()] for each in workloads.values()]
     for (name, results), row in zip(workloads.items(), rows, strict=True):
@@ -45,7 +52,7 @@ def print_table(workloads: dict[str, saved.Results]) -> None:
 def draw(workloads: dict[str, saved.Results], path: Path) -> None:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for index, (label, names) in enumerate(PEERS.items()):
+    for index, (label, names) in enumerate(those_that_ran(PEERS, workloads).items()):
         ratios = [ratio(results, names) or 1 for results in workloads.values()]
         places = [place + 0.16 * (index - 2) for place in range(len(ratios))]
         axes.bar(places, [value - 1 for value in ratios], 0.16, bottom=1, label=label)
