@@ -4,7 +4,6 @@ PyTorch traces `score_mod` and `mask_mod` to graphs, in eager mode too, and deri
 the first. Log-sum-exps and peaks pass between it and us in base 2.
 """
 
-import functools
 import importlib
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -70,10 +69,10 @@ def _forward(
             query, key, value, score_mod, block_mask, scale, options, for_score, for_mask
         )
     blocks, block_size = _blocks_of(block_mask)
-    split = _splitter(3, len(blocks), len(for_score), len(for_mask))
+    counts = 3, len(blocks), len(for_score), len(for_mask)
 
     def attend(*arguments: Any) -> list[Tensor]:
-        (query, key, value), blocks, for_score, for_mask = split(arguments)
+        (query, key, value), blocks, for_score, for_mask = _split(counts, arguments)
         tiles = Tiles(query, key, blocks, block_size)
         mods = passes.Mods(score_mod, for_score, mask_mod, for_mask, scale)
         out, logsumexp, peak = passes.forward(tiles, mods, query, key, value)
@@ -90,11 +89,11 @@ def _backward(*given: Any) -> Any:
     if not _are_graphs(score_mod, joint, mask_mod) or not (query.numel() and value.numel()):
         return ops.sdpa_dense_backward(*given)
     blocks, block_size = _blocks_of(block_mask)
-    split = _splitter(7, len(blocks), len(for_score), len(for_mask))
+    counts = 7, len(blocks), len(for_score), len(for_mask)
     wanted = tuple(grad is not None for grad in joint.graph.output_node().args[0][5:])
 
     def differentiate(*arguments: Any) -> list[Tensor]:
-        tensors, blocks, for_score, for_mask = split(arguments)
+        tensors, blocks, for_score, for_mask = _split(counts, arguments)
         query, key, value, out, logsumexp, grad_out, grad_logsumexp = tensors
         tiles = Tiles(query, key, blocks, block_size)
         mods = passes.Mods(score_mod, for_score, mask_mod, for_mask, scale, joint, wanted)
@@ -122,10 +121,6 @@ def _backward(*given: Any) -> Any:
 def _are_graphs(*functions: object) -> bool:
     """They are not under PyTorch's switch for debugging, and may then capture any tensor."""
     return all(isinstance(function, GraphModule) for function in functions)
-
-
-def _splitter(*counts: int) -> Callable[[Sequence[Any]], list[Sequence[Any]]]:
-    return functools.partial(_split, counts)
 
 
 def _split(counts: Sequence[int], items: Sequence[Any]) -> list[Sequence[Any]]:
