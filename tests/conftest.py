@@ -1,5 +1,6 @@
 """What every test shares: no CPU fallback, the three modes, and scripts in a fresh process."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -59,6 +60,12 @@ def set_bounds():
 @pytest.fixture
 def allow_fallback(monkeypatch):
     monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
+
+
+@pytest.fixture
+def no_garbage():
+    """For tests that count bytes: earlier tests' cycles may hold tensors, and die at any time."""
+    gc.collect()
 
 
 @pytest.fixture

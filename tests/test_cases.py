@@ -1,6 +1,7 @@
 """Programs on which device back ends are known to go wrong, and their neighbours."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -57,6 +58,7 @@ def test_loop_run_again_compiles_nothing_and_keeps_nothing(name, mode):
     def run():
         CASES[name]("tpu")
         torch.tpu.synchronize()
+        gc.collect()
         return torch.tpu.stats()["compiles"], torch.tpu.memory_allocated()
 
     run()

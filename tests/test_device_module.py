@@ -1,7 +1,6 @@
 """torch.tpu, torch.accelerator, and Google's names for the same things."""
 
 import copy
-import gc
 import sys
 import warnings
 
@@ -18,10 +17,9 @@ MEBIBYTE = 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def idle_and_fused():
+def idle_and_fused(no_garbage):
     with torch.tpu.set_eager_mode("fused"):
         torch.tpu.init()
-        gc.collect()
         torch.tpu.synchronize()
         torch.tpu.reset_stats()
         yield

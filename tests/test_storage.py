@@ -203,7 +203,7 @@ def test_resize_keeps_the_leading_elements(mode):
     assert_same_as_cpu(program)
 
 
-def test_a_storage_is_freed_and_refilled(mode):
+def test_a_storage_is_freed_and_refilled(mode, no_garbage):
     weight = numbers(4, 4).to("tpu")
     row, pending = weight[1], weight * 2
     held = torch.accelerator.memory_allocated()
@@ -313,7 +313,7 @@ def test_the_legacy_file_format():
     assert empty.device == full.device and empty.numel() == 0
 
 
-def test_memory_statistics():
+def test_memory_statistics(no_garbage):
     held = torch.accelerator.memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     tensor = torch.empty(1000, device="tpu")

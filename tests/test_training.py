@@ -143,7 +143,7 @@ def sgd_by_hand(model):
     [adam_every(1), adam_every(4), sgd_by_hand],
     ids=["every step", "accumulating", "by hand"],
 )
-def test_a_loop_that_reads_nothing_settles(make_update):
+def test_a_loop_that_reads_nothing_settles(make_update, no_garbage):
     def train(device):
         model = ReturnsItsLoss().to(device)
         update = make_update(model)
