@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from bench import saved, workloads
-from torch_tpu import tpu
+from torch_tpu import _core, tpu
 from torch_tpu.tpu.programs import Estimate, compile_text_for
 
 TARGETS = ("v5e-1", "v6e-1")
@@ -71,23 +71,30 @@ def estimate(text: str, target: str, cache: Path | None) -> Estimate:
 
 
 def score(launches: Launches, target: str, cache: Path | None = None) -> dict[str, float]:
-    """NaN is unknown. Time between launches is not counted, which flatters Strict."""
-    cycles, peak = 0.0, float(launches.held_bytes)
+    """The cycles leave out unpriced launches, and the time between launches: both flatter Strict."""
+    cycles, unpriced, peak = 0.0, 0, float(launches.held_bytes)
     for text, count in collections.Counter(launches.texts).items():
         figures = estimate(text, target, cache)
-        cycles += count * (figures.estimated_cycles or math.nan)
+        cycles += count * (figures.estimated_cycles or 0)
+        unpriced += count * (figures.estimated_cycles is None)
         peak = max(figures.peak_bytes or math.nan, peak)
-    return {"cycles": cycles, "peak_bytes": peak, "launches": len(launches.texts)}
+    return {
+        "cycles": cycles or math.nan,
+        "peak_bytes": peak,
+        "launches": len(launches.texts),
+        "unpriced": unpriced,
+    }
 
 
 def report(name: str, target: str, scores: saved.Results) -> None:
-    print(f"\n{name + ' on ' + target:<22}cycles    x JAX  peak MiB    x JAX  launches")
+    print(f"\n{name + ' on ' + target:<22}cycles    x JAX  peak MiB    x JAX  launches  unpriced")
     twin = scores.get("jax", collections.defaultdict(lambda: math.nan))
     for mode, figures in scores.items():
         cycles, peak = figures["cycles"], figures["peak_bytes"]
         line = (
             f"{mode:<10}{cycles:18,.0f}{cycles / twin['cycles']:9.2f}"
             f"{peak / 2**20:10.2f}{peak / twin['peak_bytes']:9.2f}{figures['launches']:10}"
+            f"{figures['unpriced']:10}"
         )
         print(line.replace("    nan", "unknown"), flush=True)
 
@@ -103,6 +110,8 @@ def main() -> int:
     parser.add_argument("--save", type=Path, help="add the figures to this JSON file")
     options = parser.parse_args()
     torch.set_float32_matmul_precision(options.precision)
+    tpu.init()
+    _core.check("tt_drop_data")  # only the programs are wanted
     print("The TPU compiler's estimates for one steady step, not measurements.")
     for name in options.workloads:
         for target in options.targets:

@@ -256,8 +256,11 @@ Call::Call(const Operator &op, Arguments arguments) {
           .matmul_precision = matmul_precision,
           .random = op.is_random ? &random_state(generator) : nullptr,
           .in_backward = torch::autograd::get_current_graph_task_id() != -1,
-          .is_recomputing = false};
-  core.is_recomputing = core.in_backward && c10::AutogradState::get_tls_state().get_grad_mode();
+          .is_recomputing = false,
+          .is_inference = false};
+  const bool has_gradients = c10::AutogradState::get_tls_state().get_grad_mode();
+  core.is_recomputing = core.in_backward && has_gradients;
+  core.is_inference = !core.in_backward && !has_gradients;
 }
 
 void Call::convert(const Operator::Parameter &parameter, const c10::IValue &value, TtArg &arg) {

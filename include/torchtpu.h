@@ -165,17 +165,18 @@ TT_API void tt_assume_accelerator(void);
 TT_API void tt_mark_dynamic(int64_t size, int64_t bound);
 
 /* X(name, label): why pending work became a program. */
-#define TT_CUTS(X)        \
-  X(OP, "op")             \
-  X(READ, "read")         \
-  X(SYNC, "sync")         \
-  X(STEP, "step")         \
-  X(BACKWARD, "backward") \
-  X(LOOP, "loop")         \
-  X(CAP, "cap")           \
-  X(MODE, "mode")         \
-  X(CAPTURE, "capture")   \
-  X(COLLECTIVE, "collective")
+#define TT_CUTS(X)            \
+  X(OP, "op")                 \
+  X(READ, "read")             \
+  X(SYNC, "sync")             \
+  X(STEP, "step")             \
+  X(BACKWARD, "backward")     \
+  X(LOOP, "loop")             \
+  X(CAP, "cap")               \
+  X(MODE, "mode")             \
+  X(CAPTURE, "capture")       \
+  X(COLLECTIVE, "collective") \
+  X(AHEAD, "ahead")
 
 #define TT_CUT_ENUMERATOR(name, label) TT_CUT_##name,
 typedef enum TtCut { TT_CUTS(TT_CUT_ENUMERATOR) TT_CUT_COUNT } TtCut;
@@ -229,6 +230,7 @@ enum {
   TT_LOG_OP_CHANGES = 4,
   TT_LOG_PROGRAM_CHANGES = 8,
   TT_LOG_SUSPECTS = 16, /* the op that changed last is being called in yet another way */
+  TT_LOG_WORK = 32,     /* see torchtpu_check.h */
 };
 
 /* Runs on the thread whose call caused the event, before that call returns, with no lock held. */
@@ -373,6 +375,7 @@ typedef struct TtCall {
   TtRandom *random;                      /* the caller guards it; NULL if the op draws nothing */
   bool in_backward;                      /* autograd is running; marks where steps end */
   bool is_recomputing; /* a forward op that runs again in backward, as under checkpointing */
+  bool is_inference;   /* gradients are off, outside a backward pass */
 } TtCall;
 
 typedef enum TtResultKind {
@@ -457,6 +460,9 @@ typedef struct TtEstimate {
   int64_t memory_bytes; /* what one device of the target has */
   double flops, bytes_accessed, cycles, seconds;
   int64_t collectives, overlapped_collectives; /* the latter run beside computation */
+  double least_seconds;        /* without the links' time, and with unpriced work at its floor */
+  double matrix_seconds;       /* what its products would take at the chip's bfloat16 peak */
+  double memory_bound_seconds; /* in kernels that spend most of their time on HBM */
 } TtEstimate;
 
 /* Compiles StableHLO text for a target with libtpu. Needs no TPU and no open device. A program that

@@ -509,3 +509,16 @@ def test_optimization_barrier():
             actual = gradients(run, x.tpu(), y.tpu())
         assert_same(actual, gradients(lambda x, y: x.t() * 2 * y.sin(), x, y))
         assert programs[0].stablehlo("v6e-1").count("optimization_barrier") == 4
+
+
+def test_a_small_graph_with_an_effect_trains():
+    """linalg's checks of their results take a token, which is one more input."""
+
+    def gradient(solve, device):
+        matrix = torch.tensor([[2.0, 1.0], [1.0, 3.0]], device=device, requires_grad=True)
+        solve(matrix, torch.ones(2, 1, device=device)).sum().backward()
+        return matrix.grad
+
+    assert_same(gradient(compiled(torch.linalg.solve), "tpu"), gradient(torch.linalg.solve, "cpu"))
+    empty = [torch.zeros(0, 0, size, device="tpu", requires_grad=True) for size in (0, 1)]
+    assert compiled(torch.linalg.solve, dynamic=False)(*empty).shape == (0, 0, 1)

@@ -273,3 +273,14 @@ def test_out_of_memory_spares_the_rest_of_a_fused_program():
     assert counter.tolist() == [3, 3]
     with pytest.raises(torch.OutOfMemoryError, match="lost"):
         huge[0, 0].item()
+
+
+@pytest.mark.parametrize(("has_gradients", "cuts"), [(False, {"ahead": 1}), (True, {})])
+def test_long_inference_gives_the_device_a_head_start(has_gradients, cuts):
+    offsets = [torch.full((4,), float(layer)).to("tpu") for layer in range(700)]
+    x = torch.zeros(4).to("tpu")
+    for _ in range(2):
+        with Counting() as counted, torch.set_grad_enabled(has_gradients):
+            assert sum(offsets, x).tolist() == [sum(range(700))] * 4
+        assert counted.cuts == {"read": 1} | cuts
+    assert counted.compiles == 0

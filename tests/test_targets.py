@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from bench import tpu as bench_tpu
 from bench import workloads
 
 TARGETS = ("v5e-1", "v6e-1", "tpu7x-8")
@@ -76,6 +77,28 @@ def check_compiles(name, mode, targets):
 @pytest.mark.parametrize("name", ["adds", "mlp"])
 def test_small_benchmark_programs_compile_for_tpus(name):
     check_compiles(name, "fused", TARGETS)
+
+
+@pytest.mark.not_strict
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sizes", "cycles", "mebibytes"),
+    [
+        ("mlp", {}, 30_758, 1.97),
+        ("chain", {"size": 1024}, 1, 1),
+        ("transformer", {"layers": 1, "batch": 2}, 1, 1),
+    ],
+)
+def test_the_tpu_compilers_figures_do_not_regress(name, sizes, cycles, mebibytes, no_garbage):
+    """They repeat exactly for the pinned libtpu. Lower them here when a change improves them."""
+    torch.set_float32_matmul_precision("medium")
+    try:
+        score = bench_tpu.score(bench_tpu.launches_of(name, "fused", "v6e-1", **sizes), "v6e-1")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (score["launches"], score["unpriced"]) == (1, 0)
+    assert score["cycles"] <= 1.02 * cycles, score
+    assert score["peak_bytes"] <= 1.02 * mebibytes * 2**20
 
 
 @pytest.mark.long

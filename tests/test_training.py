@@ -226,3 +226,16 @@ def test_a_seeded_run_with_dropout_repeats_bit_for_bit(run_script):
         print([value.hex() for value in model[0].weight.flatten().tolist()])
     """
     assert run_script(script).stdout == run_script(script).stdout
+
+
+def test_momentum_settles_at_the_second_step():
+    model = ReturnsItsLoss().to("tpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    texts = []
+    for inputs, labels in batches(3):
+        with torch.tpu.capture() as programs:
+            optimizer.zero_grad()
+            model(inputs.to("tpu"), labels.to("tpu")).backward()
+            optimizer.step()
+        texts.append([program.stablehlo() for program in programs])
+    assert texts[1] == texts[2]

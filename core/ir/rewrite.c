@@ -30,7 +30,11 @@ Value place_anywhere(Builder *b, Node node) {
 }
 
 TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph) {
-  Builder *b = builder_create(TT_PRECISION_HIGHEST);
+  return rewrite_under(TT_PRECISION_HIGHEST, graph, place, out_graph);
+}
+
+TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, Graph **out_graph) {
+  Builder *b = builder_create(precision);
   if (!b) return status_no_memory();
   Value *arguments = builder_scratch(b, graph->parameter_count * sizeof *arguments);
   Value *outputs = builder_scratch(b, graph->output_count * sizeof *outputs);

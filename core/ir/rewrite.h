@@ -5,10 +5,17 @@
 #include "ir/emit.h"
 
 Place place_anywhere, place_on_cpu, place_on_tpu;
-Place place_convolution_on_cpu;
+Place place_convolution_on_cpu, place_dot_on_cpu;
+
+/* A sum over leading axes, as for a bias's gradient, is many times as fast on the CPU as a product
+ * with ones. Gives the flat sums, or zero where the form does not suit. */
+Value leading_sum_by_product(Builder *b, Value x, Dims axes);
 
 /* A graph with the same parameters, and each other node given to `place`. */
 TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph);
+TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, Graph **out_graph);
+
+Value emit_at_precision(Builder *b, Node product, TtPrecision precision);
 
 /* The node again, on other operands, giving their dtype. */
 Value emit_on(Builder *b, Node node, const Value *operands);

@@ -77,21 +77,6 @@ static Value extreme_by_bits(Builder *b, Prim combiner, Value x, Dims axes) {
   return ir_bitcast(b, flip_negatives(b, ir_reduce(b, combiner, keys, axes)), dtype_of(b, x));
 }
 
-/* A sum over several leading axes, as for a bias's gradient, is 8 times as fast as a product with
- * ones. That adds in sequence, so a long one would lose accuracy. */
-static bool suits_a_product(Dims shape, Dims axes) {
-  enum { MOST_TERMS = 4096 };
-  return axes.count > 1 && axes.count < shape.count &&
-         dims_equal(axes, dims_range(0, axes.count)) &&
-         dims_product(dims_pick(shape, axes)) <= MOST_TERMS;
-}
-
-static Value sum_by_product(Builder *b, Value x, Dims axes) {
-  int64_t terms = dims_product(dims_pick(shape_of(b, x), axes));
-  Value ones = ir_full(b, dtype_of(b, x), DIMS(1, terms), 1);
-  return ir_matmul_exact(b, ones, ir_reshape(b, x, DIMS(terms, numel_of(b, x) / terms)));
-}
-
 static Value place_result(Builder *b, Node node) {
   Node op = node_at(b, node.operands[0]);
   if (op.prim != PRIM_REDUCE || (node.dtype != TT_F32 && node.dtype != TT_F64) ||
@@ -104,9 +89,8 @@ static Value place_result(Builder *b, Node node) {
   Dims axes = node_list(&op, 0);
   Value x = op.operands[0];
   if (combiner == PRIM_MAX || combiner == PRIM_MIN) return extreme_by_bits(b, combiner, x, axes);
-  if (combiner == PRIM_ADD && suits_a_product(shape_of(b, x), axes))
-    return ir_reshape(b, sum_by_product(b, x, axes), node_shape(&node));
-  return emit_node(b, node);
+  Value sum = combiner == PRIM_ADD ? leading_sum_by_product(b, x, axes) : 0;
+  return sum ? ir_reshape(b, sum, node_shape(&node)) : emit_node(b, node);
 }
 
 static bool only_places_elements(const Builder *b, const Node *node) {
@@ -138,8 +122,6 @@ Value place_on_cpu(Builder *b, Node node) {
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
   if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)
     return place_convolution_on_cpu(b, node);
-  /* Its kernels accumulate in the operands' dtype. */
-  if (is_product(&node) && node.dtype != TT_BOOL)
-    return compute_in(b, node, dtype_opmath(node.dtype));
+  if (node.prim == PRIM_DOT && node.dtype != TT_BOOL) return place_dot_on_cpu(b, node);
   return place_anywhere(b, node);
 }

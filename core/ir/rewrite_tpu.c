@@ -1,6 +1,5 @@
 /* Forms that the TPU compiler refuses, or takes too long over. */
 #include <math.h>
-#include <string.h>
 
 #include "ir/rewrite.h"
 
@@ -78,11 +77,6 @@ static void split_into_bfloat16(Builder *b, Value x, Value *out_parts) {
 /* Asked for several passes over a large window, as for a kernel's gradient, the compiler can take
  * many minutes and gigabytes. These are the same passes, each a convolution of its own. */
 static Value convolution_by_passes(Builder *b, Node node, int parts) {
-  int64_t *words = builder_scratch(b, (size_t)node.word_count * sizeof *words);
-  if (!words) return 0;
-  memcpy(words, node.words, (size_t)node.word_count * sizeof *words);
-  words[1] = TT_PRECISION_MEDIUM; /* the first item of the first list */
-  node.words = words;
   Value left[MOST_PARTS], right[MOST_PARTS], pair[2], lesser = 0;
   split_into_bfloat16(b, node.operands[0], left);
   split_into_bfloat16(b, node.operands[1], right);
@@ -91,21 +85,60 @@ static Value convolution_by_passes(Builder *b, Node node, int parts) {
     for (int i = 0; i <= order; i++) {
       pair[0] = left[i];
       pair[1] = right[order - i];
-      Value pass = emit_node(b, node);
+      Value pass = emit_at_precision(b, node, TT_PRECISION_MEDIUM);
       lesser = lesser ? ir_add(b, lesser, pass) : pass;
     }
   pair[0] = left[0];
   pair[1] = right[0];
-  Value leading = emit_node(b, node);
+  Value leading = emit_at_precision(b, node, TT_PRECISION_MEDIUM);
   /* An infinity times a lesser part of zero is a NaN that the true product does not have. */
   Value is_finite = ir_lt(b, ir_abs(b, leading), ir_like(b, leading, INFINITY));
   return ir_select(b, is_finite, ir_add(b, leading, lesser), leading);
+}
+
+/* A kernel's gradient has its input channels in the place of the batch. */
+static bool suits_swapping(const Node *node) {
+  enum { LANES = 128 };
+  Dims layout = node_list(node, CONVOLUTION_OUTPUT_LAYOUT);
+  return layout.at[0] > layout.at[1] && node->sizes[layout.at[0]] >= LANES &&
+         dims_product(node_list(node, WINDOW_STRIDES)) == 1 &&
+         dims_product(node_list(node, WINDOW_BASE_DILATION)) == 1 &&
+         dims_product(node_list(node, WINDOW_DILATION)) == 1 &&
+         node_number(node, CONVOLUTION_FEATURE_GROUPS) == 1 &&
+         node_number(node, CONVOLUTION_BATCH_GROUPS) == 1;
+}
+
+/* A convolution makes its features the minor axis, and a stored kernel has its input channels
+ * there. The optimizer would follow the first, and transpose each weight and moment twice. With the
+ * operands swapped the two agree, and the result comes out mirrored. */
+static Value swapped_convolution(Builder *b, Node node) {
+  Dims layout = node_list(&node, CONVOLUTION_OUTPUT_LAYOUT);
+  Dims spatial = dims_slice(layout, 2, layout.count);
+  Dims low = node_list(&node, WINDOW_LOW), high = node_list(&node, WINDOW_HIGH);
+  for (int i = 0; i < spatial.count; i++) {
+    low.at[i] = node.sizes[spatial.at[i]] - 1 - low.at[i];
+    high.at[i] = node.sizes[spatial.at[i]] - 1 - high.at[i];
+  }
+  Dims lists[CONVOLUTION_LIST_COUNT];
+  for (int i = 0; i < CONVOLUTION_LIST_COUNT; i++) lists[i] = node_list(&node, i);
+  lists[WINDOW_LOW] = low;
+  lists[WINDOW_HIGH] = high;
+  lists[CONVOLUTION_INPUT_LAYOUT] = node_list(&node, CONVOLUTION_KERNEL_LAYOUT);
+  lists[CONVOLUTION_KERNEL_LAYOUT] = node_list(&node, CONVOLUTION_INPUT_LAYOUT);
+  lists[CONVOLUTION_OUTPUT_LAYOUT] = dims_concat(DIMS(layout.at[1], layout.at[0]), spatial);
+  Value operands[] = {node.operands[1], node.operands[0]};
+  Value mirrored =
+      emit(b, (Draft){PRIM_CONVOLUTION, operands, 2, lists, CONVOLUTION_LIST_COUNT, node.dtype});
+  if (node_at(b, mirrored).prim == PRIM_CONVOLUTION)
+    mirrored = place_on_tpu(b, node_at(b, mirrored));
+  return ir_reverse(b, mirrored, spatial);
 }
 
 /* It has no 64-bit integer products, and no double-precision Fourier transform. */
 Value place_on_tpu(Builder *b, Node node) {
   if (is_product(&node) && (node.dtype == TT_I64 || node.dtype == TT_U64))
     return product_of_limbs(b, node);
+  if (node.prim == PRIM_CONVOLUTION && suits_swapping(&node)) return swapped_convolution(b, node);
   if (node.prim == PRIM_CONVOLUTION && dtype_of(b, node.operands[0]) == TT_F32 &&
       node.dtype == TT_F32) {
     TtPrecision precision = (TtPrecision)node_number(&node, PRECISION_LIST);

@@ -272,6 +272,13 @@ static Value write_into(const View *view, Value stored, Value update) {
   return rank_of(b, base) > 1 ? ir_reshape(b, written, shape_of(b, base)) : written;
 }
 
+static Dims without_unit_axes(Dims shape) {
+  Dims kept = NO_DIMS;
+  for (int i = 0; i < shape.count; i++)
+    if (shape.at[i] != 1) kept = dims_append(kept, shape.at[i]);
+  return kept;
+}
+
 Value view_write(Draft *draft, int index, Value stored, Value update) {
   View view;
   Builder *b = draft->b;
@@ -281,6 +288,10 @@ Value view_write(Draft *draft, int index, Value stored, Value update) {
                                         : write_into(&view, stored, update);
   int64_t bytes = draft->operands->tensors.items[index].storage_bytes;
   int64_t covered = view.count * dtype_bytes(view.tensor->dtype);
+  /* A gradient is often a view that drops unit axes. Keeping them keeps later signatures too. */
+  if (stored && dtype_of(b, stored) == dtype_of(b, written) &&
+      dims_equal(without_unit_axes(shape_of(b, stored)), without_unit_axes(shape_of(b, written))))
+    written = ir_reshape(b, written, shape_of(b, stored));
   if (covered == bytes || !stored) return written;
   /* The storage ends in a fraction of an element. */
   Value old_bytes = ir_flatten(b, reinterpret(b, stored, TT_U8, bytes));

@@ -1,11 +1,11 @@
 /* Buffers and fences. */
 #include <sched.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/dims.h"
 #include "base/timeline.h"
 #include "runtime/device.h"
+#include "runtime/host.h"
 
 static const PJRT_Buffer_Type element_types[TT_DTYPE_COUNT] = {
     [TT_BOOL] = PJRT_Buffer_Type_PRED,
@@ -30,6 +30,15 @@ static const PJRT_Buffer_Type element_types[TT_DTYPE_COUNT] = {
     [TT_F8E8M0FNU] = PJRT_Buffer_Type_F8E8M0FNU,
 };
 
+static char hollow_place;
+Buffer *const hollow_buffer = (Buffer *)&hollow_place;
+
+void device_drop_data(Device *device) { device->drops_data = true; }
+
+bool hollow_keeps(DType dtype, int64_t elements) {
+  return elements <= (dtype_is(dtype, KIND_EXACT) ? 1 << 20 : 1);
+}
+
 bool fence_is_ready(Device *device, Fence *fence) {
   PJRT_ARGS(Event_IsReady, args, .event = fence);
   TtStatus status = PJRT_CALL(device->api, Event_IsReady, &args);
@@ -39,17 +48,11 @@ bool fence_is_ready(Device *device, Fence *fence) {
   return is_ready;
 }
 
-static int64_t nanoseconds_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 /* Going to sleep and being woken takes as long as a small program does. */
 static void poll_briefly(Device *device, Fence *fence) {
   enum { MOST_NANOSECONDS = 150000 };
-  int64_t deadline = nanoseconds_now() + MOST_NANOSECONDS;
-  while (!fence_is_ready(device, fence) && nanoseconds_now() < deadline) sched_yield();
+  int64_t deadline = host_nanoseconds() + MOST_NANOSECONDS;
+  while (!fence_is_ready(device, fence) && host_nanoseconds() < deadline) sched_yield();
 }
 
 TtStatus fence_wait(Device *device, Fence *fence) {
@@ -82,6 +85,10 @@ static TtStatus check_size(const Device *device, DType dtype, int rank, const in
 
 TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
                        const void *data, Buffer **out_buffer) {
+  if (device->drops_data && !hollow_keeps(dtype, dims_product(dims_from(sizes, rank)))) {
+    *out_buffer = hollow_buffer;
+    return NULL;
+  }
   TRY(check_size(device, dtype, rank, sizes));
   PJRT_ARGS(Client_BufferFromHostBuffer, args, .client = device->client, .data = data ? data : "",
             .type = element_types[dtype], .dims = sizes, .num_dims = (size_t)rank,
@@ -144,6 +151,10 @@ static TtStatus read_by_transfer(Device *device, Buffer *buffer, void *out_data,
 }
 
 TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes) {
+  if (buffer == hollow_buffer) {
+    if (bytes) memset(out_data, 0, bytes);
+    return NULL;
+  }
   if (!bytes) return wait_for_buffer(device, buffer);
   int64_t start = span_begin();
   TRY((device->has_raw_pointers ? read_in_place : read_by_transfer)(device, buffer, out_data,
@@ -153,6 +164,7 @@ TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t byte
 }
 
 bool buffer_is_alive(Device *device, Buffer *buffer) {
+  if (buffer == hollow_buffer) return true;
   PJRT_ARGS(Buffer_IsDeleted, args, .buffer = buffer);
   TtStatus status = PJRT_CALL(device->api, Buffer_IsDeleted, &args);
   bool is_alive = !status && !args.is_deleted;
@@ -161,7 +173,7 @@ bool buffer_is_alive(Device *device, Buffer *buffer) {
 }
 
 void buffer_release(Device *device, Buffer *buffer) {
-  if (buffer) PJRT_DESTROY(device->api, Buffer, buffer, buffer);
+  if (buffer && buffer != hollow_buffer) PJRT_DESTROY(device->api, Buffer, buffer, buffer);
 }
 
 TtStatus device_probe_raw_pointers(Device *device) {

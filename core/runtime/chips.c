@@ -13,11 +13,11 @@ enum { GOOGLE_PCI_VENDOR = 0x1ae0 };
  * clocks are derived, as the peak over the flops of a cycle: 4 (v5e) or 8 (v5p) matrix units of
  * 128 x 128, and 4 (v6e) or 8 (7x) of 256 x 256, at two flops a cell. */
 static const Chip chips[GENERATION_COUNT] = {
-    [TPU_V4] = {"v4", 0x005e, 1, 32, 1.05e9, 275e12, 1200e9},
-    [TPU_V5E] = {"v5e", 0x0063, 1, 16, 1.5e9, 197e12, 819e9},
-    [TPU_V5P] = {"v5p", 0x0062, 1, 95, 1.75e9, 459e12, 2765e9},
-    [TPU_V6E] = {"v6e", 0x006f, 1, 32, 1.75e9, 918e12, 1640e9},
-    [TPU_7X] = {"tpu7x", 0x0076, 2, 192, 2.2e9, 2307e12, 7380e9},
+    [TPU_V4] = {"v4", 0x005e, 1, 32, 1.05e9, 275e12, 1200e9, 31486},
+    [TPU_V5E] = {"v5e", 0x0063, 1, 16, 1.5e9, 197e12, 819e9, 16126},
+    [TPU_V5P] = {"v5p", 0x0062, 1, 95, 1.75e9, 459e12, 2765e9, 98028},
+    [TPU_V6E] = {"v6e", 0x006f, 1, 32, 1.75e9, 918e12, 1640e9, 31994},
+    [TPU_7X] = {"tpu7x", 0x0076, 2, 192, 2.2e9, 2307e12, 7380e9, 97014},
 };
 
 const Chip *chip_of(Generation generation) { return &chips[generation]; }

@@ -13,8 +13,9 @@ typedef struct Chip {
   int devices;
   int memory_gibibytes;
   double hertz;
-  double flops_per_second; /* the peak, in bfloat16 */
-  double bytes_per_second; /* to and from HBM */
+  double flops_per_second;  /* the peak, in bfloat16 */
+  double bytes_per_second;  /* to and from HBM */
+  int64_t usable_mebibytes; /* of one device, as the compiler says when a program does not fit */
 } Chip;
 
 const Chip *chip_of(Generation generation);

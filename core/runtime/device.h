@@ -3,6 +3,7 @@
 #define TT_RUNTIME_DEVICE_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "base/map.h"
 #include "base/memory.h"
@@ -17,6 +18,7 @@ struct Device {
   int id;
   bool is_cpu;           /* XLA's CPU compiler makes the programs */
   bool has_raw_pointers; /* buffers are row-major host memory that we may read in place */
+  atomic_bool drops_data;
   TtDeviceInfo info;
   const char *flags; /* XLA_FLAGS or LIBTPU_INIT_ARGS, as the plugin read it; may be NULL */
   Arena strings;

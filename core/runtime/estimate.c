@@ -26,6 +26,7 @@ typedef struct Work {
   double unpriced_cycles;        /* the part that is only a floor under arithmetic */
   double flops, bytes;           /* in all trips */
   double flops_once, bytes_once; /* with each loop's body counted once */
+  double product_flops, memory_bound_cycles;
 } Work;
 
 static void add_work(Work *total, Work part, double times) {
@@ -33,6 +34,8 @@ static void add_work(Work *total, Work part, double times) {
   total->unpriced_cycles += times * part.unpriced_cycles;
   total->flops += times * part.flops;
   total->bytes += times * part.bytes;
+  total->product_flops += times * part.product_flops;
+  total->memory_bound_cycles += times * part.memory_bound_cycles;
   total->flops_once += part.flops_once;
   total->bytes_once += part.bytes_once;
 }
@@ -121,12 +124,15 @@ static Work work_of_kernel(const Chip *chip, const HloInstruction *instruction) 
   unsigned role = role_of(instruction);
   if (!role && instruction->cycles < 0) return (Work){0};
   double flops = flops_of(instruction, false), bytes = traffic_of(instruction, role, false);
-  double least =
-      fmax(1, floor_cycles(chip, flops_of(instruction, true), traffic_of(instruction, role, true)));
-  Work work = {fmax(instruction->cycles, least), 0, flops, bytes, flops, bytes};
-  if (instruction->cycles >= 0) return work;
+  double products = flops_of(instruction, true), hbm_bytes = traffic_of(instruction, role, true);
+  double least = fmax(1, floor_cycles(chip, products, hbm_bytes));
+  Work work = {fmax(instruction->cycles, least), 0, flops, bytes, flops, bytes, products};
   /* With no figure from the compiler, even what stays in fast memory is priced as a copy. */
-  work.cycles = fmax(least, floor_cycles(chip, 0, bytes));
+  if (instruction->cycles < 0) work.cycles = fmax(least, floor_cycles(chip, 0, bytes));
+  double on_memory = floor_cycles(chip, 0, hbm_bytes);
+  if (2 * on_memory >= work.cycles && on_memory >= floor_cycles(chip, products, 0))
+    work.memory_bound_cycles = work.cycles;
+  if (instruction->cycles >= 0) return work;
   bool is_copy = !(role & COMPUTES) || (role & (READS_PART | WRITES_PART) && !(role & MULTIPLIES));
   if (!is_copy && work.cycles > 1) work.unpriced_cycles = work.cycles;
   return work;
@@ -155,19 +161,40 @@ static Work work_of_branches(const Chip *chip, const HloInstruction *instruction
   return slowest;
 }
 
+static Work work_of(const Chip *chip, const HloInstruction *instruction, const Knowns *knowns) {
+  if (instruction->opcode == HLO_WHILE) return work_of_loop(chip, instruction, knowns);
+  if (instruction->opcode == HLO_CONDITIONAL || instruction->opcode == HLO_CALL)
+    return work_of_branches(chip, instruction);
+  return work_of_kernel(chip, instruction);
+}
+
 static Work work_of_computation(const Chip *chip, const HloComputation *computation,
                                 const Knowns *knowns) {
   Work total = {0};
-  for (int i = 0; i < computation->count; i++) {
-    const HloInstruction *instruction = &computation->instructions[i];
-    if (instruction->opcode == HLO_WHILE)
-      add_work(&total, work_of_loop(chip, instruction, knowns), 1);
-    else if (instruction->opcode == HLO_CONDITIONAL || instruction->opcode == HLO_CALL)
-      add_work(&total, work_of_branches(chip, instruction), 1);
-    else
-      add_work(&total, work_of_kernel(chip, instruction), 1);
-  }
+  for (int i = 0; i < computation->count; i++)
+    add_work(&total, work_of(chip, &computation->instructions[i], knowns), 1);
   return total;
+}
+
+/* A fusion goes by its product if it has one, and a copy by what it copies. */
+static Bytes location_of(const HloInstruction *instruction) {
+  const HloComputation *parts = instruction->callee_count ? instruction->callees[0] : NULL;
+  for (int i = 0; instruction->opcode == HLO_FUSION && parts && i < parts->count; i++)
+    if (parts->instructions[i].product_flops > 0 && parts->instructions[i].location.size)
+      return parts->instructions[i].location;
+  while (!instruction->location.size && instruction->operand_count)
+    instruction = instruction->operands[0];
+  return instruction->location;
+}
+
+static void itemize(const Chip *chip, const HloComputation *entry, Text *costs) {
+  for (int i = 0; i < entry->count; i++) {
+    double cycles = work_of(chip, &entry->instructions[i], &(Knowns){0}).cycles;
+    Bytes location = location_of(&entry->instructions[i]);
+    if (cycles > 0)
+      text_format(costs, "%.0fe-12 %.*s\n", 1e12 * cycles / chip->hertz, (int)location.size,
+                  location.size ? location.data : "");
+  }
 }
 
 /* The compiler's count if it has one, else ours, and then what the further trips of loops add. */
@@ -176,12 +203,13 @@ static double with_all_trips(double compiler_count, double once, double in_all_t
   return compiler_count < 0 ? in_all_trips : compiler_count + fmax(0, in_all_trips - once);
 }
 
-TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate) {
+TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate, Text *costs) {
   Arena arena = {0};
   const HloComputation *entry;
   TtStatus status = hlo_parse(module, &arena, &entry);
   Work work = status ? (Work){0} : work_of_computation(chip, entry, &(Knowns){0});
   if (!status) count_collectives(entry, estimate);
+  if (!status && costs) itemize(chip, entry, costs);
   arena_deinitialize(&arena);
   TRY(status);
   estimate->flops = with_all_trips(estimate->flops, work.flops_once, work.flops);
@@ -191,5 +219,10 @@ TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate) {
   double least = fmax(1, floor_cycles(chip, estimate->flops, 0));
   estimate->cycles = is_known ? ceil(fmax(work.cycles, least)) : -1;
   estimate->seconds = is_known ? estimate->cycles / chip->hertz : -1;
+  bool is_counted = !isnan(work.cycles);
+  estimate->least_seconds = is_counted ? ceil(fmax(work.cycles, least)) / chip->hertz : -1;
+  estimate->matrix_seconds =
+      is_counted ? floor_cycles(chip, work.product_flops, 0) / chip->hertz : -1;
+  estimate->memory_bound_seconds = is_counted ? work.memory_bound_cycles / chip->hertz : -1;
   return NULL;
 }

@@ -1,10 +1,10 @@
 /* Compiled programs: their cache in memory, and their launches. */
 #include <stdatomic.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/timeline.h"
 #include "runtime/compiler.h"
+#include "runtime/host.h"
 #include "runtime/recycler.h"
 #include "runtime/tracer.h"
 #include "runtime/waiting.h"
@@ -63,21 +63,15 @@ static TtStatus check_fit(const Device *device, PJRT_LoadedExecutable *loaded) {
   return needed <= total ? NULL : device_out_of_memory((double)needed, total);
 }
 
-static double seconds_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 static void make(Task *task) {
   Executable *executable = (Executable *)task;
   Device *device = executable->device;
-  double start = seconds_now();
+  int64_t start = host_nanoseconds();
   TtStatus status =
       compiler_load(device, executable->text, &executable->loaded, &executable->origin);
   if (!status && device->has_raw_pointers) status = check_fit(device, executable->loaded);
   executable->failure = status;
-  executable->seconds = seconds_now() - start;
+  executable->seconds = 1e-9 * (double)(host_nanoseconds() - start);
   memory_free(executable->text);
   executable->text = NULL;
 }

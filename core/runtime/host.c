@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/status.h"
@@ -26,4 +27,10 @@ int64_t host_memory_bytes(void) {
   for (int i = 0; i < COUNT_OF(limit_files); i++)
     if (host_read_number(limit_files[i], &limit) && limit > 0 && limit < bytes) bytes = limit;
   return bytes;
+}
+
+int64_t host_nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }

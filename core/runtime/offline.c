@@ -13,6 +13,7 @@
 #include "runtime/identity.h"
 #include "runtime/plugin.h"
 #include "runtime/target.h"
+#include "torchtpu_check.h"
 
 extern char **environ;
 
@@ -165,11 +166,11 @@ static TtStatus read_memory(const Topology *topology, PJRT_Executable *executabl
   estimate->output_bytes = stats.output_size_in_bytes;
   estimate->temporary_bytes = stats.temp_size_in_bytes;
   estimate->peak_bytes = plugin_peak_bytes(&stats);
-  if (estimate->peak_bytes <= estimate->memory_bytes) return NULL;
+  if (estimate->peak_bytes <= chip->usable_mebibytes << 20) return NULL;
   return status_create(TT_OUT_OF_MEMORY,
                        "the program does not fit on %s: it needs %.2f GiB of %.2f GiB",
                        topology->target.name, (double)estimate->peak_bytes / 0x1p30,
-                       (double)estimate->memory_bytes / 0x1p30);
+                       (double)chip->usable_mebibytes / 1024);
 }
 
 static double cost_property(const PJRT_Executable_GetCostAnalysis_Args *analysis,
@@ -184,7 +185,7 @@ static double cost_property(const PJRT_Executable_GetCostAnalysis_Args *analysis
 }
 
 static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
-                          TtEstimate *estimate) {
+                          TtEstimate *estimate, Text *costs) {
   PJRT_ARGS(Executable_GetCostAnalysis, analysis, .executable = executable);
   TRY(PJRT_CALL(topology->api, Executable_GetCostAnalysis, &analysis));
   estimate->flops = cost_property(&analysis, "flops");
@@ -197,7 +198,8 @@ static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
   if (!module) return status_no_memory();
   TtStatus status = PJRT_CALL(topology->api, Executable_OptimizedProgram, &args);
   if (!status)
-    status = estimate_work((Bytes){module, program.code_size}, topology->target.chip, estimate);
+    status =
+        estimate_work((Bytes){module, program.code_size}, topology->target.chip, estimate, costs);
   memory_free(module);
   return status;
 }
@@ -217,15 +219,29 @@ static TtStatus prepare(const char *target_name, const char *libtpu_path, Topolo
   return status;
 }
 
-TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
-                        TtEstimate *out_estimate) {
+static TtStatus estimate_for(const char *text, const char *target_name, const char *libtpu_path,
+                             TtEstimate *out_estimate, Text *costs) {
   Topology topology;
   TRY(prepare(target_name, libtpu_path, &topology));
   PJRT_Executable *executable;
   TRY(compile(&topology, text, &executable));
   TtStatus status = read_memory(&topology, executable, out_estimate);
-  if (!status) status = read_work(&topology, executable, out_estimate);
+  if (!status) status = read_work(&topology, executable, out_estimate, costs);
   PJRT_DESTROY(topology.api, Executable, executable, executable);
+  return status;
+}
+
+TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
+                        TtEstimate *out_estimate) {
+  return estimate_for(text, target_name, libtpu_path, out_estimate, NULL);
+}
+
+TtStatus tt_itemize_for(const char *text, const char *target_name, const char *libtpu_path,
+                        TtEstimate *out_estimate, char **out_costs) {
+  Text costs = {0};
+  TtStatus status = estimate_for(text, target_name, libtpu_path, out_estimate, &costs);
+  if (!status) return text_finish(&costs, out_costs);
+  text_deinitialize(&costs);
   return status;
 }
 

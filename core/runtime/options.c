@@ -15,8 +15,6 @@ typedef enum Scope {
   ON_V6E_SLICE
 } Scope;
 
-enum { SMALL_TEXT_BYTES = 32 << 10 };
-
 /* The fields of OptionOverrideProto. */
 typedef enum ValueField { AS_BOOL = 2, AS_INT = 3 } ValueField;
 
@@ -67,22 +65,13 @@ static bool applies(const struct Override *override, Scope scope, const char *fl
   return override->scope == scope;
 }
 
-static bool reduces_several_axes(const char *text) {
-  static const char opening[] = "}) {dimensions = array<i64";
-  for (const char *at = text; (at = strstr(at, opening)); at++)
-    if (at[strcspn(at, ",>")] == ',') return true;
-  return false;
-}
-
 static Scope scope_of(Compiler compiler, const char *text) {
   if (compiler == COMPILER_V5E && options_replica_count(text) > 1) return ON_V5E_SLICE;
   if (compiler == COMPILER_V6E && options_replica_count(text) > 1) return ON_V6E_SLICE;
   if (compiler != COMPILER_MEASURED_CPU) return compiler == COMPILER_CPU ? ON_CPU : EVERYWHERE;
-  /* Without fusion emitters, a scatter becomes a loop with a trip for each index, and a reduction
-   * of several axes that is masked by position can take many seconds to compile. */
-  bool is_small = strlen(text) <= SMALL_TEXT_BYTES && !strstr(text, "stablehlo.scatter") &&
-                  !(strstr(text, "stablehlo.iota") && reduces_several_axes(text));
-  return is_small ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
+  size_t size = strlen(text), tail = strlen(LIGHT_COMMENT);
+  bool is_light = size >= tail && !strcmp(text + size - tail, LIGHT_COMMENT);
+  return is_light ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
 /* ---- Protobuf's wire format ---- */

@@ -33,4 +33,7 @@ int options_replica_count(const char *text);
 TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
                         CompileOptions *out_options);
 
+/* Ends a module that is quicker to compile with the CPU's older emitters, and as quick to run. */
+#define LIGHT_COMMENT "// light\n"
+
 #endif

@@ -22,6 +22,12 @@ bool device_has_disk_cache(const Device *device);
 TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
                        const void *data, Buffer **out_buffer);
 
+/* From then on buffer_create gives `hollow_buffer`, which reads as zeros and cannot be launched on,
+ * for all but what hollow_keeps. */
+void device_drop_data(Device *device);
+bool hollow_keeps(DType dtype, int64_t elements);
+extern Buffer *const hollow_buffer;
+
 /* Waits for the buffer, then copies all of it, row-major. Reports the failure of its launch. */
 TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes);
 

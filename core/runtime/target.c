@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "runtime/runtime.h"
+#include "torchtpu_check.h"
 
 /* The usual shape of a slice with this many chips. Each list ends with zero. */
 typedef struct Slice {
@@ -53,14 +54,33 @@ static bool is_spelled(const char *name, const char *prefix, int count) {
   return *name == '\0';
 }
 
+/* By chip and then by size. False past the last. */
+static bool target_at(int index, Target *out_target, const struct Family **out_family) {
+  for (Generation generation = 0; generation < GENERATION_COUNT; generation++) {
+    const struct Family *family = *out_family = &families[generation];
+    const Chip *chip = chip_of(generation);
+    for (const Slice *slice = family->slices; slice->chips; slice++) {
+      if (index--) continue;
+      int64_t side = slice->chips == 1 ? 1 : 2;
+      *out_target = (Target){.chip = chip,
+                             .chip_config = family->chip_config,
+                             .chips_per_host = {side, side, 1},
+                             .device_count = slice->chips * chip->devices};
+      (void)snprintf(out_target->name, sizeof out_target->name, "%s-%d", chip->name,
+                     slice->chips * family->count_per_chip);
+      (void)snprintf(out_target->topology, sizeof out_target->topology, "%s:%s", family->topology,
+                     slice->shape);
+      return true;
+    }
+  }
+  return false;
+}
+
 static TtStatus unknown_target(const char *name) {
   Text names = {0};
-  for (Generation generation = 0; generation < GENERATION_COUNT; generation++) {
-    const struct Family *family = &families[generation];
-    for (const Slice *slice = family->slices; slice->chips; slice++)
-      text_format(&names, "%s%s-%d", names.characters.count ? ", " : "", chip_of(generation)->name,
-                  slice->chips * family->count_per_chip);
-  }
+  TtTarget each;
+  for (int i = 0; tt_list_target(i, &each); i++)
+    text_format(&names, "%s%s", i ? ", " : "", each.name);
   char *list;
   TRY(text_finish(&names, &list));
   TtStatus status =
@@ -71,22 +91,11 @@ static TtStatus unknown_target(const char *name) {
 
 TtStatus target_parse(const char *name, Target *out_target) {
   if (!name) name = "";
-  for (Generation generation = 0; generation < GENERATION_COUNT; generation++) {
-    const struct Family *family = &families[generation];
-    const Chip *chip = chip_of(generation);
-    for (const Slice *slice = family->slices; slice->chips; slice++) {
-      int count = slice->chips * family->count_per_chip;
-      if (!is_spelled(name, chip->name, count) && !is_spelled(name, family->alias, count)) continue;
-      int64_t side = slice->chips == 1 ? 1 : 2;
-      *out_target = (Target){.chip = chip,
-                             .chip_config = family->chip_config,
-                             .chips_per_host = {side, side, 1},
-                             .device_count = slice->chips * chip->devices};
-      (void)snprintf(out_target->name, sizeof out_target->name, "%s-%d", chip->name, count);
-      (void)snprintf(out_target->topology, sizeof out_target->topology, "%s:%s", family->topology,
-                     slice->shape);
+  const struct Family *family = NULL;
+  for (int i = 0; target_at(i, out_target, &family); i++) {
+    int count = out_target->device_count / out_target->chip->devices * family->count_per_chip;
+    if (is_spelled(name, out_target->chip->name, count) || is_spelled(name, family->alias, count))
       return NULL;
-    }
   }
   return unknown_target(name);
 }
@@ -94,4 +103,26 @@ TtStatus target_parse(const char *name, Target *out_target) {
 TtStatus tt_check_target(const char *name) {
   Target target;
   return target_parse(name, &target);
+}
+
+static TtTarget described(const Target *target) {
+  TtTarget result = {"", target->chip->name, target->device_count,
+                     target->chip->usable_mebibytes << 20};
+  memcpy(result.name, target->name, sizeof result.name);
+  return result;
+}
+
+TtStatus tt_describe_target(const char *name, TtTarget *out_target) {
+  Target target;
+  TRY(target_parse(name, &target));
+  *out_target = described(&target);
+  return NULL;
+}
+
+bool tt_list_target(int index, TtTarget *out_target) {
+  Target target;
+  const struct Family *family = NULL;
+  if (!target_at(index, &target, &family)) return false;
+  *out_target = described(&target);
+  return true;
 }

@@ -183,7 +183,7 @@ static void retract(Caller *caller, const TtCall *call, const Fragment *fragment
 static TtStatus run(Caller *caller, const TtCall *call, bool *out_must_resize) {
   TtTrace *trace = trace_current();
   Fragment *fragment = NULL;
-  if (!trace) TRY(cut_before_call(call->in_backward));
+  if (!trace) TRY(cut_before_call(call));
   int64_t start = span_begin();
   TRY(signature_describe(&caller->signature, call));
   TRY(find_fragment(&caller->signature, trace, &fragment));

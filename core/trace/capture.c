@@ -1,12 +1,18 @@
 #include "trace/capture.h"
 
+#include "torchtpu_check.h"
 #include "trace/cut.h"
 #include "trace/engine.h"
 #include "trace/program.h"
 
+typedef struct Captured {
+  TtProgram *program;
+  int64_t other_bytes;
+} Captured;
+
 struct TtCapture {
   TtCapture *next_open;
-  VECTOR(TtProgram *) programs;
+  VECTOR(Captured) programs;
   bool is_incomplete;
 };
 
@@ -14,9 +20,20 @@ static TtCapture *open_captures;
 
 bool captures_are_open(void) { return open_captures != NULL; }
 
-void captures_add(TtProgram *program) {
+static int64_t bytes_besides_arguments(const TtProgram *program, const Batch *batch) {
+  int64_t bytes = engine.memory.buffer_bytes.current;
+  for (int i = 0; i < program->parameter_count; i++) {
+    const Cell *cell =
+        program->parameters[i] < 0 ? NULL : batch->inputs.items[program->parameters[i]];
+    if (cell && cell->buffer) bytes -= cell_buffer_bytes(cell);
+  }
+  return bytes;
+}
+
+void captures_add(TtProgram *program, const Batch *batch) {
   for (TtCapture *capture = open_captures; capture; capture = capture->next_open) {
-    if (VECTOR_PUSH(&capture->programs, program))
+    if (VECTOR_PUSH(&capture->programs,
+                    (Captured){program, bytes_besides_arguments(program, batch)}))
       program->references++;
     else
       capture->is_incomplete = true;
@@ -59,10 +76,18 @@ int tt_capture_count(const TtCapture *capture) {
 TtProgram *tt_capture_program(const TtCapture *capture, int index) {
   engine_lock();
   TtProgram *program =
-      index >= 0 && index < capture->programs.count ? capture->programs.items[index] : NULL;
+      index >= 0 && index < capture->programs.count ? capture->programs.items[index].program : NULL;
   if (program) program->references++;
   engine_unlock();
   return program;
+}
+
+int64_t tt_capture_other_bytes(const TtCapture *capture, int index) {
+  engine_lock();
+  bool exists = index >= 0 && index < capture->programs.count;
+  int64_t bytes = exists ? capture->programs.items[index].other_bytes : 0;
+  engine_unlock();
+  return bytes;
 }
 
 void tt_capture_release(TtCapture *capture) {
@@ -70,7 +95,8 @@ void tt_capture_release(TtCapture *capture) {
   engine_lock();
   close_capture(capture);
   engine_unlock();
-  for (int i = 0; i < capture->programs.count; i++) tt_program_release(capture->programs.items[i]);
+  for (int i = 0; i < capture->programs.count; i++)
+    tt_program_release(capture->programs.items[i].program);
   VECTOR_FREE(&capture->programs);
   memory_free(capture);
 }

@@ -17,6 +17,8 @@ enum {
   FIRST_LOOP_SEARCH = 256,
   /* A shorter pass is not worth a launch of its own. */
   FEWEST_OPS_PER_BACKWARD = 32,
+  /* Python takes milliseconds over this many calls, in which the device could have been busy. */
+  FIRST_HEAD_START = 512,
   /* Each step in flight holds its outputs, so running further ahead only costs memory. */
   MOST_STEPS_IN_FLIGHT = 2,
   /* A failed program is halved until its faulty op is found, but not without end. */
@@ -29,6 +31,8 @@ static const int64_t most_pending_upload_bytes = (int64_t)1 << 30;
 static int backward_end; /* how many pending records precede the end of the last backward pass */
 static bool was_in_backward;
 static int64_t uploaded_bytes;
+static int head_start = FIRST_HEAD_START; /* in records */
+static bool is_training;                  /* some pending op was called with gradients in play */
 
 const char *tt_cut_label(TtCut cut) {
 #define CUT_LABEL(name, label) label,
@@ -94,8 +98,11 @@ static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
   int optimizer_start = reason == TT_CUT_STEP && backward_end ? backward_end : count;
   int one_off = one_off_bring_forward(count, optimizer_start);
   engine.stats.cuts[reason]++;
-  /* The habits of a loop must outlast its cuts, and a step's collectives do not end it. */
-  engine.epoch += reason != TT_CUT_LOOP && reason != TT_CUT_COLLECTIVE;
+  /* The habits of a loop must outlast its cuts, and the cuts inside a step do not end it. */
+  bool ends_step = reason != TT_CUT_LOOP && reason != TT_CUT_COLLECTIVE && reason != TT_CUT_AHEAD;
+  engine.epoch += ends_step;
+  if (ends_step) head_start = FIRST_HEAD_START;
+  is_training &= count < engine.pending.records.count;
   backward_end = backward_end > count ? backward_end - count : 0;
   uploaded_bytes = 0;
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s", count, count == 1 ? "" : "s", tt_cut_label(reason));
@@ -128,7 +135,7 @@ static TtStatus cut_and_pace(int count, TtCut reason) {
 
 /* A second backward pass with no cut since the first means gradient accumulation, or an update
  * written by hand. Cutting back at the end of the first makes each pass the same program. */
-TtStatus cut_before_call(bool in_backward) {
+static TtStatus cut_at_second_backward(bool in_backward) {
   if (in_backward == was_in_backward) return NULL;
   was_in_backward = in_backward;
   if (!in_backward) backward_end = engine.pending.records.count;
@@ -136,6 +143,20 @@ TtStatus cut_before_call(bool in_backward) {
       records_op_count(engine.pending.records.items, backward_end) < FEWEST_OPS_PER_BACKWARD)
     return NULL;
   return cut_and_pace(backward_end, TT_CUT_BACKWARD);
+}
+
+/* Inference mostly ends in a read that the next pass needs, so host and device would take turns.
+ * Each part is twice the last, which keeps a model of any depth to a few programs. */
+static TtStatus give_head_start(void) {
+  if (is_training || engine.pending.records.count < head_start) return NULL;
+  if (head_start < MOST_PENDING_OPS) head_start *= 2;
+  return cut_and_pace(engine.pending.records.count, TT_CUT_AHEAD);
+}
+
+TtStatus cut_before_call(const TtCall *call) {
+  TRY(cut_at_second_backward(call->in_backward));
+  is_training |= !call->is_inference;
+  return give_head_start();
 }
 
 /* The last pass stays pending, so that the variables which hold its values change no program. */

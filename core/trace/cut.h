@@ -12,7 +12,7 @@
 TtStatus cut_all(TtCut reason);
 TtStatus cut_first(int count, TtCut reason);
 
-TtStatus cut_before_call(bool in_backward);
+TtStatus cut_before_call(const TtCall *call);
 
 /* An op that overwrites a computed value never waits in the backlog, so that its failure leaves
  * that value as it was. After TT_INTERRUPTED, the op is still the last pending record. */

@@ -12,6 +12,7 @@ typedef struct Engine {
   bool check_nans;
   TtBounding bounding;
   bool assumes_accelerator;
+  bool is_hollow; /* see tt_drop_data */
   Recording pending;
   uint64_t epoch; /* counts cuts */
   uint64_t stamp; /* a new one marks the objects that a walk has seen */

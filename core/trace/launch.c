@@ -7,6 +7,7 @@
 #include "trace/capture.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
+#include "trace/hollow.h"
 #include "trace/plans.h"
 #include "trace/profile.h"
 #include "trace/repad.h"
@@ -114,7 +115,7 @@ static void distribute(const Plan *plan, Buffer **outputs) {
 static TtStatus put_off(const Plan *plan) {
   TRY(backlog_add(&batch, plan));
   engine.stats.launches++;
-  captures_add(plan->program);
+  captures_add(plan->program, &batch);
   return NULL;
 }
 
@@ -126,6 +127,16 @@ static TtStatus wait_for_turn(Plan *plan) {
       if (batch.inputs.items[i]->loss) return cell_loss(batch.inputs.items[i]);
   }
   return plan_await(plan, &batch);
+}
+
+static TtStatus start(const Plan *plan, Buffer **out_outputs, Fence **out_done) {
+  const TtProgram *program = plan->program;
+  if (engine.is_hollow) return hollow_launch(program, buffers.items, out_outputs);
+  if (batch.team)
+    return world_launch(program, batch.team, plan->executable, buffers.items, out_outputs,
+                        out_done);
+  return executable_launch(plan->executable, buffers.items, program->parameter_count, out_outputs,
+                           out_done);
 }
 
 static TtStatus execute(Plan *plan, unsigned flags) {
@@ -140,18 +151,15 @@ static TtStatus execute(Plan *plan, unsigned flags) {
   if (batch.bounds) TRY(prepare_output_shapes(plan));
   Buffer **outputs = buffers.items + program->parameter_count;
   Fence *fence = NULL;
-  TtStatus status = batch.team ? world_launch(program, batch.team, plan->executable, buffers.items,
-                                              outputs, &fence)
-                               : executable_launch(plan->executable, buffers.items,
-                                                   program->parameter_count, outputs, &fence);
+  TtStatus status = start(plan, outputs, &fence);
   if (status) {
     lose_taken_inputs(program, status);
     return status;
   }
   engine.stats.launches++;
   launches_track(fence);
+  captures_add(program, &batch);
   distribute(plan, outputs);
-  captures_add(program);
   return NULL;
 }
 
@@ -219,7 +227,7 @@ void launch_show_alone(const Team *team) {
   TtProgram *program = NULL;
   TtStatus status = gather_alone(team);
   if (!status) status = program_create(&batch, batch.wishes.items, &program);
-  if (!status) captures_add(program);
+  if (!status) captures_add(program, &batch);
   tt_status_free(status);
   tt_program_release(program);
 }

@@ -100,6 +100,7 @@ static Plan *find(Plan *list, const Batch *batch) {
 }
 
 static TtStatus request(const TtProgram *program, const Batch *batch, Executable **out_executable) {
+  if (engine.is_hollow) return NULL;
   char *text = NULL;
   TRY(batch->team ? world_print(program, batch->team, &text) : program_print(program, &text));
   TtStatus status = compiles_request(batch, world_device(program), text, out_executable);
@@ -108,7 +109,7 @@ static TtStatus request(const TtProgram *program, const Batch *batch, Executable
 }
 
 TtStatus plan_await(Plan *plan, const Batch *batch) {
-  if (plan->is_ready) return NULL;
+  if (plan->is_ready || engine.is_hollow) return NULL;
   if (!plan->executable) TRY(request(plan->program, batch, &plan->executable));
   TtStatus status = compiles_settle(plan->executable);
   /* The team has agreed on this launch, and would not agree on it twice. */

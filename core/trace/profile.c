@@ -103,17 +103,32 @@ uint16_t profile_scope(void) {
   return current.profile_number == profile.number && !engine_cuts_each_op() ? current.id : 0;
 }
 
+uint32_t profile_log_op(const Fragment *fragment, bool is_traced) {
+  static uint32_t count;
+  uint32_t number = is_traced ? 0 : ++count;
+  log_event(TT_LOG_WORK, "op %u %s", number, fragment->description);
+  return number;
+}
+
+static void append_name(Text *text, const Record *record) {
+  if (log_wants(TT_LOG_WORK)) {
+    text_append_int(text, record->scope);
+    return;
+  }
+  if (record->scope && record->scope <= profile.scopes.count)
+    text_format(text, "%s/", profile.scopes.items[record->scope - 1]->path);
+  text_append(text, record->fragment->name);
+}
+
 TtStatus profile_name_program(TtProgram *program, const Batch *batch) {
-  if (!profile.number) return NULL;
+  if (!profile.number && !log_wants(TT_LOG_WORK)) return NULL;
   program->profile_number = profile.number;
   program->names = (const char **)arena_allocate(
       &program->arena, (size_t)batch->end.record * sizeof *program->names);
   if (!program->names) return status_no_memory();
   for (int i = 0; i < batch->end.record; i++) {
-    const Record *record = &batch->recording->records.items[i];
     Text text = {0};
-    if (record->scope) text_format(&text, "%s/", profile.scopes.items[record->scope - 1]->path);
-    text_append(&text, record->fragment->name);
+    append_name(&text, &batch->recording->records.items[i]);
     char *name = NULL;
     TRY(text_finish(&text, &name));
     program->names[i] = arena_copy_string(&program->arena, name);

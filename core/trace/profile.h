@@ -14,4 +14,7 @@ TtStatus profile_name_program(TtProgram *program, const Batch *batch);
  * each profile, so that scopes which change from step to step compile nothing. */
 TtStatus profile_prepare_launch(Plan *plan, const Batch *batch);
 
+/* Tells TT_LOG_WORK of an op, and gives the number that stands in place of its scope. */
+uint32_t profile_log_op(const Fragment *fragment, bool is_traced);
+
 #endif

@@ -6,7 +6,9 @@
 #include "base/timeline.h"
 #include "ir/collectives.h"
 #include "ir/padding.h"
+#include "ir/variants.h"
 #include "runtime/tracer.h"
+#include "torchtpu_check.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/profile.h"
@@ -289,4 +291,13 @@ TtStatus tt_program_text(const TtProgram *program, const char *target, char **ou
   if (target) TRY(tt_check_target(target));
   return graph_print_named(program->graph, target ? BACKEND_TPU : device_backend(),
                            program->donations, program->names, out_text);
+}
+
+TtStatus tt_program_text_at(const TtProgram *program, TtPrecision precision, char **out_text) {
+  Graph *graph = NULL;
+  TRY(graph_at_precision(program->graph, precision, &graph));
+  TtStatus status =
+      graph_print_named(graph, BACKEND_TPU, program->donations, program->names, out_text);
+  graph_release(graph);
+  return status;
 }

@@ -61,9 +61,10 @@ TtStatus recording_append(Recording *recording, Fragment *fragment, const Operan
     }
   }
   fragment->references++;
+  uint32_t scope = timeline_is_on() ? profile_scope() : 0;
+  if (log_wants(TT_LOG_WORK)) scope = profile_log_op(fragment, recording != &engine.pending);
   recording->records.items[recording->records.count++] =
-      (Record){fragment, (uint32_t)habit, operands->call->is_recomputing,
-               .scope = timeline_is_on() ? profile_scope() : 0};
+      (Record){fragment, (uint32_t)habit, operands->call->is_recomputing, .scope = scope};
   recording->op_count += record_op_count(&recording->records.items[recording->records.count - 1]);
   return NULL;
 }

@@ -10,9 +10,9 @@
 typedef struct Record {
   Fragment *fragment;
   uint32_t habit; /* equal for the passes of a loop; see loops.h */
-  bool is_recomputed;
-  bool is_finished;
-  uint16_t scope; /* see profile.h */
+  bool is_recomputed : 1;
+  bool is_finished : 1;
+  uint32_t scope : 30; /* see profile.h */
 } Record;
 
 /* Holds a reference to each fragment and cell that it lists. Zero is empty. */

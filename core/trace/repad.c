@@ -31,6 +31,10 @@ static void copy_corner(const ValueType *type, int axis, const Array *to, char *
 }
 
 TtStatus repad_copy(const Cell *cell, Dims shape, Buffer **out_buffer) {
+  if (cell->buffer == hollow_buffer) {
+    *out_buffer = hollow_buffer;
+    return NULL;
+  }
   DType dtype = cell->type.dtype;
   Array from = array_create(cell_buffer_shape(cell), dtype), to = array_create(shape, dtype);
   TtStatus status = status_no_memory();

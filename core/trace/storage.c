@@ -122,6 +122,9 @@ static TtStatus upload(TtStorage *storage, ValueType type, const void *data) {
     engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
     cell_release(cell);
   } else {
+    if (log_wants(TT_LOG_WORK))
+      log_event(TT_LOG_WORK, "upload %s%s", dtype_name(type.dtype),
+                dims_text(cell_buffer_shape(cell)).text);
     cell_fill(cell, buffer, NULL);
     storage_assign(storage, cell);
     if (!engine.pending.records.count) storage->epoch = engine.epoch - 1; /* as weights are */
@@ -158,7 +161,9 @@ static TtStatus download(const Cell *cell, void *out_data, size_t bytes) {
 
 static TtStatus compute(Cell *cell) {
   if (trace_current()) return trace_refuse(trace_current(), "it reads a value");
-  if (cell && cell->recording == &engine.pending) TRY(cut_all(TT_CUT_READ));
+  bool is_pending = cell && cell->recording == &engine.pending;
+  log_event(TT_LOG_WORK, "read %s", is_pending ? "pending" : "ready");
+  if (is_pending) TRY(cut_all(TT_CUT_READ));
   TRY(backlog_run());
   TRY(backlog_take_failure());
   if (!cell) return NULL;

@@ -16,7 +16,7 @@ from torch_tpu import _splices
 LIBRARY_PATH = Path(__file__).with_name("libtorchtpu.so")
 
 LOG_TOPICS = {"compiles": 1, "cuts": 2}
-OP_CHANGES, PROGRAM_CHANGES, SUSPECTS = 4, 8, 16  # the other topics
+OP_CHANGES, PROGRAM_CHANGES, SUSPECTS, WORK = 4, 8, 16, 32  # the other topics
 _COUNTERS = ("ops", "launches", "compiles", "memory_hits", "disk_hits")
 
 _INTERRUPTED = 10
@@ -79,6 +79,16 @@ class _Estimate(ctypes.Structure):
         ("estimated_seconds", c_double),
         ("collectives", c_int64),
         ("overlapped_collectives", c_int64),
+        *((f"{name}_seconds", c_double) for name in ("least", "matrix", "memory_bound")),
+    )
+
+
+class _Target(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 16),
+        ("chip", c_char_p),
+        ("device_count", c_int),
+        ("memory_bytes", c_int64),
     )
 
 
@@ -154,6 +164,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_collectives_flush": (_STATUS,),
     "tt_promise_agreement": (None, c_int),
     "tt_check_target": (_STATUS, c_char_p),
+    "tt_drop_data": (_STATUS,),
+    "tt_capture_other_bytes": (c_int64, c_void_p, c_int),
+    "tt_program_text_at": (_STATUS, c_void_p, c_int, _OUT_HANDLE),
+    "tt_describe_target": (_STATUS, c_char_p, POINTER(_Target)),
+    "tt_list_target": (c_bool, c_int, POINTER(_Target)),
+    "tt_itemize_for": (_STATUS, c_char_p, c_char_p, c_char_p, POINTER(_Estimate), _OUT_HANDLE),
     "tt_export_begin": (_STATUS, _OUT_HANDLE),
     "tt_export_end": (_STATUS, c_void_p, POINTER(_Export)),
     "tt_model_load": (_STATUS, c_char_p, _OUT_HANDLE),
@@ -185,6 +201,13 @@ class Chips(NamedTuple):
     number: int
     name: str | None
     devices_per_chip: int
+
+
+class Target(NamedTuple):
+    name: str
+    chip: str
+    devices: int
+    memory_bytes: int  # what the programs of one device may have
 
 
 class ExportTexts(NamedTuple):
@@ -344,6 +367,13 @@ def program_text(program: int, target: str | None) -> str:
     return _take_text(text) if target is None else _splices.retarget(_take_text(text), target)
 
 
+def program_text_in_bfloat16(program: int, target: str) -> str:
+    """As if it had been recorded under the matmul precision "medium"."""
+    text, medium = c_void_p(), 2
+    check("tt_program_text_at", program, medium, byref(text))
+    return _splices.retarget(_take_text(text), target)
+
+
 def _take_text(text: c_void_p) -> str:
     try:
         return _decode(ctypes.string_at(text))
@@ -372,5 +402,38 @@ def compile_for(text: str, target: str, libtpu: Path) -> dict[str, Any]:
     """The TPU compiler's figures by name, with None for those that it did not give."""
     estimate = _Estimate()
     check("tt_compile_for", text.encode(), target.encode(), os.fsencode(libtpu), byref(estimate))
+    return _figures(estimate)
+
+
+def itemize_for(
+    text: str, target: str, libtpu: Path
+) -> tuple[dict[str, Any], list[tuple[float, str]]]:
+    """Also gives the seconds and the location of each kernel."""
+    estimate, costs = _Estimate(), c_void_p()
+    arguments = text.encode(), target.encode(), os.fsencode(libtpu)
+    check("tt_itemize_for", *arguments, byref(estimate), byref(costs))
+    lines = (line.partition(" ") for line in _take_text(costs).splitlines())
+    return _figures(estimate), [(float(seconds), place) for seconds, _, place in lines]
+
+
+def _figures(estimate: _Estimate) -> dict[str, Any]:
     figures = {field[0]: getattr(estimate, field[0]) for field in _Estimate._fields_}
     return {name: None if value < 0 else value for name, value in figures.items()}
+
+
+def _target(raw: _Target) -> Target:
+    return Target(_decode(raw.name), _decode(raw.chip), raw.device_count, raw.memory_bytes)
+
+
+def describe_target(name: str) -> Target:
+    raw = _Target()
+    check("tt_describe_target", name.encode(), byref(raw))
+    return _target(raw)
+
+
+def targets() -> list[Target]:
+    """By chip, and then by size."""
+    found: list[Target] = []
+    while call("tt_list_target", len(found), byref(raw := _Target())):
+        found.append(_target(raw))
+    return found

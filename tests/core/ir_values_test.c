@@ -294,6 +294,17 @@ static void test_precise_convolutions(Program *p) {
   EXPECT(p, turned, 2097409);
 }
 
+/* Wide enough in its channels for the TPU's form to swap the operands. */
+static void test_kernel_gradients(Program *p) {
+  Builder *b = p->b;
+  Value image = ir_expand(b, INPUT(p, TT_F32, DIMS(2, 1, 3), 1, 2, 3, 4, 5, 6), DIMS(2, 128, 3));
+  Value features = INPUT(p, TT_F32, DIMS(2, 1, 2), 1, 10, 100, 1000);
+  Dims layout = DIMS(1, 0, 2);
+  Convolution gradient = {layout, layout, layout, .pad_low = DIMS(1), .pad_high = DIMS(0)};
+  EXPECT(p, ir_narrow(b, ir_convolution(b, image, features, &gradient, TT_F32), 1, 127, 1), 4010,
+         5421, 6532);
+}
+
 static void run(Device *device, Backend backend, void (*test)(Program *)) {
   Program *p = program_create(device);
   test(p);
@@ -307,7 +318,8 @@ int main(void) {
       test_control_flow, test_empty_operands, test_narrow_dtypes};
   /* The TPU has forms of its own for these, which the CPU can run as well. */
   void (*const rewritten[])(Program *) = {test_reductions, test_wide_integer_products,
-                                          test_double_transforms, test_precise_convolutions};
+                                          test_double_transforms, test_precise_convolutions,
+                                          test_kernel_gradients};
   Device *device;
   if (!CHECK_OK(device_create(&(TtOptions){CPU_PLUGIN_PATH}, &device))) return check_summary();
   for (int i = 0; i < COUNT_OF(tests); i++) run(device, BACKEND_CPU, tests[i]);

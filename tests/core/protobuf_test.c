@@ -57,7 +57,7 @@ static double cycles_given(const char *cycles) {
   Text module = module_with_cycles(cycles);
   TtEstimate estimate = {.flops = -1, .bytes_accessed = -1};
   CHECK_OK(estimate_work((Bytes){module.characters.items, (size_t)module.characters.count},
-                         chip_of(TPU_V5E), &estimate));
+                         chip_of(TPU_V5E), &estimate, NULL));
   text_deinitialize(&module);
   return estimate.cycles;
 }
@@ -73,7 +73,7 @@ static void test_cycles(void) {
 static TtStatus estimate_damaged(const Text *module, size_t size, size_t changed) {
   char *copy = memcpy(memory_allocate(size), module->characters.items, size);
   if (changed < size) copy[changed] = (char)~copy[changed];
-  TtStatus status = estimate_work((Bytes){copy, size}, chip_of(TPU_V5E), &(TtEstimate){0});
+  TtStatus status = estimate_work((Bytes){copy, size}, chip_of(TPU_V5E), &(TtEstimate){0}, NULL);
   memory_free(copy);
   return status;
 }

@@ -51,6 +51,7 @@ def suits(input_count: int, metadata: ViewAndMutationMeta, backward: GraphModule
         and passed[-1].is_contiguous()
         and not metadata.num_tensors_saved_with_no_vc_check
         and not metadata.dynamic_outputs
+        and not metadata.tokens
         and metadata.grad_enabled_mutation is None
     )
 

@@ -1,0 +1,63 @@
+#include "trace/hollow.h"
+
+#include "ir/collectives.h"
+#include "ir/variants.h"
+#include "torchtpu_check.h"
+#include "trace/cut.h"
+#include "trace/engine.h"
+
+TtStatus tt_drop_data(void) {
+  TRY(engine_enter());
+  TtStatus status = cut_all(TT_CUT_MODE);
+  engine.is_hollow = true;
+  device_drop_data(engine.device);
+  engine_unlock();
+  return status;
+}
+
+static TtStatus run(Graph *part, Buffer *const *inputs, Buffer **out_outputs) {
+  char *text = NULL;
+  TRY(program_print(&(TtProgram){.graph = part}, &text));
+  Executable *executable = NULL;
+  Origin origin = ORIGIN_MEMORY;
+  TtStatus status = executable_obtain(engine.device, text, &executable, &origin);
+  memory_free(text);
+  TRY(status);
+  Fence *done = NULL;
+  status = executable_launch(executable, inputs, graph_parameter_count(part), out_outputs, &done);
+  if (!status) tt_status_free(fence_wait(engine.device, done)); /* a read reports it */
+  fence_release(engine.device, done);
+  executable_release(executable);
+  return status;
+}
+
+/* There is a flag and a buffer for each parameter, and then for each output. */
+static TtStatus run_known_part(const Graph *graph, Buffer *const *inputs, bool *is_known,
+                               Buffer **buffers, Buffer **out_outputs) {
+  int parameters = graph_parameter_count(graph), taken = 0;
+  for (int i = 0; i < parameters; i++) is_known[i] = inputs[i] != hollow_buffer;
+  Graph *part = NULL;
+  TRY(graph_known_part(graph, hollow_keeps, is_known, &part));
+  for (int i = 0; i < parameters; i++)
+    if (is_known[i]) buffers[taken++] = inputs[i];
+  TtStatus status = graph_output_count(part) ? run(part, buffers, buffers + taken) : NULL;
+  graph_release(part);
+  for (int i = 0; i < graph_output_count(graph) && !status; i++)
+    out_outputs[i] = is_known[parameters + i] ? buffers[taken++] : hollow_buffer;
+  return status;
+}
+
+TtStatus hollow_launch(const TtProgram *program, Buffer *const *inputs, Buffer **out_outputs) {
+  Graph *alone = NULL;
+  TRY(graph_without_peers(program->graph, &alone));
+  size_t count = (size_t)program->parameter_count + (size_t)program->output_count;
+  bool *is_known = memory_zeroed(count);
+  Buffer **buffers = (Buffer **)memory_zeroed(count * sizeof(Buffer *));
+  TtStatus status = is_known && buffers
+                        ? run_known_part(alone, inputs, is_known, buffers, out_outputs)
+                        : status_no_memory();
+  memory_free(is_known);
+  memory_free((void *)buffers);
+  graph_release(alone);
+  return status;
+}
