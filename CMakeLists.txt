@@ -34,6 +34,7 @@ if(TORCHTPU_BRIDGE)
             "from importlib.metadata import version; print(version('torch').partition('+')[0])"
     OUTPUT_FILE ${TORCHTPU_OUTPUT}/_C.torch-version COMMAND_ERROR_IS_FATAL ANY)
   install(FILES ${TORCHTPU_OUTPUT}/_C.torch-version DESTINATION torch_tpu)
+  install(DIRECTORY docs/ DESTINATION torchtpu/manual FILES_MATCHING PATTERN *.md)
   install(DIRECTORY bridge include DESTINATION torch_tpu/src FILES_MATCHING PATTERN *.cpp PATTERN *.h)
 endif()
 if(TORCHTPU_TESTS)

@@ -71,7 +71,8 @@ def estimate(text: str, target: str, cache: Path | None) -> Estimate:
 
 
 def score(launches: Launches, target: str, cache: Path | None = None) -> dict[str, float]:
-    """The cycles leave out unpriced launches, and the time between launches: both flatter Strict."""
+    """The cycles leave out unpriced launches, and the time between launches: both flatter
+    Strict."""
     cycles, unpriced, peak = 0.0, 0, float(launches.held_bytes)
     for text, count in collections.Counter(launches.texts).items():
         figures = estimate(text, target, cache)

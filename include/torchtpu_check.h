@@ -13,7 +13,7 @@ extern "C" {
  *   op NUMBER DESCRIPTION    a recorded call; programs that are made meanwhile give its StableHLO
  *                            the location NUMBER. Inside a trace the number is 0
  *   upload TYPE              such as "upload Float[8, 128]"
- *   read pending, read ready */
+ *   read                     of a value, by the host */
 
 /* For the rest of the process, the device keeps shapes and drops data. It computes only single
  * numbers, and integer or boolean tensors of up to 2^20 elements, and those only from their like.

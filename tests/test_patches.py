@@ -72,3 +72,10 @@ def test_pallas_still_interprets_only_slices_of_a_fixed_size():
 
     with pytest.raises(TypeError, match="concrete"):
         jax.eval_shape(read, jax.ShapeDtypeStruct((4,), "float32"), 2)
+
+
+def test_fsdp_still_packs_a_layer_into_rows():
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    source = inspect.getsource(_fsdp_collectives.foreach_all_gather_copy_out)
+    assert "all_gather_output.view(world_size, -1)" in source

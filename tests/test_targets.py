@@ -85,8 +85,8 @@ def test_small_benchmark_programs_compile_for_tpus(name):
     ("name", "sizes", "cycles", "mebibytes"),
     [
         ("mlp", {}, 30_758, 1.97),
-        ("chain", {"size": 1024}, 1, 1),
-        ("transformer", {"layers": 1, "batch": 2}, 1, 1),
+        ("chain", {"size": 1024}, 24_031, 9.24),
+        ("transformer", {"layers": 1, "batch": 2}, 228_240, 26.29),
     ],
 )
 def test_the_tpu_compilers_figures_do_not_regress(name, sizes, cycles, mebibytes, no_garbage):

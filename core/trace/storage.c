@@ -161,9 +161,8 @@ static TtStatus download(const Cell *cell, void *out_data, size_t bytes) {
 
 static TtStatus compute(Cell *cell) {
   if (trace_current()) return trace_refuse(trace_current(), "it reads a value");
-  bool is_pending = cell && cell->recording == &engine.pending;
-  log_event(TT_LOG_WORK, "read %s", is_pending ? "pending" : "ready");
-  if (is_pending) TRY(cut_all(TT_CUT_READ));
+  log_event(TT_LOG_WORK, "read");
+  if (cell && cell->recording == &engine.pending) TRY(cut_all(TT_CUT_READ));
   TRY(backlog_run());
   TRY(backlog_take_failure());
   if (!cell) return NULL;

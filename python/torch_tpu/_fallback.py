@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Callable
 
 from torch_tpu import _location, _runtime, _settings
 
@@ -15,6 +16,8 @@ counts: Counter[str] = Counter()
 # Set by the program; None leaves the choice to TORCH_TPU_FALLBACK.
 allowed: bool | None = None
 
+watchers: list[Callable[[str], None]] = []  # each is told the name of every such op
+
 _warned: set[str] = set()
 
 
@@ -22,6 +25,7 @@ def is_allowed() -> bool:
     return _settings.allows_fallback() if allowed is None else allowed
 
 
+@_location.hidden_from_dynamo
 def on_fallback(name: str, reason: str) -> None:
     """Called before an op such as "aten::foo.out" runs on the CPU. Raises if it may not."""
     fault = f'{name} cannot run on the "tpu" device' + (f" ({reason})" if reason else "")
@@ -30,6 +34,8 @@ def on_fallback(name: str, reason: str) -> None:
             f"{fault}, and the CPU fallback is off. TORCH_TPU_FALLBACK=warn allows it."
         )
     counts[name] += 1
+    for watcher in watchers:
+        watcher(name)
     if "fallbacks" in _settings.log_topics():
         _runtime.log(f"fallback: {fault}")
     if name not in _warned:

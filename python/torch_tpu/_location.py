@@ -6,15 +6,28 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import cast
+from typing import Any, TypeVar, cast
 
 import torch
 
-_OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OUR_FOLDERS = (
+    *(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), "torchtpu", ""),
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _TRACEBACK_ENTRY = re.compile(r'\s*File "(.*)", line (\d+)')
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """For what runs inside an op, where Dynamo would take each new frame for the user's."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def user_location() -> str:
@@ -31,6 +44,16 @@ def user_location() -> str:
     entries = map(_TRACEBACK_ENTRY.match, reversed(metadata.get("traceback_", [])))
     forward_line = _innermost((entry[1], int(entry[2])) for entry in entries if entry)
     return f"{place}, the backward of {forward_line}" if forward_line else place
+
+
+def own_line() -> str:
+    """The innermost line of the user's own files, or failing that of an installed library."""
+    lines = list(_lines(sys._getframe()))
+    return _innermost(line for line in lines if is_own(line[0])) or _innermost(lines) or ""
+
+
+def is_own(file: str) -> bool:
+    return is_users(file) and "-packages" not in file and not file.startswith("<")
 
 
 def _lines(frame: FrameType | None) -> Iterator[tuple[str, int]]:

@@ -18,6 +18,7 @@ def apply() -> None:
     _add_gloo_to_the_default_group()
     _sum_chunked_losses_in_float32()
     after_import("torch.nn.attention.flex_attention", _let_flex_attention_in)
+    after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _unpack_fsdp)
     after_import("helion.runtime.kernel", _keep_helion_from_probing)
     after_import("helion.runtime.pallas.launcher", _name_a_chip_for_helion)
 
@@ -100,6 +101,13 @@ def _let_flex_attention_in(module: Any) -> None:
     from torch_tpu import _flex
 
     _flex.register()
+
+
+def _unpack_fsdp(module: Any) -> None:
+    """FSDP2 has no switch for the layout of its buffers. The reasons are in _fsdp.py."""
+    from torch_tpu.tpu.distributed import _fsdp
+
+    _fsdp.unpack_collectives(module)
 
 
 def _keep_helion_from_probing(module: Any) -> None:

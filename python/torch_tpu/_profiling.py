@@ -11,12 +11,10 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
-import torch
 from torch import nn
 
-from torch_tpu import _settings
+from torch_tpu import _location, _settings
 
 # Kineto reads its configuration by lines, with "#" and "=" as syntax, so ours goes as hex.
 _MARK = "torchtpu:"
@@ -47,7 +45,7 @@ class Config:
 # ---- Modules. Hooks would be simpler, but would make torch.compile compile again. ----
 
 
-def _running_modules(frame: FrameType | None) -> Iterator[nn.Module]:
+def running_modules(frame: FrameType | None) -> Iterator[nn.Module]:
     while frame is not None:
         if frame.f_code is _MODULE_CALL:
             yield frame.f_locals["self"]
@@ -69,21 +67,12 @@ def _is_known(module: nn.Module) -> bool:
     return id(module) in _module_paths and _module_paths[id(module)][0]() is module
 
 
+@_location.hidden_from_dynamo
 def running_module() -> str:
     """The innermost module that this thread is in, such as "Net.blocks.0.qkv"."""
-    modules = _running_modules(sys._getframe().f_back)
+    modules = running_modules(sys._getframe().f_back)
     innermost = next(modules, None)
     return "" if innermost is None else _path_of(innermost, modules)
-
-
-def _hide_from_dynamo(function: Any) -> None:
-    """It runs inside any op, and so also where Dynamo takes each new frame for the user's."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-_hide_from_dynamo(running_module)
 
 
 # ---- The plugin's trace ----

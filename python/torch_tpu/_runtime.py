@@ -3,6 +3,7 @@
 import atexit
 import sys
 import threading
+from collections.abc import Callable
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -12,6 +13,7 @@ from torch_tpu import _C, _core, _disk_cache, _launch, _location, _platform, _re
 _lock = threading.RLock()
 _is_configured = False
 _is_open = False
+_watcher: Callable[[str], None] | None = None
 
 
 def is_open() -> bool:
@@ -72,8 +74,18 @@ def log(message: str) -> None:
     _settings.say(f"{message} [{_location.user_location()}]")
 
 
+def watch_work(watcher: Callable[[str], None] | None) -> None:
+    """Passes on the messages of include/torchtpu_check.h, in place of the log. None ends both."""
+    global _watcher
+    _watcher = watcher
+    _C.set_log_topics(_core.WORK if watcher else 0)
+
+
+@_location.hidden_from_dynamo
 def on_log_event(topic: int, message: str) -> None:
-    if topic & _recompiles.TOPICS:
+    if _watcher:
+        _watcher(message)
+    elif topic & _recompiles.TOPICS:
         _recompiles.take_event(topic, message)
     else:
         log(message)

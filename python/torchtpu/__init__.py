@@ -17,7 +17,7 @@ class _AliasImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Makes torchtpu.x the very module torch_tpu.x, not a second copy of it."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if not name.startswith("torchtpu.") or name in _OWN_MODULES:
+        if not name.startswith("torchtpu.") or ".".join(name.split(".")[:2]) in _OWN_MODULES:
             return None
         real_name = name.replace("torchtpu", "torch_tpu", 1)
         if real_name not in sys.modules and importlib.util.find_spec(real_name) is None:

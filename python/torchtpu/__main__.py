@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from torchtpu import _cache, _info, _scripts
+from torchtpu import _agents, _cache, _info, _scripts, _trial
 
 
 def main() -> int:
@@ -13,6 +13,8 @@ def main() -> int:
     info.set_defaults(run=_info.run)
     _scripts.add_command(commands)
     _cache.add_commands(commands)
+    _trial.add_commands(commands)
+    _agents.add_command(commands)
     arguments = vars(parser.parse_args())
     try:
         return int(arguments.pop("run")(**arguments))

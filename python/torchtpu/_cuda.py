@@ -1,10 +1,12 @@
-"""Makes what a script asks of CUDA happen on the "tpu" device, for the rest of the process.
+"""Makes what a script asks of CUDA happen on the "tpu" device, for the rest of the process. For
+a baseline, what it asks of either can go to the CPU or to CUDA instead.
 
 Only the user's own code is told that CUDA is there. PyTorch and other libraries know the device by
 its own name, and would otherwise reach for CUDA's real runtime.
 """
 
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -28,25 +30,37 @@ _AS_IN_CUDA = (
 )
 
 
-def _on_tpu(place: Any) -> Any:
-    if isinstance(place, torch.device) and place.type == "cuda":
-        return torch.device(_on_tpu(str(place)))
-    if isinstance(place, str) and place.partition(":")[0] == "cuda":
-        return f"tpu{place.removeprefix('cuda')}"
+_destination = "tpu"
+_BACK_ENDS = {"tpu": "tpu_dist", "cuda": "nccl", "cpu": "gloo"}
+
+
+def _moved(place: Any) -> Any:
+    if isinstance(place, torch.device) and place.type in ("cuda", "tpu"):
+        return torch.device(_moved(str(place)))
+    if isinstance(place, str) and place.partition(":")[0] in ("cuda", "tpu"):
+        return (
+            "cpu" if _destination == "cpu" else "".join((_destination, *place.partition(":")[1:]))
+        )
     return place
+
+
+def _on_tpu(place: Any) -> Any:
+    """For the functions of torch.tpu, wherever the tensors go."""
+    is_device = isinstance(place, torch.device | str) and str(place).startswith(("cuda", "cpu"))
+    return "tpu" if is_device else place
 
 
 class _DeviceArguments(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "device" in kwargs:
-            kwargs = {**kwargs, "device": _on_tpu(kwargs["device"])}
+            kwargs = {**kwargs, "device": _moved(kwargs["device"])}
         if func in _TAKE_A_DEVICE:
-            args = [_on_tpu(each) for each in args]
+            args = [_moved(each) for each in args]
         return func(*args, **kwargs)
 
 
-def _translated(function: Callable[..., Any], translate: Callable[[Any], Any] = _on_tpu) -> Any:
+def _translated(function: Callable[..., Any], translate: Callable[[Any], Any] = _moved) -> Any:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*map(translate, args), **{key: translate(x) for key, x in kwargs.items()})
@@ -54,34 +68,44 @@ def _translated(function: Callable[..., Any], translate: Callable[[Any], Any] = 
     return call
 
 
-def _translate_arguments(owner: Any, name: str, translate: Callable[[Any], Any] = _on_tpu) -> None:
+def _translate_arguments(owner: Any, name: str, translate: Callable[[Any], Any] = _moved) -> None:
     setattr(owner, name, _translated(getattr(owner, name), translate))
-
-
-def _is_the_users(file: str) -> bool:
-    return _location.is_users(file) and "-packages" not in file
 
 
 class _CudaModule(type(sys)):  # type: ignore[misc]
     """torch.cuda, whose attributes depend on who asks."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name in _STAND_INS and _is_the_users(sys._getframe(1).f_code.co_filename):
+        if name in _STAND_INS and _location.is_own(sys._getframe(1).f_code.co_filename):
             return _STAND_INS[name]
         return super().__getattribute__(name)
 
 
-_STAND_INS = {name: _translated(getattr(tpu, name)) for name in _AS_IN_CUDA.split()}
+_STAND_INS = {name: _translated(getattr(tpu, name), _on_tpu) for name in _AS_IN_CUDA.split()}
 
 
 def _to_device(tensor: torch.Tensor, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
-    place = torch.device("tpu", device) if isinstance(device, int) else _on_tpu(device) or "tpu"
-    return tensor.to(place, None, *args, **kwargs)
+    place = f"tpu:{device}" if isinstance(device, int) else device or "tpu"
+    return tensor.to(_moved(place), None, *args, **kwargs)
 
 
 def _back_end(name: Any) -> Any:
-    is_nccl = isinstance(name, str) and "nccl" in name.lower()
-    return name.lower().replace("nccl", "tpu_dist").replace("cuda:", "tpu:") if is_nccl else name
+    if not isinstance(name, str) or not re.search("nccl|tpu_dist", name.lower()):
+        return name
+    if ":" in name and _destination != "cpu":
+        return f"cpu:gloo,{_destination}:{_BACK_ENDS[_destination]}"
+    return _BACK_ENDS[_destination]
+
+
+def _drop_device_ids() -> None:
+    """DDP refuses them for a module on the CPU."""
+    parallel: Any = torch.nn.parallel.DistributedDataParallel
+    start = parallel.__init__
+
+    def start_without(self: Any, module: Any, *_ids: Any, **settings: Any) -> None:
+        start(self, module, **settings | {"device_ids": None, "output_device": None})
+
+    parallel.__init__ = start_without
 
 
 def _redirect_mixed_precision() -> None:
@@ -90,19 +114,19 @@ def _redirect_mixed_precision() -> None:
     def start_autocast(
         self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "tpu", dtype or torch.float16
-        autocast(self, device_type, dtype, *args, **kwargs)
+        if device_type in ("cuda", "tpu"):
+            dtype = dtype or torch.get_autocast_dtype(device_type)
+        autocast(self, _moved(device_type), dtype, *args, **kwargs)
 
     def start_scaler(self: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
-        scaler(self, _on_tpu(device), *args, **kwargs)
+        scaler(self, _moved(device), *args, **kwargs)
 
     torch.autocast.__init__ = start_autocast  # type: ignore[method-assign]
     torch.amp.GradScaler.__init__ = start_scaler  # type: ignore[method-assign]
 
 
 def _restore(storage: Any, location: str) -> Any:
-    return storage.tpu() if location.startswith("cuda") else None
+    return storage.to(device=torch.device(_destination)) if _moved(location) != location else None
 
 
 def _enter_on_new_threads(mode: TorchFunctionMode) -> None:
@@ -115,8 +139,14 @@ def _enter_on_new_threads(mode: TorchFunctionMode) -> None:
     threading.Thread._bootstrap_inner = run_in_mode  # type: ignore[attr-defined]
 
 
-def redirect() -> None:
-    torch.cuda.__class__ = _CudaModule
+def redirect(destination: str = "tpu") -> None:
+    global _destination
+    _destination = destination
+    if destination != "cuda":
+        torch.cuda.__class__ = _CudaModule
+    if destination == "cpu":
+        _drop_device_ids()
+    torch.Tensor.tpu = _to_device  # type: ignore[attr-defined]
     torch.Tensor.cuda = _to_device  # type: ignore[method-assign, assignment]
     _redirect_mixed_precision()
     _translate_arguments(torch, "set_default_device")

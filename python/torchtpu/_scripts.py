@@ -12,13 +12,18 @@ def check_exists(script: Path) -> None:
         raise RuntimeError(f"there is no script {script}")
 
 
-def run(script: Path, arguments: list[str]) -> int:
-    """Gives the exit status."""
+def execute(script: Path, arguments: list[str]) -> None:
     check_exists(script)
     sys.argv = [str(script), *arguments]
     sys.path[0] = str(script.resolve().parent)
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def run(script: Path, arguments: list[str]) -> int:
+    """Gives the exit status."""
+    check_exists(script)
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        execute(script, arguments)
     except SystemExit as end:
         if end.code is None or isinstance(end.code, int):
             return end.code or 0

@@ -94,7 +94,8 @@ def test_fsdp_gathers_again_for_backward_and_a_subgroup_is_written_for_the_world
         (program,) = steady_programs(shard(make_model(), mesh["dp"]))
     text = program.stablehlo("v6e-8")
     shards = re.findall(r'all_gather"\((.*?)\)', text)
-    assert len(shards) == len(set(shards)) == 6
+    assert len(shards) == len(set(shards)) == 2 * 6 - 1  # the first weight passes no gradient on
+    assert f"-> tensor<{WIDTH}x{WIDTH}xbf16> // collective" in text  # and never packed
     assert "replica_groups = dense<[[0, 2, 4, 6], [1, 3, 5, 7]]>" in text
 
 

@@ -41,6 +41,7 @@ class RankDevice:
 
 _devices: list[RankDevice] = []
 _is_rehearsing = False
+_carrier = _Carrier.HOST
 
 
 def register() -> None:
@@ -50,6 +51,7 @@ def register() -> None:
 
 
 def _create(options: Any, _backend_options: object) -> object:
+    global _carrier
     rank, size, timeout = options.group_rank, options.group_size, options.timeout
     ranks = list(options.global_ranks_in_group) or list(range(size))
     is_default = not options.global_ranks_in_group
@@ -66,7 +68,7 @@ def _create(options: Any, _backend_options: object) -> object:
     if world is None:
         # Programs can be agreed on only by way of a group that has every rank.
         has_all = ranks == list(range(world_size))
-        carrier = _choose_carrier() if has_all or _is_rehearsing else _Carrier.HOST
+        carrier = _carrier = _choose_carrier() if has_all or _is_rehearsing else _Carrier.HOST
         _devices[:] = _exchange_devices(options.store, rank, size, carrier) if has_all else []
         ids = [device.id for device in _devices]
         is_watched = carrier in (_Carrier.DEVICE, _Carrier.REPLICAS)
@@ -104,6 +106,10 @@ def _exchange_devices(store: Store, rank: int, size: int, carrier: _Carrier) -> 
             f"Rank {rank} and ranks {others} differ in their platform or in TORCH_TPU_COLLECTIVES."
         )
     return [RankDevice(*entry[1:]) for entry in entries]
+
+
+def compiles_collectives() -> bool:
+    return _C.current_world() is not None and _carrier is not _Carrier.HOST
 
 
 def rank_devices() -> list[RankDevice]:
@@ -159,6 +165,12 @@ def _promise(change: int) -> None:
         _core.call("tt_promise_agreement", change)
 
 
+def begin_rehearsal(init_process_group: Callable[..., None], world_size: int, rank: int) -> None:
+    global _is_rehearsing
+    _is_rehearsing = True
+    init_process_group("tpu_dist", store=HashStore(), rank=rank, world_size=world_size)
+
+
 @contextlib.contextmanager
 def rehearse(world_size: int, rank: int = 0) -> Iterator[None]:
     """Makes this process one rank of a job whose other ranks do not exist.
@@ -171,9 +183,8 @@ def rehearse(world_size: int, rank: int = 0) -> Iterator[None]:
         raise ValueError(f"A world of {world_size} has no rank {rank}.")
     if dist.is_initialized():
         raise RuntimeError("A rehearsal starts its own process group, and there is one already.")
-    _is_rehearsing = True
     try:
-        dist.init_process_group("tpu_dist", store=HashStore(), rank=rank, world_size=world_size)
+        begin_rehearsal(dist.init_process_group, world_size, rank)
         yield
     finally:
         _is_rehearsing = False

@@ -1,0 +1,161 @@
+"""Notes what each step of a script asks of the device, and from where."""
+
+import bisect
+import dataclasses
+import functools
+import re
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tpu import _core, _fallback, _location, _profiling, _runtime, tpu
+from torchtpu._trial.inside import Job, hollow
+from torchtpu._trial.inside.steps import Steps
+
+_TYPE = re.compile(r"(\w+)\[([\d, ]*)\]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    kind: str  # "op", "upload", "read" or "fallback"
+    text: str  # such as "mm(Float[8, 64], Float[64, 2])"
+    location: str
+    layer: str
+    is_backward: bool = False
+    number: int = 0  # an op's, as its program's locations have it
+
+    @property
+    def name(self) -> str:
+        return self.text.partition("(")[0]
+
+    @functools.cached_property
+    def types(self) -> list[tuple[str, tuple[int, ...]]]:
+        return [
+            (dtype, tuple(map(int, re.findall(r"\d+", sizes))))
+            for dtype, sizes in _TYPE.findall(self.text)
+        ]
+
+
+class Launch(NamedTuple):
+    program: int  # a handle, which the capture keeps alive
+    other_bytes: int
+
+
+@dataclasses.dataclass
+class Step:
+    events: list[Event] = dataclasses.field(default_factory=list)
+    launches: list[Launch] = dataclasses.field(default_factory=list)
+    host_seconds: float = 0  # of this thread, without waits and without the watching
+    batch_size: int | None = None
+    held_bytes: int = 0  # at its end
+    eager_peak_bytes: int = 0  # as if no op were fused
+    activation_bytes: int = 0  # what the forward pass leaves alive
+
+    def of_kind(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event.kind == kind]
+
+
+class Watch(Steps):
+    def __init__(self, job: Job, shapes_only: bool) -> None:
+        super().__init__(job)
+        self.setup = Step()
+        self.steps: list[Step] = []
+        self.ops: dict[int, Event] = {}
+        self._step = Step()
+        self._forward: list[tuple[int, Event]] = []  # by autograd's sequence number
+        self._launch_count = self._bytes_at_call = 0
+        self._clock = time.thread_time()
+        tpu.init()
+        _core.call("tt_assume_accelerator")
+        self._untouched = hollow.drop_data() if shapes_only else None
+        self._capture = _core.begin_capture()
+        _runtime.watch_work(self._take)
+        _fallback.watchers.append(functools.partial(self._note, "fallback"))
+
+    def run(self) -> None:
+        super().run()
+        self._touch_the_host_again()
+        _runtime.watch_work(None)
+
+    def _touch_the_host_again(self) -> None:
+        if self._untouched:
+            self._untouched.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._untouched = None
+
+    def _take(self, message: str) -> None:
+        start = time.thread_time()
+        kind, _, text = message.partition(" ")
+        number, text = text.split(" ", 1) if kind == "op" else ("0", text)
+        self._note(kind, _location.user_location() if kind == "read" else text, int(number))
+        self._clock += time.thread_time() - start
+
+    def _note(self, kind: str, text: str, number: int = 0) -> None:
+        node = torch._C._current_autograd_node()
+        if node is not None and self._forward:
+            at = bisect.bisect_left(self._forward, node._sequence_nr(), key=lambda each: each[0])
+            origin = self._forward[min(at, len(self._forward) - 1)][1]
+            event = Event(kind, text, origin.location, origin.layer, True, number)
+        else:
+            layer = "the optimizer" if self.is_optimizing else _profiling.running_module()
+            event = Event(kind, text, _location.own_line(), layer, False, number)
+            if kind == "op":
+                self._forward.append((torch._C._autograd._get_sequence_nr() - 1, event))
+        self._step.events.append(event)
+        self.ops[number] = event
+
+    def _close(self) -> Step:
+        step, self._step = self._step, Step()
+        step.host_seconds, self._clock = time.thread_time() - self._clock, time.thread_time()
+        first, self._launch_count = (
+            self._launch_count,
+            _core.call("tt_capture_count", self._capture),
+        )
+        step.launches = [
+            Launch(*(_core.call(f"tt_capture_{part}", self._capture, i) for part in Launch._fields))
+            for i in range(first, self._launch_count)
+        ]
+        step.batch_size = self.batch_size
+        step.held_bytes, step.eager_peak_bytes = tpu.memory_allocated(), tpu.max_memory_allocated()
+        tpu.reset_peak_memory_stats()
+        return step
+
+    def on_first_call(self) -> None:
+        self._touch_the_host_again()
+        if not self.steps:
+            self.setup = self._close()
+
+    def on_call(self) -> None:
+        self._bytes_at_call = tpu.memory_allocated()
+
+    def on_return(self) -> None:
+        if not torch.is_grad_enabled():
+            self._step.activation_bytes = tpu.max_memory_allocated() - self._bytes_at_call
+
+    def on_backward(self, loss: Tensor) -> None:
+        if self.models:
+            self._step.activation_bytes = tpu.memory_allocated() - self._bytes_at_call
+
+    def on_step(self) -> None:
+        self._touch_the_host_again()
+        _core.check("tt_end_step")
+        self.steps.append(self._close())
+
+    @property
+    def later_steps(self) -> list[Step]:
+        """The first step makes the optimizer's state, and the second may still differ."""
+        return self.steps[2:] or self.steps[-1:]
+
+    @property
+    def traced_ops(self) -> list[Event]:
+        """A compiled region shows its ops only while it is traced."""
+        return [op for op in self.steps[0].of_kind("op") if not op.number]
+
+    @functools.cached_property
+    def steady(self) -> Step:
+        """The last of the largest."""
+        return max(
+            reversed(self.later_steps),
+            key=lambda step: (bool(step.launches), step.eager_peak_bytes),
+        )

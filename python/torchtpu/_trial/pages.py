@@ -1,0 +1,97 @@
+"""Self-contained HTML. Each function escapes the text that it is given."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; --faint: #8882; --good: #1a8a4a; --bad: #d1403a;
+  --open: #b97a00; --first: #3474d4; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 58rem; margin: 2rem auto; padding: 0 1rem;
+  overflow-wrap: anywhere; }
+h1 { font-size: 1.5rem; } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem; }
+.verdict { border-left: .35rem solid; background: var(--faint); padding: .6rem 1rem; }
+.good { border-color: var(--good); } .bad { border-color: var(--bad); }
+.open { border-color: var(--open); }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
+th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; min-width: 4.5rem;
+  border-bottom: 1px solid var(--line); }
+.bars { display: grid; grid-template-columns: minmax(0, 2fr) 3fr auto; gap: .3rem .8rem;
+  align-items: center; }
+.track { background: var(--faint); height: .9rem; }
+.bar { background: var(--first); height: 100%; min-width: 1px; }
+.bar.over { background: var(--bad); }
+svg { width: 100%; font-size: 12px; } svg text { fill: currentColor; }
+polyline { fill: none; stroke-width: 2; } .axis { stroke: var(--line); }
+"""
+_COLOURS = ("#3474d4", "#d9730d", "#1a8a4a", "#a04fc9")
+_DASHES = ("none", "8 4", "2 4", "10 3 2 3")
+
+
+def document(title: str, parts: Iterable[str]) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>{html.escape(title)}</title><style>{_STYLE}</style>\n"
+        f"<body>{tag('h1', title)}\n{''.join(parts)}</body></html>\n"
+    )
+
+
+def tag(name: str, text: str, classes: str = "") -> str:
+    return f'<{name} class="{classes}">{html.escape(text)}</{name}>'
+
+
+def section(title: str, content: str) -> str:
+    return f"{tag('h2', title)}{content}\n" if content else ""
+
+
+def items(texts: Sequence[str]) -> str:
+    return f"<ul>{''.join(tag('li', text) for text in texts)}</ul>" if texts else ""
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header. Gives nothing if there is no other."""
+    cells = (("".join(tag("td" if i else "th", x) for x in row)) for i, row in enumerate(rows))
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>" if rows[1:] else ""
+
+
+def bars(rows: Sequence[tuple[str, float, str]]) -> str:
+    """Each row has a label, the fraction of the track that it fills, and a caption."""
+    drawn = (
+        f'{tag("span", label)}<div class="track"><div class="bar{" over" * (part > 1)}" '
+        f'style="width:{min(part, 1):.1%}"></div></div>{tag("span", caption)}'
+        for label, part, caption in rows
+    )
+    return f'<div class="bars">{"".join(drawn)}</div>' if rows else ""
+
+
+def curves(series: Mapping[str, Sequence[float | None]]) -> str:
+    """Values by step. None leaves a step out."""
+    points = {
+        name: [(i, y) for i, y in enumerate(ys) if y is not None] for name, ys in series.items()
+    }
+    values = [y for each in points.values() for _, y in each]
+    last = max(map(len, series.values()), default=0) - 1
+    if not values or last < 1:
+        return ""
+    low, high = min(values), max(values)
+    parts = ['<path class="axis" fill="none" d="M70 10V190H690"/>']
+    for x, y, anchor, label in (
+        (62, 14, "end", f"{high:.4g}"),
+        (62, 194, "end", f"{low:.4g}"),
+        (70, 208, "start", "step 1"),
+        (690, 208, "end", f"step {last + 1}"),
+    ):
+        parts.append(f'<text x="{x}" y="{y}" text-anchor="{anchor}">{label}</text>')
+    for row, (name, each) in enumerate(points.items()):
+        path = " ".join(
+            f"{70 + 620 * i / last:.1f},{190 - 180 * (y - low) / (high - low or 1):.1f}"
+            for i, y in each
+        )
+        pen, height = f'stroke="{_COLOURS[row]}" stroke-dasharray="{_DASHES[row]}"', 20 + 20 * row
+        parts.append(
+            f'<polyline {pen} points="{path}"/><polyline {pen} points="705,{height} 735,{height}"/>'
+            f'<text x="742" y="{height + 4}">{html.escape(name)}</text>'
+        )
+    return f'<svg viewBox="0 0 880 215" role="img">{"".join(parts)}</svg>'

@@ -1,0 +1,222 @@
+"""What `torchtpu check` finds in scripts, and what it says of those that it cannot check."""
+
+import re
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.trial.conftest import MLP
+
+CHECK = "check --shapes-only --target v6e-1"
+ATTENTION = """
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(256, 768, bias=False)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, -1, 128)).permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(q, k, v)
+
+
+model = Block().to("cuda", torch.bfloat16)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(1000):
+    x = torch.randn(2, 16, 256).to("cuda", torch.bfloat16)
+    loss = model(x).sum()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step % 4 == 0:
+        print(loss.item())
+"""
+CPU_ONLY_OP = """
+library = torch.library.Library("mine", "DEF")
+library.define("twice(Tensor x) -> Tensor")
+library.impl("twice", lambda x: 2 * x, "CPU")
+model = Block"""
+PLANTED = {
+    "head_size": ([("-1, 128", "-1, 64")], "return functional"),
+    "read": ([("% 4 == 0", ">= 0")], "loss.item()"),
+    "shape": ([("2, 16, 256", "2, 14 + step, 256")], "14 + step"),
+    "fallback": (
+        [("model = Block", CPU_ONLY_OP), ("model(x)", "model(torch.ops.mine.twice(x))")],
+        "mine.twice(x)",
+    ),
+    "cuda_only": (
+        [("import nn\n", "import nn\nfrom flash_attn import flash_attn_func\n")],
+        "flash",
+    ),
+}
+
+
+def test_a_clean_script_gets_no_advice(trial):
+    guarded = "try:\n    import apex\nexcept ImportError:\n    apex = None\n"
+    outcome = trial("check --target v6e-1,V5E-1", guarded + ATTENTION)
+    report = outcome.report
+    assert outcome.status == 0, outcome.errors
+    assert (report["advice"], report["fallbacks"], report["recompiles"]) == ([], {}, [])
+    assert [(x["module"], x["is_optional"]) for x in report["cuda_only"]] == [("apex", True)]
+    assert [x["target"] for x in report["targets"] if x["fits"]] == ["v6e-1", "v5e-1"]
+    assert re.search(r"estimated for +v6e-1 +v5e-1", outcome.output)
+    assert report["peak_bytes"] >= 2 * 256 * 768 * 2  # the weight and its gradient
+    assert 0 < report["matrix_unit_use"] < 1 and report["step_seconds"] > 0
+    assert (report["launches_per_step"], report["batch_size"], report["ops"]["mm"]) == (1, 2, 2)
+    assert {"Block", "Block.qkv"} <= {layer["name"] for layer in report["layers"]}
+    (read,) = report["host_reads"]
+    assert read["location"].endswith(f"train.py:{outcome.line_of('item()')}") and read["count"] == 2
+
+
+@pytest.mark.parametrize("kind", PLANTED)
+def test_a_planted_problem_is_found_at_its_line(kind, trial):
+    source, (edits, culprit) = ATTENTION, PLANTED[kind]
+    for old, new in edits:
+        source = source.replace(old, new)
+    outcome = trial(CHECK, source)
+    assert outcome.status == (kind == "cuda_only"), outcome.errors
+    (advice,) = outcome.report["advice"]
+    assert (advice["kind"], advice["line"]) == (kind, outcome.line_of(culprit))
+    assert f"train.py:{advice['line']}: {advice['message']}" in outcome.output
+    assert list(outcome.report["fallbacks"]) == ["mine::twice"] * (kind == "fallback")
+    assert bool(outcome.report["recompiles"]) == (kind == "shape")
+
+
+def test_advice_on_sizes_and_dtypes_of_an_inference_script(trial):
+    outcome = trial(
+        CHECK,
+        """
+        import torch
+        model = torch.nn.Linear(260, 260, bias=False).to("tpu")
+        x = torch.randn(4096, 260).to("tpu")
+        with torch.no_grad():
+            while True:
+                y = model(x)
+        """,
+    )
+    advice = {each["kind"]: each for each in outcome.report["advice"]}
+    assert {kind: each["line"] for kind, each in advice.items()} == {"padding": 6, "precision": 6}
+    assert "260 is padded to 384" in advice["padding"]["message"]
+    assert 0 < advice["precision"]["gain_seconds"] < outcome.report["step_seconds"]
+
+
+NEAR_THE_LIMIT = """
+import sys, torch
+idle = torch.nn.Parameter(torch.randn(4096, 1 << 18)).to("tpu")  # 4 GiB that no program takes
+layer = torch.nn.ReLU()
+layer.weight = torch.nn.Parameter(torch.ones(1))
+x = torch.empty(int(sys.argv[1]), 1 << 18).to("tpu")
+with torch.no_grad():
+    while True:
+        layer(x).tanh_()
+        y = x.neg()
+        torch.tpu.synchronize()
+        del y
+"""
+
+
+@pytest.mark.parametrize(("mebibytes", "fits"), [(8050, True), (8072, False)])
+def test_the_verdict_turns_where_the_compilers_does(mebibytes, fits, trial):
+    source = NEAR_THE_LIMIT.replace("4096, 1 << 18", "1")
+    outcome = trial("check --shapes-only --target v5e-1", source, str(mebibytes))
+    report = outcome.report
+    assert (outcome.status, report["fits"], report["peak_is_compiled"]) == (not fits, fits, True)
+    assert report["peak_bytes"] == pytest.approx(2 * mebibytes * 2**20, rel=2e-3)
+    assert (report["peak_bytes"] <= report["memory_bytes"]) == fits
+
+
+def test_tensors_that_no_program_takes_count_too(trial):
+    outcome = trial("check --shapes-only --target v5e-1", NEAR_THE_LIMIT, "7168")
+    assert outcome.report["excess_bytes"] == pytest.approx(2.25 * 2**30, rel=1e-2)
+    assert "2.25 GiB too much" in outcome.output
+
+
+def test_shapes_only_computes_masks_and_counts_and_nothing_else(trial):
+    source = """
+        import torch
+        mask = torch.tensor([1, 1, 0]).to("tpu")
+        x = torch.full((3,), 2.0).to("tpu")
+        assert [(x + 1).tolist(), mask.sum().item(), x[mask > 0].shape] == [[0] * 3, 2, (2,)]
+        """
+    outcome = trial(CHECK, source)
+    assert outcome.status == 0, outcome.errors
+    assert "a value read from the device is zero" in outcome.output
+
+
+LLAMA = Path(__file__).parents[2] / "examples" / "llama3_8b.py"
+
+
+def test_llama_8b_does_not_fit_one_chip(trial):
+    outcome = trial(
+        "check --shapes-only --steps 3 --target v5e-1",
+        LLAMA.read_text().replace('"RANK" in os.environ', "False"),
+    )
+    assert (outcome.status, outcome.report["fits"]) == (1, False)
+    assert outcome.report["held_bytes"] == pytest.approx(8.03e9 * 16, rel=1e-2)
+    assert f"FSDP2 it should fit {outcome.report['smallest_slice']}" in outcome.output
+
+
+@pytest.mark.long
+def test_llama_8b_fits_the_slice_that_is_named(trial):
+    named = trial("check --shapes-only --target v5e-1", LLAMA.read_text()).report["smallest_slice"]
+    outcome = trial(f"check --shapes-only --target {named}", LLAMA.read_text())
+    assert outcome.status == 0, outcome.output + outcome.errors
+    print("MiB on the host:", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    ["nn.parallel.DistributedDataParallel(model, device_ids=[0])", "fully_shard(model)"],
+    ids=["DDP", "FSDP2"],
+)
+def test_a_distributed_script_is_one_rank_of_the_slice(wrapped, trial):
+    start = (
+        "from torch.distributed.fsdp import fully_shard\n"
+        f'torch.distributed.init_process_group("nccl")\nmodel = {wrapped}\n'
+        "assert torch.distributed.get_world_size() == 8\noptimizer ="
+    )
+    outcome = trial("check --shapes-only --target v6e-8", MLP.replace("optimizer =", start))
+    assert outcome.status == 0, outcome.errors
+    assert outcome.report["world_size"] == 8 and outcome.report["collectives"] > 0
+    assert outcome.report["step_is_lower_bound"]
+
+
+@pytest.mark.parametrize(
+    ("words", "source", "message"),
+    [
+        (CHECK, "x = 1\n{}['lost']", r"(?s)train.py crashed.*line 2.*KeyError: 'lost'"),
+        (CHECK, "raise SystemExit('no data')", "exited with 'no data'"),
+        (CHECK, "import os\nos.abort()", "ended abruptly: Aborted"),
+        (
+            CHECK,
+            "import apex\napex.amp.initialize()",
+            r"apex, imported at .*train.py:1, needs CUDA",
+        ),
+        (f"{CHECK} --timeout 3", "while True: pass", "did not end within the timeout of 3 s"),
+        (CHECK, MLP.replace('"cuda"', '"cpu"'), "never used the device"),
+        ("check --target h100", MLP, "unknown TPU target 'h100'.*v6e-8"),
+    ],
+    ids=["crash", "exit", "abort", "CUDA", "endless", "CPU", "target"],
+)
+def test_what_cannot_be_checked_says_why(words, source, message, trial):
+    outcome = trial(words, source)
+    assert (outcome.status, outcome.report) == (2, None)
+    assert re.search(message, outcome.errors), outcome.errors
+
+
+def test_a_missing_libtpu_is_named(tmp_path):
+    (tmp_path / "train.py").write_text("open('ran', 'w')")
+    without = (
+        "import sys; sys.modules['libtpu'] = None; from torchtpu.__main__ import main; exit(main())"
+    )
+    command = [sys.executable, "-c", without, "check", "--target", "v6e-1", "train.py"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 2 and "pip install libtpu" in ended.stderr
+    assert not (tmp_path / "ran").exists()
