@@ -21,14 +21,25 @@ static Compiler compiler_of(const Device *device) {
   return device->info.api_minor == MEASURED_API_MINOR ? COMPILER_MEASURED_CPU : COMPILER_CPU;
 }
 
-static TtStatus compile(Job *job) {
+static TtStatus compile_with(Job *job, CompileOptions options) {
   PJRT_Program program = program_from_text(job->text, job->size);
   PJRT_ARGS(Client_Compile, args, .client = job->device->client, .program = &program,
-            .compile_options = job->options.bytes, .compile_options_size = job->options.size);
+            .compile_options = options.bytes, .compile_options_size = options.size);
   TtStatus status = PJRT_CALL(job->device->api, Client_Compile, &args);
   if (!status) job->loaded = args.executable;
   job->origin = ORIGIN_COMPILER;
   return status_prefix(status, "XLA could not compile a program");
+}
+
+static TtStatus compile(Job *job) {
+  TtStatus status = compile_with(job, job->options);
+  if (!options_may_have_overflowed(compiler_of(job->device), job->text, status)) return status;
+  tt_status_free(status);
+  CompileOptions plain;
+  TRY(options_encode(COMPILER_OTHER, NULL, job->device->id, job->text, &plain));
+  status = compile_with(job, plain);
+  memory_free(plain.bytes);
+  return status;
 }
 
 Digest compiler_key(const Digest *identity, CompileOptions options, const char *text) {

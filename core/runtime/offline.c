@@ -118,6 +118,19 @@ static TtStatus obtain_topology(const char *path, const Target *target, Topology
   return NULL;
 }
 
+static TtStatus compile_as(Compiler compiler, const Topology *topology, const char *text,
+                           PJRT_Executable **out_executable) {
+  CompileOptions options;
+  TRY(options_encode(compiler, getenv("LIBTPU_INIT_ARGS"), 0, text, &options));
+  PJRT_Program program = program_from_text(text, strlen(text));
+  PJRT_ARGS(Compile, args, .topology = topology->description, .program = &program,
+            .compile_options = options.bytes, .compile_options_size = options.size);
+  TtStatus status = PJRT_CALL(topology->api, Compile, &args);
+  memory_free(options.bytes);
+  *out_executable = args.executable;
+  return status;
+}
+
 static TtStatus compile(const Topology *topology, const char *text,
                         PJRT_Executable **out_executable) {
   const Target *target = &topology->target;
@@ -125,15 +138,12 @@ static TtStatus compile(const Topology *topology, const char *text,
     return status_create(TT_VALUE_ERROR, "the program is for %d ranks, and %s has %d device%s",
                          options_replica_count(text), target->name, target->device_count,
                          target->device_count == 1 ? "" : "s");
-  CompileOptions options;
-  TRY(options_encode(options_compiler_for(topology->kind), getenv("LIBTPU_INIT_ARGS"), 0, text,
-                     &options));
-  PJRT_Program program = program_from_text(text, strlen(text));
-  PJRT_ARGS(Compile, args, .topology = topology->description, .program = &program,
-            .compile_options = options.bytes, .compile_options_size = options.size);
-  TtStatus status = PJRT_CALL(topology->api, Compile, &args);
-  memory_free(options.bytes);
-  *out_executable = args.executable;
+  Compiler compiler = options_compiler_for(topology->kind);
+  TtStatus status = compile_as(compiler, topology, text, out_executable);
+  if (options_may_have_overflowed(compiler, text, status)) {
+    tt_status_free(status);
+    status = compile_as(COMPILER_OTHER, topology, text, out_executable);
+  }
   const char *verdict = tt_status_code(status) == TT_OUT_OF_MEMORY ? "fit on" : "compile for";
   return status_prefix(status, "the program does not %s %s", verdict, topology->target.name);
 }

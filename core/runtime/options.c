@@ -74,6 +74,10 @@ static Scope scope_of(Compiler compiler, const char *text) {
   return is_light ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
+bool options_may_have_overflowed(Compiler compiler, const char *text, TtStatus failure) {
+  return tt_status_code(failure) == TT_OUT_OF_MEMORY && scope_of(compiler, text) >= ON_V5E_SLICE;
+}
+
 /* ---- Protobuf's wire format ---- */
 
 static void put_varint(Text *message, uint64_t number) {

@@ -33,6 +33,10 @@ int options_replica_count(const char *text);
 TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
                         CompileOptions *out_options);
 
+/* Collectives that run beside computation hold their results for longer. So after this failure, the
+ * text may still fit with the options of COMPILER_OTHER. */
+bool options_may_have_overflowed(Compiler compiler, const char *text, TtStatus failure);
+
 /* Ends a module that is quicker to compile with the CPU's older emitters, and as quick to run. */
 #define LIGHT_COMMENT "// light\n"
 
