@@ -1,7 +1,6 @@
 """What `torchtpu check` finds in scripts, and what it says of those that it cannot check."""
 
 import re
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -168,7 +167,7 @@ def test_llama_8b_fits_the_slice_that_is_named(trial):
     named = trial("check --shapes-only --target v5e-1", LLAMA.read_text()).report["smallest_slice"]
     outcome = trial(f"check --shapes-only --target {named}", LLAMA.read_text())
     assert outcome.status == 0, outcome.output + outcome.errors
-    print("MiB on the host:", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
+    assert outcome.report["fits"]  # only without the options that overlap collectives
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ def _figures(report: Report) -> list[list[str]]:
             "fits": {True: "yes", False: "no", None: "unknown"}[found["fits"]],
             "peak memory": words.size(found["peak_bytes"]),
             "step time": at_least + words.duration(found["step_seconds"]),
+            "host time, here": words.duration(found["host_seconds"]),
             "matrix-unit use": words.share(found["matrix_unit_use"]),
             "bound by": found["bound_by"] or "unknown",
             "largest batch": words.number(found["largest_batch"]),

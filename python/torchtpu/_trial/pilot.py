@@ -57,8 +57,8 @@ def run(
         report["risks"].append("Without a script, parity and memory were not checked.")
     if not has_tpu:
         report["risks"].append(
-            "Nothing ran on a TPU. The device was XLA's CPU plugin, and the estimate is "
-            "the compiler's time for the device alone, with none for the host."
+            "Nothing ran on a TPU: the device was XLA's CPU plugin. The estimate is the "
+            "longer of the compiler's time and this host's."
         )
     return {
         "format": FORMAT,
@@ -91,7 +91,8 @@ def _try_script(script: jobs.Script, criteria: Criteria, report: Report) -> list
 
 
 def _estimate(checked: Report) -> Report:
-    seconds, batch = checked["step_seconds"], checked["batch_size"]
+    seconds = checked["step_seconds"] and max(checked["step_seconds"], checked["host_seconds"])
+    batch = checked["batch_size"]
     return dict.fromkeys(("init_seconds", "p95_seconds")) | {
         "compile_seconds": checked["compile_seconds"],
         "steady_seconds": seconds,

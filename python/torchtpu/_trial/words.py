@@ -8,6 +8,8 @@ from collections.abc import Sequence
 def size(count: float | None) -> str:
     if count is None:
         return "unknown"
+    if count < 2**20:
+        return f"{count / 2**10:,.0f} KiB"
     return f"{count / 2**30:,.2f} GiB" if count >= 2**28 else f"{count / 2**20:,.1f} MiB"
 
 

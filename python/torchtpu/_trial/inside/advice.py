@@ -136,7 +136,7 @@ class Adviser:
 
     def _overlap_gain(self) -> tuple[str, float]:
         """While the host waits it records nothing, and while it records the device has no work."""
-        host = min(step.host_seconds for step in self.watch.later_steps)
+        host = self.watch.host_seconds
         seconds = min(host, self.price.seconds or host)
         return (
             f"up to {words.duration(seconds)} a step, computed: the host's {words.duration(host)} "

@@ -12,7 +12,7 @@ from torchtpu._trial.inside import Crash, Job, advice, cuda_only, habits, hollow
 from torchtpu._trial.inside.rehearsal import Rehearsal
 from torchtpu._trial.inside.watching import Watch
 
-_MOST_LAYERS = 15
+_MOST_LAYERS, _LEAST_SHARE = 15, 0.002
 
 
 def run(job: Job, targets: list[str], shapes_only: bool) -> Report:
@@ -54,6 +54,7 @@ def _habits(watch: Watch) -> Report:
         "steps": len(watch.steps),
         "trains": bool(watch.optimizers),
         "batch_size": watch.steady.batch_size,
+        "host_seconds": watch.host_seconds,
         "launches_per_step": len(watch.steady.launches),
         "ops": dict(collections.Counter(op.name for op in ops).most_common()),
         "fallbacks": dict(fallbacks),
@@ -76,7 +77,9 @@ def _layers(watch: Watch, price: pricing.Price) -> list[Report]:
         costs[op.layer or words.place(op.location) if op else "copies between memories"] += seconds
     costliest = sorted(costs, key=costs.__getitem__, reverse=True)[:_MOST_LAYERS]
     return [
-        {"name": x, "seconds": costs[x], "share": costs[x] / sum(costs.values())} for x in costliest
+        {"name": x, "seconds": costs[x], "share": costs[x] / sum(costs.values())}
+        for x in costliest
+        if costs[x] >= _LEAST_SHARE * sum(costs.values())
     ]
 
 

@@ -148,6 +148,10 @@ class Watch(Steps):
         return self.steps[2:] or self.steps[-1:]
 
     @property
+    def host_seconds(self) -> float:
+        return min(step.host_seconds for step in self.later_steps)
+
+    @property
     def traced_ops(self) -> list[Event]:
         """A compiled region shows its ops only while it is traced."""
         return [op for op in self.steps[0].of_kind("op") if not op.number]
