@@ -9,6 +9,7 @@ import textwrap
 import pytest
 import torch
 
+from tests.namespaces import two_hosts  # noqa: F401 (a fixture)
 from torch_tpu import _core, _settings  # also opts in on a machine that has another accelerator
 
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")

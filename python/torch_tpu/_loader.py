@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torch_tpu import _bridge, _core, _nested, _patches, _platform, _settings
+from torch_tpu import _adapters, _bridge, _core, _nested, _patches, _platform, _settings
 
 _UNCLAIMED = "privateuseone"
 _SUBMODULES = ("amp", "distributed", "memory", "ops", "pallas", "profiler", "random", "streams")
@@ -50,6 +50,7 @@ def load(allow_xla_backend: bool | None = None) -> None:
     _nested.register()
     tpu.distributed._backend.register()
     _patches.apply()
+    _adapters.register()
 
 
 def autoload() -> None:

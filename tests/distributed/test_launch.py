@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -55,28 +54,6 @@ def test_torchrun_restarts_from_a_checkpoint_after_a_kill(tmp_path):
     run_all([[*TORCHRUN, *launch, *rendezvous, *job(tmp_path, "kill")]], GLOO_SOCKET_IFNAME="lo")
     assert (tmp_path / "resumed").read_text() == "3"
     check_losses(tmp_path)
-
-
-@pytest.fixture
-def two_hosts():
-    """Network namespaces that can reach only each other, as 10.0.0.1 and 10.0.0.2."""
-    names = [f"torchtpu-{os.getpid()}-{index}" for index in range(2)]
-
-    def ip(*words):
-        return subprocess.run(["ip", *words], capture_output=True).returncode == 0
-
-    if not shutil.which("ip") or not ip("netns", "add", names[0]):
-        pytest.skip("needs iproute2, and the right to make network namespaces")
-    try:
-        assert ip("netns", "add", names[1])
-        assert ip(*f"-n {names[0]} link add wire type veth peer wire netns {names[1]}".split())
-        for index, name in enumerate(names, 1):
-            assert ip("-n", name, "address", "add", f"10.0.0.{index}/24", "dev", "wire")
-            assert all(ip("-n", name, "link", "set", link, "up") for link in ("lo", "wire"))
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            ip("netns", "delete", name)
 
 
 @pytest.mark.long

@@ -25,9 +25,7 @@ class Estimate:
     estimated_seconds: float | None
     collectives: int  # in the optimised program
     overlapped_collectives: int  # those of them that run beside computation
-    least_seconds: (
-        float | None
-    )  # without the time on the links, and with unpriced work at its floor
+    least_seconds: float | None  # with the links left out, and unpriced work at its floor
     matrix_seconds: float | None  # what its products would take at the chip's bfloat16 peak
     memory_bound_seconds: float | None  # in kernels that spend most of their time on HBM
 

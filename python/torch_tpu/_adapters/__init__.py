@@ -1,0 +1,30 @@
+"""Mends the places where other libraries misroute the "tpu" device. Each adapter loads only when
+its library does, and has a test in tests/ecosystem that says when it can go."""
+
+import functools
+import importlib
+from typing import Any
+
+from torch_tpu._imports import after_import
+
+# A library's module, and the function of this package that takes it.
+_ADAPTERS = {
+    "safetensors": "hugging_face.open_safetensors_on_the_device",
+    "accelerate.state": "hugging_face.join_accelerates_ranks",
+    "transformers.trainer": "hugging_face.checkpoint_the_generator",
+    "sentence_transformers.util.environment": "hugging_face.offer_the_device",
+    "lightning.pytorch.trainer.connectors.accelerator_connector": "lightning.route_the_name",
+    "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
+    "fbgemm_gpu": "torchrec.register_jagged_ops",
+    "torchrec.experimental.torch_tpu.modules.embedding_modules": "torchrec.look_up_without_kernels",
+}
+
+
+def _adapt(path: str, module: Any) -> None:
+    name, function = path.split(".")
+    getattr(importlib.import_module(f"{__name__}.{name}"), function)(module)
+
+
+def register() -> None:
+    for module, path in _ADAPTERS.items():
+        after_import(module, functools.partial(_adapt, path))

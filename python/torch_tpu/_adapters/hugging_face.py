@@ -1,0 +1,118 @@
+"""safetensors, accelerate and transformers."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from torch_tpu import tpu
+
+
+class _Moving:
+    """A file of safetensors, or a slice of one of its tensors, whose results go to a device."""
+
+    def __init__(self, source: Any, device: Any) -> None:
+        self._source, self._device = source, device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def __enter__(self) -> Self:
+        self._source.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._source.__exit__(*error)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._source[index].to(self._device)
+
+    def get_slice(self, name: str) -> "_Moving":
+        return _Moving(self._source.get_slice(name), self._device)
+
+    def get_tensor(self, name: str) -> Any:
+        return self._source.get_tensor(name).to(self._device)
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {name: self.get_tensor(name) for name in self._source.offset_keys()}
+
+
+def open_safetensors_on_the_device(module: Any) -> None:
+    """It has a fixed list of devices. peft gives it the current accelerator, and so loads
+    nothing."""
+    original = module.safe_open
+
+    class Opener(type):
+        def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **others: Any) -> Any:
+            if isinstance(device, int):
+                device = f"tpu:{device}"
+            if str(device).partition(":")[0] != "tpu":
+                return original(filename, framework, device, **others)
+            return _Moving(original(filename, framework, "cpu", **others), device)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, (original, _Moving))
+
+    module.safe_open = Opener("safe_open", (), {"__doc__": original.__doc__, "original": original})
+
+
+def join_accelerates_ranks(module: Any) -> None:
+    """It has no distributed type for the device, so under torchrun each rank would train alone.
+
+    MULTI_GPU is its type for DDP and FSDP on any device, but for the choice of that device.
+    """
+    state, kinds = module.PartialState, module.DistributedType
+    prepare, set_device = state._prepare_backend, state.set_device
+
+    @functools.wraps(prepare)
+    def prepare_backend(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        backend, kind = prepare(self, cpu, *args, **kwargs)
+        is_launched = int(os.environ.get("LOCAL_RANK", -1)) != -1
+        if kind is kinds.NO and is_launched and not cpu and self.default_device.type == "tpu":
+            return backend or "tpu_dist", kinds.MULTI_GPU
+        return backend, kind
+
+    @functools.wraps(set_device)
+    def choose_device(self: Any) -> None:
+        if self.device is None and self.distributed_type is kinds.MULTI_GPU:
+            self.device = torch.device("tpu", tpu.current_device())
+        set_device(self)
+
+    prepare_backend.original = prepare  # type: ignore[attr-defined]
+    state._prepare_backend, state.set_device = prepare_backend, choose_device
+
+
+def checkpoint_the_generator(module: Any) -> None:
+    """Trainer saves only the generators of devices that it lists, so dropout would not resume."""
+    trainer = module.Trainer
+    save, load = trainer._save_rng_state, trainer._load_rng_state
+
+    def file_in(folder: str, self: Any) -> Path:
+        return Path(folder, f"rng_state_tpu_{self.args.process_index}.pth")
+
+    @functools.wraps(save)
+    def save_too(self: Any, output_dir: str) -> None:
+        save(self, output_dir)
+        if self.args.device.type == "tpu":
+            torch.save(tpu.get_rng_state(), file_in(output_dir, self))
+
+    @functools.wraps(load)
+    def load_too(self: Any, checkpoint: str | None) -> None:
+        load(self, checkpoint)
+        if checkpoint and self.args.device.type == "tpu" and file_in(checkpoint, self).exists():
+            tpu.set_rng_state(torch.load(file_in(checkpoint, self), weights_only=True))
+
+    trainer._save_rng_state, trainer._load_rng_state = save_too, load_too
+
+
+def offer_the_device(module: Any) -> None:
+    """sentence-transformers picks from a fixed list, and would quietly settle for the CPU."""
+    original = module.get_device_name
+
+    @functools.wraps(original)
+    def get_device_name() -> Any:
+        return "tpu" if (name := original()) == "cpu" and tpu.is_available() else name
+
+    module.get_device_name = get_device_name

@@ -1,0 +1,60 @@
+"""timm, and the smallest model of each of its families."""
+
+import functools
+import importlib
+
+import torch
+
+MOST_WEIGHTS = 60_000_000
+SMALL_WORDS = (
+    "test",
+    "atto",
+    "femto",
+    "pico",
+    "nano",
+    "micro",
+    "xx",
+    "xs",
+    "tiny",
+    "small",
+    "18",
+    "0",
+)
+
+
+@functools.cache
+def timm():
+    """PyPI's torchvision is built for CUDA's PyTorch, and beside the CPU's needs these to
+    import."""
+    library = torch.library.Library("torchvision", "FRAGMENT")
+    if torch.version.cuda is None:
+        for name in ("nms", "qnms"):
+            library.define(f"{name}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    module = importlib.import_module("timm")
+    module.schemas_of_torchvision = library
+    return module
+
+
+def families():
+    return timm().list_modules()
+
+
+def _weights(name):
+    try:
+        with torch.device("meta"):
+            return sum(x.numel() for x in timm().create_model(name).parameters())
+    except Exception:
+        return MOST_WEIGHTS
+
+
+def candidates(family):
+    def promise(name):
+        return next((i for i, word in enumerate(SMALL_WORDS) if word in name), len(SMALL_WORDS))
+
+    sizes = {x: _weights(x) for x in sorted(timm().list_models(module=family), key=promise)[:4]}
+    name = min(sizes, key=sizes.get)
+    if sizes[name] <= MOST_WEIGHTS:
+        torch.manual_seed(0)
+        model = timm().create_model(name).eval()
+        for size in ((3, 96, 96), model.pretrained_cfg["input_size"]):
+            yield "base", model, {"x": torch.randn(2, *size)}
