@@ -20,7 +20,7 @@ C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
 .PHONY: build demo test test-strict test-long test-install sanitize lint format bench \
-	conformance random-programs clean
+	bench-serve vllm-environment ecosystem architectures conformance random-programs clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -41,7 +41,7 @@ test-strict: build $(VENV)/.extra-dev
 		$(PYTEST) -m "not (not_strict or slow or install or long)" $(ARGS)
 
 test-long: build $(VENV)/.extra-dev
-	$(PYTEST) -m long $(ARGS)
+	$(PYTEST) -m long --ignore tests/ecosystem $(ARGS)
 
 test-install: build $(VENV)/.extra-dev
 	$(PYTEST) -m install tests/test_install.py $(ARGS)
@@ -71,6 +71,21 @@ bench: build $(VENV)/.extra-dev
 # Each is a module of bench/: see docs/performance.md.
 bench-%: build $(VENV)/.extra-dev
 	$(BIN)/python -m bench.$* $(ARGS)
+
+bench-serve: vllm-environment
+	build/ecosystem/serving/bin/python -m bench.serve $(ARGS)
+
+vllm-environment: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.ecosystem --groups serving --install-only
+
+ecosystem: build $(VENV)/.extra-dev
+	$(PYTEST) -m "" tests/ecosystem/test_hugging_face.py
+	$(BIN)/python -m tests.ecosystem $(ARGS)
+
+architectures: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.ecosystem --groups models --install-only
+	build/ecosystem/models/bin/python -m tests.ecosystem.sweep \
+		$(or $(ARGS),--write-page docs/architectures.md)
 
 WHOLE_SWEEP = --databases all --dtypes float32,bfloat16,int64,bool --checks all --workers 2 \
 	--save build/conformance.jsonl --write-table docs/ops.md

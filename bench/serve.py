@@ -1,0 +1,104 @@
+"""vLLM's own load generator against vLLM on the device, and on its stock CPU back end. Both run
+where there is no network but a loopback of their own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+SERVER = (
+    "--host=127.0.0.1 --max-model-len=512 --max-num-seqs=16 --max-num-batched-tokens=256 "
+    "--no-enable-prefix-caching"
+)
+LOAD = (
+    "--dataset-name=random --random-input-len=32 --random-output-len=64 --ignore-eos "
+    "--temperature=0 --num-warmups=1"
+)
+REPORT = "--percentile-metrics=ttft,e2el --metric-percentiles=95 --save-result"
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TPU_SKIP_MDS_QUERY": "1",
+}
+BACK_ENDS = {
+    "torchtpu": {"TORCH_TPU_FALLBACK": "error"},
+    "stock CPU": {
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    },
+}
+
+
+@contextlib.contextmanager
+def serving(model: str, variables: dict[str, str], log: Path) -> Iterator[None]:
+    command = [*VLLM, "serve", model, *SERVER.split(), *sys.argv[2:]]
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            command, env=os.environ | variables, stdout=file, stderr=file, start_new_session=True
+        )
+    try:
+        while server.poll() is None:
+            with (
+                contextlib.suppress(OSError),
+                urllib.request.urlopen("http://127.0.0.1:8000/health"),
+            ):
+                break
+            time.sleep(1)
+        else:
+            raise SystemExit(log.read_text())
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def measure(model: str, concurrency: int, result: Path) -> Any:
+    sizes = [f"--max-concurrency={concurrency}", f"--num-prompts={max(4, 2 * concurrency)}"]
+    command = [*VLLM, "bench", "serve", f"--model={model}", *LOAD.split(), *REPORT.split(), *sizes]
+    subprocess.run([*command, f"--result-filename={result}"], check=True, stdout=subprocess.DEVNULL)
+    return json.loads(result.read_text())
+
+
+def compare(model: str, folder: Path) -> None:
+    print("| back end | at once | tokens a second | median first token, ms | p95 latency, ms |")
+    for name, variables in BACK_ENDS.items():
+        with serving(model, variables, folder / "log"):
+            for concurrency in (1, 16):
+                found = measure(model, concurrency, folder / "result.json")
+                figures = (
+                    found[key] for key in ("output_throughput", "median_ttft_ms", "p95_e2el_ms")
+                )
+                print(f"| {name} | {concurrency} |", *(f"{x:.0f} |" for x in figures), flush=True)
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--inside"]:
+        with tempfile.TemporaryDirectory() as folder:
+            return compare(os.environ["BENCH_MODEL"], Path(folder))
+    model = huggingface_hub.snapshot_download(
+        MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]
+    )
+    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    command = [*alone, sys.executable, "-m", "bench.serve", "--inside", *sys.argv[1:]]
+    os.execvpe(command[0], command, os.environ | QUIET | {"BENCH_MODEL": str(model)})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Chooses tokens on the device. Each request brings one uniform number from a generator of its own,
+so what else is in the batch does not change its draw."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_BITS_OF_A_PROBABILITY = 30  # a float32 below 2
+
+
+class Settings(NamedTuple):
+    temperature: float = 0  # 0 takes the likeliest
+    top_k: float = 0  # 0 keeps all
+    top_p: float = 1
+    min_p: float = 0
+    uniform: float = 0  # in [0, 1)
+
+
+def _highest_threshold(chances: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
+    """That the chances at or above it still weigh `wanted`. Bisection beats a sort on any
+    platform."""
+    bits, found = chances.view(torch.int32), torch.zeros_like(wanted, dtype=torch.int32)
+    for bit in reversed(range(_BITS_OF_A_PROBABILITY)):
+        tried = found | 1 << bit
+        weight = torch.where(bits >= tried, weights, 0).sum(1, keepdim=True)
+        found = torch.where(weight >= wanted, tried, found)
+    return found.view(torch.float32)
+
+
+def choose(logits: Tensor, settings: list[Settings]) -> Tensor:
+    """`logits` is [request, token], in float32. Rows past the settings are padding."""
+    likeliest = logits.argmax(1)
+    if not any(each.temperature for each in settings):
+        return likeliest
+    padded = settings + [Settings()] * (len(logits) - len(settings))
+    columns = torch.tensor(padded, dtype=torch.float32).to(logits.device).T[..., None]
+    temperature, top_k, top_p, min_p, uniform = columns
+    chances = (logits / torch.where(temperature > 0, temperature, 1)).softmax(1)
+    if any(each.top_k > 0 or each.top_p < 1 or each.min_p > 0 for each in settings):
+        least = _highest_threshold(chances, torch.ones_like(chances), top_k)
+        least = torch.maximum(least * (top_k > 0), min_p * chances.amax(1, keepdim=True))
+        chances = torch.where(chances >= least, chances, 0)
+        least = _highest_threshold(chances, chances, top_p * chances.sum(1, keepdim=True))
+        chances = torch.where(chances >= least * (top_p < 1), chances, 0)
+    sums = chances.cumsum(1)
+    # Sums made in parallel can step by a rounding where the chance is 0.
+    sums = torch.where(chances > 0, sums, 0)
+    drawn = ((sums >= uniform * sums.amax(1, keepdim=True)) & (chances > 0)).byte().argmax(1)
+    return torch.where(temperature[:, 0] > 0, drawn, likeliest)
+
+
+def adjust(logits: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
+    """A factor above 1 lowers a logit, whatever its sign."""
+    return torch.where(logits > 0, logits / factors, logits * factors) + offsets
+
+
+def describe(logits: Tensor, chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The chosen token and the `count` likeliest, their log-probabilities, and the chosen one's
+    rank."""
+    logprobs = logits.log_softmax(1)
+    tokens = torch.cat([chosen[:, None], logprobs.topk(count).indices], 1)
+    values = logprobs.gather(1, tokens)
+    return tokens, values, (logprobs >= values[:, :1]).sum(1)

@@ -1,0 +1,93 @@
+"""What vLLM asks before it starts a worker. Nothing here opens the device."""
+
+from typing import Any
+
+import torch
+from vllm.exceptions import VLLMValidationError
+from vllm.platforms.interface import Platform, PlatformEnum
+
+_REFUSED_SETTINGS = (
+    "prompt_logprobs",
+    "logprob_token_ids",
+    "thinking_token_budget",
+    "trace_decode_token_ids",
+)
+
+
+def _refused_features(config: Any) -> list[str]:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    features = {
+        "LoRA adapters": config.lora_config,
+        "speculative decoding": config.speculative_config,
+        "KV transfer": config.kv_transfer_config,
+        "quantised weights": model.quantization,
+        "a KV cache of another dtype": cache.cache_dtype != "auto",
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "pooling models": model.runner_type != "generate",
+        "mixtures of experts": model.is_moe,
+        "multimodal models": model.is_multimodal_model or model.uses_mrope,
+        "encoder-decoder models": model.is_encoder_decoder,
+        "state-space layers": model.is_hybrid or model.is_attention_free,
+        "prompt embeddings": model.enable_prompt_embeds,
+        f"--logprobs-mode {model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
+        "custom logits processors": model.logits_processors,
+    }
+    return [name for name, is_asked in features.items() if is_asked]
+
+
+class TpuPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "tpu"
+    dispatch_key = "PrivateUse1"
+    dist_backend = "tpu_dist"
+    simple_compile_backend = "eager"  # its ops join the step's program as they are
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_args: Any, **_kwargs: Any) -> str:
+        return "torchtpu_vllm._attention.Backend"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "torchtpu"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """None of vLLM's compiled ops is used."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def inference_mode(cls) -> Any:
+        return torch.no_grad()
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        """All of vLLM's are."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode  # it imports this module
+
+        if vllm_config.model_config and (refused := _refused_features(vllm_config)):
+            raise ValueError(f'vLLM on the "tpu" device does not support {", ".join(refused)}.')
+        compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
+        compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
+        compilation.custom_ops, compilation.ir_enable_torch_wrap = ["none"], False
+        vllm_config.scheduler_config.async_scheduling = False
+        parallel.disable_custom_all_reduce = True
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "torchtpu_vllm._worker.Worker"
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        for name in _REFUSED_SETTINGS:
+            if getattr(params, name, None) is not None:
+                raise VLLMValidationError(f'vLLM on the "tpu" device does not support {name}.')

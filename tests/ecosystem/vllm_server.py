@@ -1,0 +1,91 @@
+"""Starts `vllm serve` where it has no network, and talks to it through a socket file."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import httpx
+import pytest
+
+from tests.namespaces import LOOPBACK_ONLY
+
+QUIET = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+@contextlib.contextmanager
+def process(log, words, before=LOOPBACK_ONLY, **variables):
+    command = [
+        *before,
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        *map(str, words),
+    ]
+    variables = os.environ | QUIET | {"VLLM_SERVER_DEV_MODE": "1"} | variables
+    with log.open("w") as file:
+        started = subprocess.Popen(
+            command, env=variables, stdout=file, stderr=file, start_new_session=True
+        )
+    try:
+        yield started
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(started.pid, signal.SIGKILL)
+        started.wait()
+
+
+class Server:
+    def __init__(self, socket):
+        openai = pytest.importorskip("openai")
+        transport = httpx.HTTPTransport(uds=str(socket))
+        self.http = httpx.Client(transport=transport, base_url="http://server", timeout=300)
+        self.client = openai.OpenAI(
+            base_url="http://server/v1", api_key="-", http_client=self.http, max_retries=0
+        )
+
+    def is_up(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+
+    def create(self, prompt, max_tokens=8, temperature=0, stream=False, **others):
+        named = {"max_tokens": max_tokens, "temperature": temperature, "stream": stream}
+        return self.client.completions.create(
+            model="model", prompt=prompt, **named, extra_body=others
+        )
+
+    def complete(self, prompt, max_tokens=8, stream=False, **others):
+        answer = self.create(prompt, max_tokens, stream=stream, **others)
+        return "".join(part.choices[0].text for part in (answer if stream else [answer]))
+
+    def statistics(self):
+        return self.http.post("/collective_rpc", json={"method": "device_statistics"}).json()[
+            "results"
+        ][0]
+
+    def metric(self, name):
+        lines = self.http.get("/metrics").text.splitlines()
+        (line,) = (x for x in lines if x.startswith(f"vllm:{name}{{"))
+        return float(line.split()[-1])
+
+
+@contextlib.contextmanager
+def serving(folder, model, *words, **options):
+    socket, log = folder / "socket", folder / "server.log"
+    socket.unlink(missing_ok=True)
+    words = [model, "--served-model-name=model", f"--uds={socket}", *words]
+    with process(log, words, **options) as started:
+        server, deadline = Server(socket), time.monotonic() + 900
+        while not (socket.exists() and server.is_up()):
+            assert started.poll() is None and time.monotonic() < deadline, log.read_text()[-12000:]
+            time.sleep(0.5)
+        yield server
