@@ -76,6 +76,19 @@ def test_a_cuda_script_trains_on_the_device(tmp_path):
         assert loss == pytest.approx(expected.item(), rel=5e-3)  # float16 has 11 bits
 
 
+@pytest.mark.slow
+def test_a_script_may_compile_flex_attention(tmp_path):
+    (script := tmp_path / "flex.py").write_text("""import torch
+from torch.nn.attention.flex_attention import flex_attention
+def attend(x):
+    x = x.to("cuda")
+    return flex_attention(x, x, x, lambda score, b, h, q, k: torch.where(q >= k, score, -9e9))
+y = torch.compile(attend, fullgraph=True)(torch.ones(1, 1, 4, 16).cuda())
+print(y.device.type, round(y.sum().item()))""")
+    result = run(script)
+    assert result.stdout == "tpu 64\n", result.stderr
+
+
 def test_a_crash_shows_only_the_scripts_frames(tmp_path):
     script = tmp_path / "crash.py"
     assert run(script).stderr == f"torchtpu: there is no script {script}\n"

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch_tpu import _location, tpu
 
 # The functions that take a device among their positional arguments.
-_TAKE_A_DEVICE = {torch.device, torch.Tensor.to, torch._C._nn._parse_to, torch.Tensor.pin_memory}
+_TAKE_A_DEVICE = torch.device, torch.Tensor.to, torch._C._nn._parse_to, torch.Tensor.pin_memory
 _AS_IN_CUDA = (
     "current_device current_stream default_stream device device_count device_of empty_cache Event "
     "get_device_capability get_device_name get_device_properties get_rng_state get_rng_state_all "
@@ -55,7 +55,7 @@ class _DeviceArguments(TorchFunctionMode):
         kwargs = kwargs or {}
         if "device" in kwargs:
             kwargs = {**kwargs, "device": _moved(kwargs["device"])}
-        if func in _TAKE_A_DEVICE:
+        if any(func is each for each in _TAKE_A_DEVICE):  # Dynamo cannot hash every function
             args = [_moved(each) for each in args]
         return func(*args, **kwargs)
 
