@@ -35,4 +35,4 @@ def test_its_trainer_follows_the_cpu(name, strategy, tmp_path):
 
 
 def test_its_step_compiles_for_a_tpu(tmp_path):
-    examples.check_for("v6e-1", tmp_path, "torchtitan_debug.py", *model_words("llama3"))
+    examples.check_for("v6e-4", tmp_path, "torchtitan_debug.py", *model_words("llama3"))

@@ -15,6 +15,7 @@ _ADAPTERS = {
     "sentence_transformers.util.environment": "hugging_face.offer_the_device",
     "lightning.pytorch.trainer.connectors.accelerator_connector": "lightning.route_the_name",
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
+    "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",
     "fbgemm_gpu": "torchrec.register_jagged_ops",
     "torchrec.experimental.torch_tpu.modules.embedding_modules": "torchrec.look_up_without_kernels",
 }

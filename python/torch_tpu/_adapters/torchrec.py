@@ -142,3 +142,21 @@ def look_up_without_kernels(module: Any) -> None:
         return functional.embedding(input, self.weight)
 
     module.TPUEmbeddingBagUnfused.forward, module.TPUEmbeddingUnfused.forward = pool, look_up
+
+
+def expose_the_tables(module: Any) -> None:
+    """Its kernels for "tpu" hide their tables from `parameters()`, so no optimizer would train
+    them."""
+
+    def named_parameters_by_table(self: Any) -> Any:
+        tables = [
+            (name.removesuffix(".weight"), weight) for name, weight in self.named_parameters()
+        ]
+        if len(dict(tables)) != len(self.config.embedding_tables):
+            raise NotImplementedError(
+                'On "tpu", a rank holds at most one shard of a table, unbatched.'
+            )
+        return tables
+
+    for kernel in (module.BatchedTPUEmbeddingBag, module.BatchedTPUEmbedding):
+        kernel.named_parameters_by_table = named_parameters_by_table
