@@ -20,7 +20,8 @@ C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
 .PHONY: build demo test test-strict test-long test-install sanitize lint format bench \
-	bench-serve vllm-environment ecosystem architectures conformance random-programs clean
+	bench-serve vllm-environment sglang-environment ecosystem architectures \
+	conformance random-programs clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -77,6 +78,9 @@ bench-serve: vllm-environment
 
 vllm-environment: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.ecosystem --groups serving --install-only
+
+sglang-environment: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.ecosystem --groups sglang --install-only
 
 ecosystem: build $(VENV)/.extra-dev
 	$(PYTEST) -m "" tests/ecosystem/test_hugging_face.py

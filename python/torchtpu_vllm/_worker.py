@@ -1,6 +1,5 @@
 """The process that owns a device, and does what vLLM's scheduler says."""
 
-import os
 import time
 from typing import Any
 
@@ -8,27 +7,26 @@ import numpy
 import torch
 from vllm import distributed
 from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from torch_tpu import _core, _settings, tpu
+from torch_tpu import tpu
+from torchtpu._serving import steps
 from torchtpu._serving.attention import Cache
+from torchtpu._serving.batches import Batch, Limits
 from torchtpu._serving.sampling import Settings
+from torchtpu_vllm import _choosing
 from torchtpu_vllm._requests import Request, Requests
-from torchtpu_vllm._runner import Adjustments, Runner
-
-_CACHE_BYTES_ON_A_CPU = 1 << 30  # there the device's memory is the machine's
 
 
 class Worker(WorkerBase):
     def init_device(self) -> None:
         parallel = self.parallel_config
-        if parallel.world_size > 1:  # as torchrun would set them
-            os.environ["LOCAL_RANK"] = str(self.local_rank)
-            os.environ["LOCAL_WORLD_SIZE"] = str(parallel.local_world_size)
+        steps.prepare_worker(self.local_rank, parallel.local_world_size)
         distributed.set_custom_all_reduce(False)
         distributed.init_distributed_environment(
             parallel.world_size,
@@ -38,10 +36,11 @@ class Worker(WorkerBase):
             "tpu_dist",
         )
         distributed.ensure_model_parallel_initialized(parallel.tensor_parallel_size, 1)
-        _core.library().tt_set_bounding(_settings.BOUNDINGS.index("off"))  # buckets do that job
         set_random_seed(self.model_config.seed)
         self.device = torch.device("tpu", tpu.current_device())
         self._requests = Requests(self.model_config.seed)
+        most = self.model_config.max_logprobs
+        self._logprobs = self.vocab_size if most < 0 else min(most, self.vocab_size)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
@@ -66,13 +65,22 @@ class Worker(WorkerBase):
             for name, layer in self._layers.items()
         }
 
+    def _run_layers(self, batch: Batch) -> Any:
+        with set_forward_context(batch, self.vllm_config):
+            return self._model(input_ids=batch.tokens, positions=batch.positions)
+
     def _create_caches(self, pages: int) -> None:
-        self.runner = Runner(self._model, self.vllm_config)
+        scheduler, page = self.scheduler_config, self.cache_config.block_size
+        limits = Limits(
+            scheduler.max_num_batched_tokens,
+            scheduler.max_num_seqs,
+            self.model_config.max_model_len,
+            page,
+        )
+        self.stepper = steps.Stepper(limits, self._run_layers, self._model.compute_logits)
         for layer in self._layers.values():
             width = layer.num_kv_heads * layer.head_size
-            layer.kv_cache = Cache.create(
-                pages, self.runner.limits.page, width, self.model_config.dtype
-            )
+            layer.kv_cache = Cache.create(pages, page, width, self.model_config.dtype)
         tpu.synchronize()
 
     @torch.no_grad()
@@ -80,12 +88,12 @@ class Worker(WorkerBase):
         """What the largest step leaves of the share that the user gave."""
         if given := self.cache_config.kv_cache_memory_bytes:
             return int(given)
-        if _core.device_info().platform == "cpu":
-            return _CACHE_BYTES_ON_A_CPU
+        if tpu.get_device_properties().platform == "cpu":
+            return steps.CACHE_BYTES_ON_A_CPU
         self._create_caches(1)
         tpu.reset_peak_memory_stats()
-        limits = self.runner.limits
-        self.runner.rehearse_choice(self.runner.rehearse_layers(limits.tokens), limits.requests)
+        limits = self.stepper.limits
+        _choosing.rehearse(self.stepper.rehearse(limits.tokens, limits.requests), self._logprobs)
         share = tpu.mem_get_info()[1] * self.cache_config.gpu_memory_utilization
         return int(share) - tpu.max_memory_allocated()
 
@@ -100,7 +108,7 @@ class Worker(WorkerBase):
     def compile_or_warm_up_model(self) -> Any:
         start = time.monotonic()
         if not self.model_config.enforce_eager:
-            self.runner.compile_all()
+            self.stepper.compile_all(lambda logits: _choosing.rehearse(logits, self._logprobs))
         return CompilationTimes(time.monotonic() - start, 0.0)
 
     @torch.no_grad()
@@ -114,7 +122,7 @@ class Worker(WorkerBase):
         if not self._counts:
             return EMPTY_MODEL_RUNNER_OUTPUT
         pieces = [self._requests[name].piece(count) for name, count in self._counts.items()]
-        self._logits = self.runner.logits_of(self.runner.last_states(pieces), len(pieces))
+        self._logits = self.stepper.logits_of(pieces)
         return None
 
     @torch.no_grad()
@@ -130,8 +138,11 @@ class Worker(WorkerBase):
             x.draw() if due else Settings() for x, due in zip(requests, is_due, strict=True)
         ]
         describes = any(x.parameters.logprobs is not None for x in requests)
-        tokens, logprobs = self.runner.choose(
-            self._logits, settings, self._adjustments(names, requests, grammar_output), describes
+        tokens, logprobs = _choosing.choose(
+            self._logits,
+            settings,
+            self._adjustments(names, requests, grammar_output),
+            self._logprobs if describes else None,
         )
         chosen = [[token] * due for token, due in zip(tokens, is_due, strict=False)]
         for request, new in zip(requests, chosen, strict=True):
@@ -142,11 +153,11 @@ class Worker(WorkerBase):
 
     def _adjustments(
         self, names: list[str], requests: list[Request], grammars: Any
-    ) -> Adjustments | None:
+    ) -> _choosing.Adjustments | None:
         rows = [row for row, request in enumerate(requests) if request.needs_adjusting()]
         if not rows and grammars is None:
             return None
-        factors, offsets = self.runner.no_adjustments(self._logits)
+        factors, offsets = _choosing.no_adjustments(self._logits)
         for row in rows:
             requests[row].adjust(factors[row], offsets[row])
         if grammars is not None:

@@ -1,4 +1,4 @@
-"""Starts `vllm serve` where it has no network, and talks to it through a socket file."""
+"""Starts a serving engine where it has no network, and talks to it through a socket file."""
 
 import contextlib
 import os
@@ -17,20 +17,14 @@ QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
 
 @contextlib.contextmanager
 def process(log, words, before=LOOPBACK_ONLY, **variables):
-    command = [
-        *before,
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        *map(str, words),
-    ]
+    command = [*before, sys.executable, *map(str, words)]
     variables = os.environ | QUIET | {"VLLM_SERVER_DEV_MODE": "1"} | variables
     with log.open("w") as file:
         started = subprocess.Popen(
@@ -67,22 +61,16 @@ class Server:
         answer = self.create(prompt, max_tokens, stream=stream, **others)
         return "".join(part.choices[0].text for part in (answer if stream else [answer]))
 
-    def statistics(self):
-        return self.http.post("/collective_rpc", json={"method": "device_statistics"}).json()[
-            "results"
-        ][0]
-
     def metric(self, name):
         lines = self.http.get("/metrics").text.splitlines()
-        (line,) = (x for x in lines if x.startswith(f"vllm:{name}{{"))
+        (line,) = (x for x in lines if x.startswith(f"{name}{{"))
         return float(line.split()[-1])
 
 
 @contextlib.contextmanager
-def serving(folder, model, *words, **options):
+def serving(folder, words, **options):
+    """The command is to listen at `folder / "socket"`."""
     socket, log = folder / "socket", folder / "server.log"
-    socket.unlink(missing_ok=True)
-    words = [model, "--served-model-name=model", f"--uds={socket}", *words]
     with process(log, words, **options) as started:
         server, deadline = Server(socket), time.monotonic() + 900
         while not (socket.exists() and server.is_up()):

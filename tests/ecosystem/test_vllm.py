@@ -1,68 +1,45 @@
-import functools
 import json
-import random
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import huggingface_hub
 import pytest
-import torch
-import transformers
 import yaml
 
-from tests.ecosystem import examples, vllm_server
+from tests.ecosystem import examples, servers
+from tests.ecosystem.answers import (
+    STORY,
+    at_once,
+    check_greedy_texts,
+    check_steady,
+    greedy_text,
+    reference,
+)
 from tests.namespaces import LOOPBACK_ONLY
 
 pytestmark = pytest.mark.long
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The cache holds less than 16 requests need.
 SIZES = (
     "--dtype=float32 --max-model-len=256 --max-num-seqs=16 --max-num-batched-tokens=64 "
     "--num-gpu-blocks-override=24"
 )
-STORY = "The ferry left the harbour at nine, and the gulls followed it as far as the old light. "
-PROMPTS = [f"{n} " + (STORY * 9)[: 3 + 2 * n * n] for n in range(16)]
+SERVE = ["-m", "vllm.entrypoints.cli.main", "serve"]
 
 
-@functools.cache
-def reference(path):
-    return transformers.AutoTokenizer.from_pretrained(
-        path
-    ), transformers.AutoModelForCausalLM.from_pretrained(path, dtype="float32")
+def serving(folder, model, *words, **options):
+    words = [*SERVE, model, "--served-model-name=model", f"--uds={folder}/socket", *words]
+    return servers.serving(folder, words, **options)
 
 
-@functools.cache
-def greedy_text(path, prompt, count=8, **others):
-    tokenizer, model = reference(path)
-    given = tokenizer(prompt, return_tensors="pt")
-    tokens = model.generate(**given, max_new_tokens=count, do_sample=False, **others)
-    return tokenizer.decode(tokens[0, given.input_ids.size(1) :], skip_special_tokens=True)
-
-
-def at_once(function, items):
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(function, items))
-
-
-def check_greedy_texts(server, path):
-    expected = [greedy_text(path, prompt) for prompt in PROMPTS]
-    for stream in (False, True):
-        assert at_once(functools.partial(server.complete, stream=stream), PROMPTS) == expected
-
-
-@pytest.fixture(scope="module")
-def path():
-    return huggingface_hub.snapshot_download(
-        NAME, allow_patterns=["*.json", "*.safetensors", "*.txt"]
-    )
+def statistics(server):
+    reply = server.http.post("/collective_rpc", json={"method": "device_statistics"})
+    return reply.json()["results"][0]
 
 
 @pytest.fixture(scope="module")
 def start(path, tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("cache"))
-    return lambda: vllm_server.serving(
+    return lambda: serving(
         tmp_path_factory.mktemp("s"), path, *SIZES.split(), TORCH_TPU_CACHE_DIR=cache
     )
 
@@ -70,7 +47,7 @@ def start(path, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(start):
     with start() as running:
-        running.at_first = running.statistics()
+        running.at_first = statistics(running)
         yield running
 
 
@@ -80,17 +57,17 @@ def test_concurrent_requests_give_transformers_text(server, path):
 
 def test_a_shared_prefix_is_read_from_the_cache(server, path):
     server.complete(STORY * 4 + "Then")
-    hits = server.metric("prefix_cache_hits_total")
+    hits = server.metric("vllm:prefix_cache_hits_total")
     assert server.complete(STORY * 4 + "Yet") == greedy_text(path, STORY * 4 + "Yet")
-    assert server.metric("prefix_cache_hits_total") >= hits + 64
+    assert server.metric("vllm:prefix_cache_hits_total") >= hits + 64
 
 
 def test_a_full_cache_preempts_and_answers_rightly(server, path):
     prompts = [f"{n} {STORY * 3}" for n in range(6)]
     expected = [greedy_text(path, prompt, 30) for prompt in prompts]
-    before = server.metric("num_preemptions_total")
+    before = server.metric("vllm:num_preemptions_total")
     assert at_once(lambda prompt: server.complete(prompt, 30), prompts) == expected
-    assert server.metric("num_preemptions_total") > before
+    assert server.metric("vllm:num_preemptions_total") > before
 
 
 def test_a_seed_gives_one_text_whatever_else_runs(server):
@@ -134,13 +111,13 @@ def test_refused_and_cancelled_requests_leave_it_answering(server, path):
         server.complete(STORY * 30)
     with pytest.raises(openai.BadRequestError, match="does not support prompt_logprobs"):
         server.complete(STORY, prompt_logprobs=1)
-    before = server.metric("generation_tokens_total")
+    before = server.metric("vllm:generation_tokens_total")
     with server.create(STORY, 200, stream=True, ignore_eos=True) as stream:
         next(stream)
-    while server.metric("num_requests_running"):
+    while server.metric("vllm:num_requests_running"):
         time.sleep(0.1)
     assert server.complete(STORY) == greedy_text(path, STORY)
-    assert server.metric("generation_tokens_total") < before + 200
+    assert server.metric("vllm:generation_tokens_total") < before + 200
 
 
 def test_it_has_the_endpoints_that_llm_d_reads(server):
@@ -148,11 +125,14 @@ def test_it_has_the_endpoints_that_llm_d_reads(server):
     with server.create(STORY, 200, stream=True, ignore_eos=True) as stream:
         for _ in range(5):
             next(stream)
-        assert (server.metric("num_requests_running"), server.metric("num_requests_waiting")) == (
+        assert (
+            server.metric("vllm:num_requests_running"),
+            server.metric("vllm:num_requests_waiting"),
+        ) == (
             1,
             0,
         )
-        assert 0 < server.metric("kv_cache_usage_perc") < 1
+        assert 0 < server.metric("vllm:kv_cache_usage_perc") < 1
     manifest = examples.FOLDER.with_name("llm-d") / "model-server.yaml"
     (container,) = next(yaml.safe_load_all(manifest.read_text()))["spec"]["template"]["spec"][
         "containers"
@@ -163,63 +143,20 @@ def test_it_has_the_endpoints_that_llm_d_reads(server):
 
 
 def test_mixed_requests_compile_nothing_and_memory_is_flat(server):
-    def ask(seed):
-        draw = random.Random(seed)
-        others = draw.choice(
-            [
-                {},
-                {"temperature": 0.7},
-                {"temperature": 1, "top_k": 5},
-                {"logprobs": 2},
-                {"presence_penalty": 1},
-            ]
-        )
-        server.complete(
-            [draw.randrange(9, 9000) for _ in range(draw.randint(1, 40))],
-            draw.randint(1, 4),
-            **others,
-        )
-
-    held = []
-    for half in (range(100), range(100, 200)):
-        at_once(ask, half)
-        server.complete("A", 2)
-        held.append(server.statistics()["bytes"])
-    assert server.statistics()["compiles"] == server.at_first["compiles"] > 0
-    assert held[0] == held[1]
+    check_steady(server, statistics)
 
 
 def test_a_restart_compiles_nothing(server, start, path):
     with start() as again:
         assert again.complete(STORY) == greedy_text(path, STORY)
-        assert again.statistics()["compiles"] == 0
-
-
-@pytest.fixture(scope="module")
-def small_llama(path, tmp_path_factory):
-    """SmolLM2's three key heads do not divide by two."""
-    torch.manual_seed(0)
-    tokenizer, folder = reference(path)[0], tmp_path_factory.mktemp("llama")
-    sizes = {
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.2, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+        assert statistics(again)["compiles"] == 0
 
 
 def test_tensor_parallelism_gives_transformers_text(small_llama, tmp_path):
-    with vllm_server.serving(
-        tmp_path, small_llama, *SIZES.split(), "--tensor-parallel-size=2"
-    ) as server:
-        at_first = server.statistics()
+    with serving(tmp_path, small_llama, *SIZES.split(), "--tensor-parallel-size=2") as server:
+        at_first = statistics(server)
         check_greedy_texts(server, small_llama)
-        assert server.statistics()["compiles"] == at_first["compiles"]
+        assert statistics(server)["compiles"] == at_first["compiles"]
 
 
 def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
@@ -229,19 +166,19 @@ def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
         for n, host in enumerate(two_hosts, 1)
     )
     with (
-        vllm_server.process(
-            tmp_path / "second.log", [small_llama, *words, "--node-rank=1", "--headless"], **second
+        servers.process(
+            tmp_path / "second.log",
+            [*SERVE, small_llama, *words, "--node-rank=1", "--headless"],
+            **second,
         ),
-        vllm_server.serving(tmp_path, small_llama, *words, **first) as server,
+        serving(tmp_path, small_llama, *words, **first) as server,
     ):
         check_greedy_texts(server, small_llama)
 
 
 def test_llama_8b_fits_a_v6e_4_and_no_step_copies_the_cache(tmp_path):
     script = Path(__file__).with_name("vllm_on_a_slice.py")
-    output = examples.output_of(
-        tmp_path, script, tmp_path, before=LOOPBACK_ONLY, **vllm_server.QUIET
-    )
+    output = examples.output_of(tmp_path, script, tmp_path, before=LOOPBACK_ONLY, **servers.QUIET)
     (report,) = examples.results_in(output)
     assert report["collectives"] > 2 * 32
     for step in ("decode", "prefill"):

@@ -14,6 +14,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import shm_broadcast
 
 from torch_tpu.tpu.distributed import rehearse
+from torchtpu._serving import steps
 from torchtpu._trial.inside import hollow
 from torchtpu_vllm._worker import Worker
 
@@ -32,6 +33,7 @@ arguments = EngineArgs(
     sys.argv[1], skip_tokenizer_init=True, load_format="dummy", dtype="bfloat16", **limits
 )
 config, new_group = arguments.create_engine_config(), dist.new_group
+steps.prepare_worker(0, 4)
 hollow.drop_data()
 with (
     rehearse(4),
@@ -49,7 +51,7 @@ with (
     report = {"held": torch.tpu.memory_allocated(), "cache": PAGES * 16 * 2 * 128 * 2}
     for name, tokens in (("decode", 16), ("prefill", 2048)):
         with torch.tpu.capture() as programs:
-            worker.runner.logits_of(worker.runner.rehearse_layers(tokens), 16)
+            worker.stepper.rehearse(tokens, 16)
         estimates = [program.compile_for("v6e-4") for program in programs]
         report[name] = max(each.peak_bytes - each.argument_bytes for each in estimates)
         report["memory"], report["collectives"] = (

@@ -1,8 +1,6 @@
 """Causal attention over a paged cache. A loop on the device reads one chunk of keys at a time, as
 often as the batch says, so the work follows the tokens present and the program fits any lengths."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_tpu import tpu
-from torchtpu._serving.batches import Batch, Tiles
+from torchtpu._serving.batches import Batch, Tiles, per_bucket
 
 _LOWEST = -1e30  # finite, so that a query with no key yet makes no NaN
 
@@ -43,16 +41,9 @@ def attend(
     places = batch.pages, batch.positions % cache.keys.size(1)
     for stored, new in zip(cache, (key, value), strict=True):
         stored.index_put_(places, new.flatten(1).contiguous().view(stored.dtype))
-    return _compiled()(
+    return per_bucket(_read)(
         query.contiguous(), cache, batch.positions, batch.table, batch.tiles, scoring
     )
-
-
-@functools.cache
-def _compiled() -> Callable[..., Tensor]:
-    """It has a variant for each bucket and kind of layer."""
-    compile: Callable[..., Callable[..., Tensor]] = torch.compile  # its stub lacks the limit
-    return compile(_read, backend="tpu", fullgraph=True, dynamic=False, recompile_limit=256)
 
 
 def _read(

@@ -1,7 +1,8 @@
 """Lays out one step's requests as tensors whose shapes depend only on a bucket of token counts."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -52,6 +53,13 @@ def bucket_of(count: int, most: int) -> int:
     if count > most:
         raise ValueError(f"A step has {count} tokens or requests, and the limit is {most}.")
     return next(size for size in buckets_up_to(most) if size >= count)
+
+
+@functools.cache
+def per_bucket(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compiles it for each shape that it meets. Only so do its loops run on the device."""
+    compile: Callable[..., Callable[..., Tensor]] = torch.compile  # its stub lacks the limit
+    return compile(function, backend="tpu", fullgraph=True, dynamic=False, recompile_limit=256)
 
 
 class _Tile(NamedTuple):

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_BITS_OF_A_PROBABILITY = 30  # a float32 below 2
+from torchtpu._serving.batches import per_bucket
+
+_TOP_BIT = 1 << 29  # of a float32 below 2
 
 
 class Settings(NamedTuple):
@@ -20,12 +22,23 @@ class Settings(NamedTuple):
 def _highest_threshold(chances: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
     """That the chances at or above it still weigh `wanted`. Bisection beats a sort on any
     platform."""
-    bits, found = chances.view(torch.int32), torch.zeros_like(wanted, dtype=torch.int32)
-    for bit in reversed(range(_BITS_OF_A_PROBABILITY)):
-        tried = found | 1 << bit
-        weight = torch.where(bits >= tried, weights, 0).sum(1, keepdim=True)
-        found = torch.where(weight >= wanted, tried, found)
+    bits = chances.view(torch.int32)
+
+    def try_bit(bit: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
+        weight = torch.where(bits >= found | bit, weights, 0).sum(1, keepdim=True)
+        return bit >> 1, torch.where(weight >= wanted, found | bit, found)
+
+    start = bits.new_full((), _TOP_BIT), bits.new_zeros(wanted.shape)
+    found: Tensor = torch.while_loop(lambda bit, _: bit > 0, try_bit, start)[1]
     return found.view(torch.float32)
+
+
+def _filter(chances: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    least = _highest_threshold(chances, torch.ones_like(chances), top_k) * (top_k > 0)
+    least = torch.maximum(least, min_p * chances.amax(1, keepdim=True))
+    chances = torch.where(chances >= least, chances, 0)
+    least = _highest_threshold(chances, chances.clone(), top_p * chances.sum(1, keepdim=True))
+    return torch.where(chances >= least * (top_p < 1), chances, 0)
 
 
 def choose(logits: Tensor, settings: list[Settings]) -> Tensor:
@@ -34,15 +47,11 @@ def choose(logits: Tensor, settings: list[Settings]) -> Tensor:
     if not any(each.temperature for each in settings):
         return likeliest
     padded = settings + [Settings()] * (len(logits) - len(settings))
-    columns = torch.tensor(padded, dtype=torch.float32).to(logits.device).T[..., None]
+    columns = (x[:, None].to(logits.device) for x in torch.tensor(padded).float().T.contiguous())
     temperature, top_k, top_p, min_p, uniform = columns
     chances = (logits / torch.where(temperature > 0, temperature, 1)).softmax(1)
     if any(each.top_k > 0 or each.top_p < 1 or each.min_p > 0 for each in settings):
-        least = _highest_threshold(chances, torch.ones_like(chances), top_k)
-        least = torch.maximum(least * (top_k > 0), min_p * chances.amax(1, keepdim=True))
-        chances = torch.where(chances >= least, chances, 0)
-        least = _highest_threshold(chances, chances, top_p * chances.sum(1, keepdim=True))
-        chances = torch.where(chances >= least * (top_p < 1), chances, 0)
+        chances = per_bucket(_filter)(chances, top_k, top_p, min_p)
     sums = chances.cumsum(1)
     # Sums made in parallel can step by a rounding where the chance is 0.
     sums = torch.where(chances > 0, sums, 0)

@@ -1,0 +1,61 @@
+"""One step of a model, as two programs with few variants each: the layers, by the bucket of tokens,
+and the head, by the bucket of requests."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable
+
+from torch import Tensor
+
+from torch_tpu._internal.sync import synchronize as end_program
+from torch_tpu._recompiles import RecompileWarning
+from torchtpu._serving.batches import Batch, Limits, Piece, bucket_of, buckets_up_to
+
+CACHE_BYTES_ON_A_CPU = 1 << 30  # there the device's memory is the machine's
+
+
+def prepare_worker(local_rank: int, local_size: int) -> None:
+    """Before the device opens. Buckets take the place of bounds, and each one is compiled."""
+    os.environ |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(local_size)}
+    os.environ["TORCH_TPU_BOUNDS"] = "off"
+    warnings.simplefilter("ignore", RecompileWarning)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    limits: Limits
+    layers: Callable[[Batch], Tensor]  # gives a state for each token
+    head: Callable[[Tensor], Tensor]  # gives logits for each state
+
+    def logits_of(self, pieces: list[Piece]) -> Tensor:
+        """In float32, for each piece's last token. Further rows are padding."""
+        return self._run_head(self._run_layers(pieces), len(pieces))
+
+    def _run_layers(self, pieces: list[Piece]) -> Tensor:
+        batch = self.limits.lay_out(pieces)
+        states = self.layers(batch)[batch.last_rows]
+        del batch  # or the program would have to give it back
+        end_program()
+        return states
+
+    def _run_head(self, states: Tensor, requests: int) -> Tensor:
+        logits = self.head(states[: bucket_of(requests, len(states))]).float().contiguous()
+        end_program()
+        return logits
+
+    def rehearse(self, tokens: int, requests: int) -> Tensor:
+        """Runs a step of that size, whose requests lie in page 0."""
+        counts = [
+            min(self.limits.length, tokens - at) for at in range(0, tokens, self.limits.length)
+        ]
+        pieces = [Piece([0] * n, 0, [0] * n) for n in counts[: self.limits.requests]]
+        return self._run_head(self._run_layers(pieces), requests)
+
+    def compile_all(self, use_logits: Callable[[Tensor], object]) -> None:
+        """Twice over, since an offset that was seen to move changes the programs made before."""
+        for _ in range(2):
+            for tokens in buckets_up_to(self.limits.tokens):
+                self.rehearse(tokens, 1)
+            for requests in buckets_up_to(self.limits.requests):
+                use_logits(self.rehearse(1, requests))

@@ -1,0 +1,83 @@
+"""The functions of SGLang that we wrap or replace. The front end loads this too, and has no
+device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from torch_tpu import tpu
+from torchtpu._serving import steps
+
+_MANAGERS = "sglang.srt.managers"
+_RUNNER = "sglang.srt.model_executor.model_runner"
+
+
+def _prepare_worker(_original: object, runner: Any) -> None:
+    """Takes the place of binding threads to cores, which comes just before the ranks meet."""
+    per_host = runner.ps.tp_size // runner.server_args.nnodes
+    steps.prepare_worker(runner.ps.tp_rank % per_host, per_host)
+    runner.local_omp_cpuid = None
+
+
+def _free_gibibytes(
+    _original: object,
+    *_args: object,
+    distributed: bool = False,
+    cpu_group: Any = None,
+    **_others: object,
+) -> float:
+    is_cpu = tpu.get_device_properties().platform == "cpu"
+    free = torch.tensor((steps.CACHE_BYTES_ON_A_CPU if is_cpu else tpu.mem_get_info()[0]) / 2**30)
+    if distributed:
+        dist.all_reduce(free, dist.ReduceOp.MIN, cpu_group)
+    return free.item()
+
+
+def _load_on_the_device(original: Callable[..., Any], **arguments: Any) -> Any:
+    return original(**arguments | {"device": "tpu"})
+
+
+def _compile(_original: object, runner: Any, **_options: object) -> None:
+    from torchtpu_sglang._running import Model
+
+    runner.eager_runner = runner.prefill_cuda_graph_runner = runner.decode_cuda_graph_runner = None
+    runner.on_the_device = Model(runner)
+
+
+def _forward(_original: object, runner: Any, forward_batch: Any, *_others: object) -> Any:
+    return runner.on_the_device.step(forward_batch)
+
+
+def _refuse_request(original: Callable[..., Any], manager: Any, request: Any, *others: Any) -> Any:
+    """A step gives only the logits of each request's last token."""
+    wants_prompts = request.return_logprob and request.logprob_start_len not in (None, -1)
+    if wants_prompts or request.return_hidden_states or request.input_embeds is not None:
+        raise ValueError(
+            'SGLang on the "tpu" device does not support hidden states, input embeddings or the '
+            "log-probabilities of a prompt."
+        )
+    return original(manager, request, *others)
+
+
+def _add_statistics(original: Callable[..., Any], *arguments: Any) -> Any:
+    """For /server_info."""
+    reply = original(*arguments)
+    reply.internal_state["torchtpu"] = {**tpu.stats(), "bytes": tpu.memory_allocated()}
+    return reply
+
+
+def register() -> None:
+    for target, hook in {
+        f"{_RUNNER}.ModelRunner.init_threads_binding": _prepare_worker,
+        "sglang.srt.distributed.bootstrap._init_cpu_threads_env": lambda *_, **__: None,
+        "sglang.srt.utils.common.get_available_gpu_memory": _free_gibibytes,
+        f"{_RUNNER}.load_model_with_memory_saver": _load_on_the_device,
+        f"{_RUNNER}.ModelRunner.init_cuda_graphs": _compile,
+        f"{_RUNNER}.ModelRunner._forward_raw": _forward,
+        f"{_MANAGERS}.tokenizer_manager.TokenizerManager._validate_one_request": _refuse_request,
+        f"{_MANAGERS}.scheduler.Scheduler.get_internal_state": _add_statistics,
+    }.items():
+        HookRegistry.register(target, hook, HookType.AROUND)

@@ -1,0 +1,133 @@
+"""Runs SGLang's model on the device, with paged attention. A page is one token, as in its radix
+cache."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.model_runner import ModelRunnerOutput
+from sglang.srt.runtime_context import get_schedule
+from torch import Tensor
+
+from torchtpu._serving import attention, steps
+from torchtpu._serving.batches import Batch, Limits, Piece
+
+
+class Pool(MHATokenToKVPool):
+    def _create_buffers(self) -> None:
+        width = self.head_num * self.head_dim
+        self.caches = [
+            attention.Cache.create(self.size + 1, 1, width, self.dtype)
+            for _ in range(self.layer_num)
+        ]
+        self.k_buffer, self.v_buffer = map(list, zip(*self.caches, strict=True))
+
+
+@dataclasses.dataclass
+class _Attention:
+    batch: Batch
+    pool: Pool
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layer: Any,
+        *_others: object,
+        **options: object,
+    ) -> Tensor:
+        refused = [name for name, given in options.items() if given is not None]
+        if refused or layer.is_cross_attention or layer.attn_type.value != "decoder":
+            raise NotImplementedError(
+                f'Paged attention on "tpu" is plain and causal, unlike {layer} {refused}.'
+            )
+        window = layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
+        scoring = attention.Scoring(layer.scaling, window, layer.logit_cap or None)
+        query, cache = query.view(len(query), -1, layer.head_dim), self.pool.caches[layer.layer_id]
+        return attention.attend(query, key, value, cache, self.batch, scoring).flatten(1)
+
+
+def _refuse_features(runner: Any) -> None:
+    given = runner.server_args
+    features = {
+        "LoRA adapters": runner.lora_manager,
+        "speculative decoding": given.speculative_algorithm,
+        "quantisation": runner.model_config.quantization or given.kv_cache_dtype != "auto",
+        "pipeline parallelism": runner.ps.pp_size > 1,
+        "embedding models": not runner.is_generation,
+        "multimodal models": runner.is_multimodal,
+        "a hierarchical cache": given.enable_hierarchical_cache,
+        "prefill without chunks": get_schedule().chunked_prefill_size <= 0,
+    }
+    if refused := [name for name, is_asked in features.items() if is_asked]:
+        raise ValueError(f'SGLang on the "tpu" device does not support {", ".join(refused)}.')
+
+
+class Model:
+    def __init__(self, runner: Any) -> None:
+        _refuse_features(runner)
+        self._runner, self._slots = runner, runner.req_to_token_pool.req_to_token.numpy()
+        # The model's last act is to call this, which would choose the rows on the device.
+        runner.model.logits_processor.forward = self._stop_before_the_head
+        requests = runner.max_running_requests
+        tokens = max(get_schedule().chunked_prefill_size, requests)
+        limits = Limits(tokens, requests, self._slots.shape[1], page=1)
+        self._stepper = steps.Stepper(limits, self._run_layers, self._run_head)
+        with torch.no_grad():
+            self._stepper.compile_all(Tensor.cpu)
+
+    def _stop_before_the_head(
+        self, _ids: Tensor, states: Tensor, head: Any, *_others: object
+    ) -> Tensor:
+        self._head = head
+        return states
+
+    def _run_layers(self, batch: Batch) -> Any:
+        count, unused = (
+            len(batch.tokens),
+            dict.fromkeys(("req_pool_indices", "seq_lens", "out_cache_loc")),
+        )
+        described = ForwardBatch(
+            ForwardMode.DECODE,
+            batch_size=count,
+            input_ids=batch.tokens,
+            seq_lens_sum=count,
+            **unused,
+        )
+        with forward_context(
+            ForwardContext(attn_backend=_Attention(batch, self._runner.token_to_kv_pool))
+        ):
+            return self._runner.model.forward(batch.tokens, batch.positions, described)
+
+    def _run_head(self, states: Tensor) -> Tensor:
+        processor = self._runner.model.logits_processor
+        logits: Tensor = self._runner.tp_group.all_gather(
+            processor._compute_lm_head(states, self._head)
+        )
+        logits = logits[:, : processor.vocab_size].float() * (processor.logit_scale or 1)
+        cap = processor.final_logit_softcapping
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    @torch.no_grad()
+    def step(self, batch: Any) -> Any:
+        """Takes a ForwardBatch. SGLang's own sampler gets the logits, on the host."""
+        counts = (
+            batch.extend_seq_lens_cpu if batch.forward_mode.is_extend() else [1] * batch.batch_size
+        )
+        requests = zip(
+            batch.input_ids.split(counts),
+            batch.seq_lens.tolist(),
+            batch.req_pool_indices.tolist(),
+            strict=True,
+        )
+        pieces = [
+            Piece(ids.tolist(), length - len(ids), self._slots[row])
+            for ids, length, row in requests
+        ]
+        logits = self._stepper.logits_of(pieces).cpu()[: len(pieces)]
+        return ModelRunnerOutput(logits_output=LogitsProcessorOutput(logits), can_run_graph=False)

@@ -1,0 +1,60 @@
+"""What any serving engine must answer."""
+
+import functools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import transformers
+
+STORY = "The ferry left the harbour at nine, and the gulls followed it as far as the old light. "
+PROMPTS = [f"{n} " + (STORY * 9)[: 3 + 2 * n * n] for n in range(16)]
+
+
+@functools.cache
+def reference(path):
+    return transformers.AutoTokenizer.from_pretrained(
+        path
+    ), transformers.AutoModelForCausalLM.from_pretrained(path, dtype="float32")
+
+
+@functools.cache
+def greedy_text(path, prompt, count=8, **others):
+    tokenizer, model = reference(path)
+    given = tokenizer(prompt, return_tensors="pt")
+    tokens = model.generate(**given, max_new_tokens=count, do_sample=False, **others)
+    return tokenizer.decode(tokens[0, given.input_ids.size(1) :], skip_special_tokens=True)
+
+
+def at_once(function, items):
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(function, items))
+
+
+def check_greedy_texts(server, path):
+    expected = [greedy_text(path, prompt) for prompt in PROMPTS]
+    for stream in (False, True):
+        assert at_once(functools.partial(server.complete, stream=stream), PROMPTS) == expected
+
+
+def check_steady(server, statistics):
+    """200 mixed requests compile nothing, and leave memory flat."""
+    ways = [
+        {},
+        {"temperature": 0.7},
+        {"temperature": 1, "top_k": 5},
+        {"logprobs": 2},
+        {"presence_penalty": 1},
+    ]
+
+    def ask(seed):
+        draw = random.Random(seed)
+        prompt = [draw.randrange(9, 9000) for _ in range(draw.randint(1, 40))]
+        server.complete(prompt, draw.randint(1, 4), **draw.choice(ways))
+
+    held = []
+    for half in (range(100), range(100, 200)):
+        at_once(ask, half)
+        server.complete("A", 2)
+        held.append(statistics(server)["bytes"])
+    assert statistics(server)["compiles"] == server.at_first["compiles"] > 0
+    assert held[0] == held[1]
