@@ -88,11 +88,13 @@ class Ties(torch.overrides.TorchFunctionMode):
         return result
 
 
-def blame_ties(model, inputs):
+def explain(model, inputs):
     with Ties() as ties:
         model.cpu()(**inputs)
     if not ties.are_seen:
-        return ""
+        inputs = {k: x.double() if x.is_floating_point() else x for k, x in inputs.items()}
+        cause = compare(model.double(), inputs, both_passes(model, inputs), None)
+        return f"; in float64 {cause or 'it passes, so that is rounding'}"
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) / 20
@@ -116,7 +118,7 @@ def try_one(library, name, tell):
             quick_compiles.use_quick_compiles()
             cause = compare(model, inputs, expected, tokens)
             if "differ" in cause:
-                cause += blame_ties(model, inputs)
+                cause += explain(model, inputs)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
         tell(cause=cause, runs_on_cpu=not cause.startswith("skip"))
