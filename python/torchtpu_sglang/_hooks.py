@@ -11,6 +11,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch_tpu import tpu
 from torchtpu._serving import steps
 
+_GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"
 _MANAGERS = "sglang.srt.managers"
 _RUNNER = "sglang.srt.model_executor.model_runner"
 
@@ -38,6 +39,17 @@ def _free_gibibytes(
 
 def _load_on_the_device(original: Callable[..., Any], **arguments: Any) -> Any:
     return original(**arguments | {"device": "tpu"})
+
+
+def _all_reduce(_original: object, group: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """Its own collectives are custom ops, with kernels only for the devices that it lists."""
+    if group.world_size > 1:
+        dist.all_reduce(tensor, group=group.device_group)
+    return tensor
+
+
+def _all_gather(_original: object, group: Any, output: torch.Tensor, input: torch.Tensor) -> None:
+    dist.all_gather_single(output, input, group=group.device_group)
 
 
 def _compile(_original: object, runner: Any, **_options: object) -> None:
@@ -73,6 +85,8 @@ def register() -> None:
     for target, hook in {
         f"{_RUNNER}.ModelRunner.init_threads_binding": _prepare_worker,
         "sglang.srt.distributed.bootstrap._init_cpu_threads_env": lambda *_, **__: None,
+        f"{_GROUP}.all_reduce": _all_reduce,
+        f"{_GROUP}.all_gather_into_tensor": _all_gather,
         "sglang.srt.utils.common.get_available_gpu_memory": _free_gibibytes,
         f"{_RUNNER}.load_model_with_memory_saver": _load_on_the_device,
         f"{_RUNNER}.ModelRunner.init_cuda_graphs": _compile,

@@ -92,9 +92,7 @@ def explain(model, inputs):
     with Ties() as ties:
         model.cpu()(**inputs)
     if not ties.are_seen:
-        inputs = {k: x.double() if x.is_floating_point() else x for k, x in inputs.items()}
-        cause = compare(model.double(), inputs, both_passes(model, inputs), None)
-        return f"; in float64 {cause or 'it passes, so that is rounding'}"
+        return ""
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) / 20

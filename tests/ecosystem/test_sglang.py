@@ -20,6 +20,8 @@ SERVE = [
     "--port=8000",
     "--enable-cache-report",
 ]
+# SGLang takes processes that share memory to share a loopback too.
+APART = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
 
 
 def serving(folder, model, *words, **options):
@@ -84,7 +86,7 @@ def test_tensor_parallelism_gives_transformers_text(small_llama, tmp_path):
 def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
     words = ["--tp-size=2", "--nnodes=2", "--dist-init-addr=10.0.0.1:5000"]
     first, second = (
-        {"before": host, "SGLANG_HOST_IP": f"10.0.0.{n}", "GLOO_SOCKET_IFNAME": "wire"}
+        {"before": [*host, *APART], "SGLANG_HOST_IP": f"10.0.0.{n}", "GLOO_SOCKET_IFNAME": "wire"}
         for n, host in enumerate(two_hosts, 1)
     )
     other = [*SERVE, f"--model-path={small_llama}", *words, "--node-rank=1"]

@@ -34,6 +34,7 @@ arguments = EngineArgs(
 )
 config, new_group = arguments.create_engine_config(), dist.new_group
 steps.prepare_worker(0, 4)
+torch.tpu.init()
 hollow.drop_data()
 with (
     rehearse(4),
