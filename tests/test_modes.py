@@ -279,6 +279,7 @@ def test_out_of_memory_spares_the_rest_of_a_fused_program():
 def test_long_inference_gives_the_device_a_head_start(has_gradients, cuts):
     offsets = [torch.full((4,), float(layer)).to("tpu") for layer in range(700)]
     x = torch.zeros(4).to("tpu")
+    x.neg().cpu()  # or an earlier test's training ops may still be pending
     for _ in range(2):
         with Counting() as counted, torch.set_grad_enabled(has_gradients):
             assert sum(offsets, x).tolist() == [sum(range(700))] * 4

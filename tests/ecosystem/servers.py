@@ -7,10 +7,11 @@ import subprocess
 import sys
 import time
 
-import httpx
 import pytest
 
 from tests.namespaces import LOOPBACK_ONLY
+
+httpx = pytest.importorskip("httpx")  # it comes with each engine
 
 QUIET = {
     "TPU_SKIP_MDS_QUERY": "1",

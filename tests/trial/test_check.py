@@ -114,7 +114,7 @@ layer.weight = torch.nn.Parameter(torch.ones(1))
 x = torch.empty(int(sys.argv[1]), 1 << 18).to("tpu")
 with torch.no_grad():
     while True:
-        layer(x).tanh_()
+        layer(torch.ones(1, device="tpu"))  # a call of a model marks a step
         y = x.neg()
         torch.tpu.synchronize()
         del y
@@ -210,7 +210,8 @@ def test_what_cannot_be_checked_says_why(words, source, message, trial):
     assert re.search(message, outcome.errors), outcome.errors
 
 
-def test_a_missing_libtpu_is_named(tmp_path):
+def test_a_missing_libtpu_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)  # importing libtpu sets it
     (tmp_path / "train.py").write_text("open('ran', 'w')")
     without = (
         "import sys; sys.modules['libtpu'] = None; from torchtpu.__main__ import main; exit(main())"
