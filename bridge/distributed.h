@@ -65,10 +65,11 @@ class Transfer : public TtTransfer, public std::enable_shared_from_this<Transfer
 
  private:
   void run();
-  void compare_calls() const;
+  at::Tensor compare_calls() const;  // gives every rank's input as a row, if those are small
   void send_message() const;
   void receive_message();
-  at::Tensor reduce() const;
+  at::Tensor reduce(const at::Tensor &inputs) const;
+  at::Tensor pick(const at::Tensor &inputs) const;
   at::Tensor move() const;
 
   Peers peers_;

@@ -147,6 +147,7 @@ struct Exchange {
   std::string purpose;
   int tag;
   Milliseconds timeout = kNoTimeout;
+  size_t room = bytes;  // for each rank's part of `all`; no rank sends more
 
   // One hop, where Gloo's all-gather takes as many as there are ranks, and names none that fails.
   void run(const Peers &peers) const {
@@ -157,11 +158,11 @@ struct Exchange {
         std::memcpy(slot, mine, bytes);
       } else {
         with_peer(peers, peer, purpose, [&] {
-          works.emplace_back(peer, receive(peers, bytes_at(slot, bytes), peer, tag));
+          works.emplace_back(peer, receive(peers, bytes_at(slot, room), peer, tag));
           works.emplace_back(peer, send(peers, bytes_at(mine, bytes), peer, tag));
         });
       }
-      slot += bytes;
+      slot += room;
     }
     for (const auto &entry : works) {
       with_peer(peers, entry.first, purpose, [&] { entry.second->wait(timeout); });
@@ -192,6 +193,24 @@ c10d::ReduceOp gloo_reduction(TtReduction reduction, c10::ScalarType dtype) {
   constexpr Op::RedOpType kOps[] = {Op::SUM,  Op::PRODUCT, Op::MIN, Op::MAX,
                                     Op::BAND, Op::BOR,     Op::BXOR};
   return dtype == c10::kBool && reduction == TT_SUM ? Op::MAX : kOps[reduction];
+}
+
+// In the order of the ranks, so that each rank gets the same bits.
+at::Tensor fold(const at::Tensor &rows, c10d::ReduceOp::RedOpType op) {
+  using Op = c10d::ReduceOp;
+  at::Tensor total = rows[0].clone();
+  for (int64_t rank = 1; rank < rows.size(0); rank++) {
+    switch (op) {
+      case Op::PRODUCT: total.mul_(rows[rank]); break;
+      case Op::MIN: total.clamp_max_(rows[rank]); break;
+      case Op::MAX: total.clamp_min_(rows[rank]); break;
+      case Op::BAND: total.bitwise_and_(rows[rank]); break;
+      case Op::BOR: total.bitwise_or_(rows[rank]); break;
+      case Op::BXOR: total.bitwise_xor_(rows[rank]); break;
+      default: total.add_(rows[rank]);
+    }
+  }
+  return total;
 }
 
 }  // namespace
@@ -278,10 +297,10 @@ void Transfer::run() {
     request_.receives ? receive_message() : send_message();
     output_ = input_;
   } else {
-    compare_calls();
+    const at::Tensor inputs = compare_calls();
     const bool reduces = request_.kind == TT_ALL_REDUCE || request_.kind == TT_REDUCE_SCATTER;
     try {
-      output_ = reduces ? reduce() : move();
+      output_ = reduces ? reduce(inputs) : inputs.defined() ? pick(inputs) : move();
     } catch (const std::exception &error) {
       C10_THROW_ERROR(DistBackendError,
                       c10::str(request_.name, " failed on rank ", peers_.ranks[peers_.own], ": ",
@@ -292,15 +311,35 @@ void Transfer::run() {
   output_ = output_.chunk(peers_.size())[peers_.own];
 }
 
-// Gloo ends the process if a payload is larger than its receiver expects.
-void Transfer::compare_calls() const {
-  const TtCallText mine = request_.call();
-  std::vector<TtCallText> calls(peers_.size());
-  std::vector<int64_t> everyone(peers_.size());
+// Gloo ends the process if a payload is larger than its receiver expects, so the calls go first.
+// Small inputs ride along, which spares all the hops of Gloo's own collectives.
+at::Tensor Transfer::compare_calls() const {
+  constexpr int64_t kCallBytes = sizeof(TtCallText);
+  constexpr int64_t kMostRidingBytes = 256 << 10;  // of all ranks together
+  const int64_t size = peers_.size();
+  const auto bytes = static_cast<int64_t>(input_.nbytes());
+  const int64_t room = kCallBytes + (kMostRidingBytes / size);
+  const bool rides = kCallBytes + bytes <= room;
+  const TtCallText call = request_.call();
+  at::Tensor mine = bytes_at(&call, kCallBytes);
+  if (rides && !request_.receives) mine = at::cat({mine, bytes_of(input_)});
+  const at::Tensor all = host_tensor({size, room}, c10::kByte);
+  std::vector<int64_t> everyone(size);
   std::iota(everyone.begin(), everyone.end(), 0);
-  Exchange{everyone, &mine, sizeof mine, calls.data(), request_.name, kCallsTag, request_.timeout}
+  Exchange{everyone,         mine.const_data_ptr(),
+           mine.nbytes(),    all.mutable_data_ptr(),
+           request_.name,    kCallsTag,
+           request_.timeout, static_cast<size_t>(room)}
       .run(peers_);
-  check(tt_compare_calls(peers_.ranks.data(), calls.data(), peers_.size()));
+  const at::Tensor calls = all.narrow(1, 0, kCallBytes).contiguous();
+  check(tt_compare_calls(peers_.ranks.data(),
+                         static_cast<const TtCallText *>(calls.const_data_ptr()), peers_.size()));
+  if (!rides) return {};
+  c10::DimVector sizes = request_.sizes;
+  sizes.insert(sizes.begin(), size);
+  at::Tensor inputs = host_tensor(sizes, request_.dtype);
+  bytes_of(inputs).view({size, bytes}).copy_(all.narrow(1, kCallBytes, bytes));
+  return inputs;
 }
 
 void Transfer::send_message() const {
@@ -329,18 +368,28 @@ void Transfer::receive_message() {
               request_.name);
 }
 
-at::Tensor Transfer::reduce() const {
+at::Tensor Transfer::reduce(const at::Tensor &inputs) const {
   const c10::ScalarType dtype = request_.dtype;
-  std::vector<at::Tensor> tensors{input_.to(reducible(dtype))};
+  std::vector<at::Tensor> tensors{(inputs.defined() ? inputs : input_).to(reducible(dtype))};
   // With its top bit flipped, an unsigned number has the order of a signed one.
   const bool flips =
       dtype == c10::kUInt64 && (request_.reduction == TT_MIN || request_.reduction == TT_MAX);
   if (flips) tensors[0].bitwise_xor_(INT64_MIN);
   c10d::AllreduceOptions options;
   options.reduceOp = gloo_reduction(request_.reduction, dtype);
-  peers_.gloo->allreduce(tensors, options)->wait();
+  if (inputs.defined()) {
+    tensors[0] = fold(tensors[0], options.reduceOp);
+  } else {
+    peers_.gloo->allreduce(tensors, options)->wait();
+  }
   if (flips) tensors[0].bitwise_xor_(INT64_MIN);
   return tensors[0].to(dtype);
+}
+
+at::Tensor Transfer::pick(const at::Tensor &inputs) const {
+  if (request_.kind == TT_BROADCAST) return inputs[request_.peer];
+  if (request_.kind == TT_ALL_GATHER) return inputs.flatten(0, 1);
+  return inputs.chunk(peers_.size(), 1)[peers_.own].contiguous().view(request_.sizes);
 }
 
 at::Tensor Transfer::move() const {

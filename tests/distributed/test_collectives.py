@@ -69,6 +69,13 @@ def everything(device, group):
     dist.all_to_all_single(x := room(sum(taken), 2), mine(sum(sent), 2), taken, sent, group)
     yield "uneven all_to_all_single", x
 
+    # Too large to travel with the comparison of the calls.
+    dist.all_reduce(x := mine(size, 40_000), group=group)
+    dist.broadcast(y := mine(size, 40_000), root, group)
+    dist.all_gather_into_tensor(z := room(size, 40_000), mine(1, 40_000), group)
+    dist.all_to_all_single(w := room(size, 40_000), mine(size, 40_000), group=group)
+    yield "large", (x, y, z, w)
+
     ring = [
         dist.P2POp(dist.irecv, (x := mine(2, 3))[0], group=group, group_peer=(rank - 1) % size),
         dist.P2POp(dist.isend, mine(3), group=group, group_peer=(rank + 1) % size),
