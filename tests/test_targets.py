@@ -84,7 +84,7 @@ def test_small_benchmark_programs_compile_for_tpus(name):
 @pytest.mark.parametrize(
     ("name", "sizes", "cycles", "mebibytes"),
     [
-        ("mlp", {}, 30_758, 1.97),
+        ("mlp", {}, 24_397, 1.99),
         ("chain", {"size": 1024}, 24_031, 9.24),
         ("transformer", {"layers": 1, "batch": 2}, 228_240, 26.29),
     ],
@@ -128,3 +128,27 @@ def test_eager_checkpointing_saves_memory_in_a_fused_step():
     plain = peak_bytes(lambda function, *arguments: function(*arguments))
     for reentrant in (False, True):
         assert peak_bytes(functools.partial(checkpoint, use_reentrant=reentrant)) < 0.7 * plain
+
+
+def test_a_cross_entropy_sums_over_its_classes_only_in_the_forward_pass():
+    logits = torch.randn(6, 50).to("tpu").requires_grad_()
+    targets = torch.tensor([3, -100, 0, 49, 7, 7]).to("tpu")
+    with torch.tpu.capture() as programs:
+        loss = torch.nn.functional.cross_entropy(logits, targets)
+        loss.backward()
+    # The peak, the sum of the powers, and the target's logit.
+    assert programs[0].stablehlo("v6e-1").count("(tensor<6x50xf32>, tensor<f32>)") == 3
+    twin = logits.detach().cpu().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(twin, targets.cpu())
+    expected.backward()
+    torch.testing.assert_close((loss.cpu(), logits.grad.cpu()), (expected, twin.grad))
+
+
+@pytest.mark.not_strict
+@pytest.mark.parametrize(("inputs", "outputs", "count"), [(128, 256, 1), (16, 16, 1), (3, 16, 0)])
+def test_a_kernels_gradient_is_laid_out_as_the_kernel_is_stored(inputs, outputs, count):
+    layer = torch.nn.Conv1d(inputs, outputs, 3, stride=2).to("tpu", torch.bfloat16)
+    with torch.tpu.capture() as programs:
+        layer(torch.ones(2, inputs, 9, device="tpu", dtype=torch.bfloat16)).sum().backward()
+    assert programs[-1].stablehlo("v5e-1").count("LayoutConstraint") == count
+    assert programs[-1].compile_for("v5e-1").peak_bytes > 0

@@ -516,6 +516,7 @@ static Rule *const rules[PRIM_COUNT] = {
     [PRIM_SLICE] = infer_slice,
     [PRIM_CONCAT] = infer_concat,
     [PRIM_REVERSE] = infer_reverse,
+    [PRIM_LAYOUT] = infer_reverse, /* both list distinct axes, and keep the type */
     [PRIM_PAD] = infer_pad,
     [PRIM_DYNAMIC_SLICE] = infer_dynamic_slice,
     [PRIM_DYNAMIC_UPDATE] = infer_dynamic_update,

@@ -109,6 +109,7 @@
   X(WHILE, "stablehlo.while", 1, 2)                         \
   X(CASE, "stablehlo.case", 1, 1)                           \
   X(CALL, "func.call", 0, 0)                                \
+  X(LAYOUT, "stablehlo.custom_call", 1, 0)                  \
   X(BARRIER, "stablehlo.optimization_barrier", 1, 0)        \
   X(ALL_REDUCE, "stablehlo.all_reduce", 1, 1)               \
   X(REDUCE_SCATTER, "stablehlo.reduce_scatter", 1, 1)       \

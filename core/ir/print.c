@@ -134,6 +134,8 @@ static const char *const attribute_forms[PRIM_COUNT] = {
          "scatter_indices_batching_dims = [$I3], scatter_dims_to_operand_dims = [$I4], "
          "index_vector_dim = $I5>, unique_indices = $B6, indices_are_sorted = $B7"),
     [PRIM_CALL] = "callee = @$S0",
+    [PRIM_LAYOUT] = ("call_target_name = \"LayoutConstraint\", operand_layouts = $O0, "
+                     "result_layouts = $O0"),
     [PRIM_FFT] = "fft_type = #stablehlo<fft_type $F0>, fft_length = $A1",
     [PRIM_ALL_REDUCE] = "replica_groups = $G0",
     [PRIM_REDUCE_SCATTER] = "scatter_dimension = 0 : i64, replica_groups = $G0",
@@ -208,6 +210,12 @@ static void put_replica_groups(Printer *p, const Node *node) {
   put_type(p, TT_I64, (int64_t[]){groups, size}, 2);
 }
 
+static void put_axis_order(Printer *p, Dims minor_to_major) {
+  put(p, "[dense<[");
+  put_items(p, minor_to_major);
+  text_format(&p->text, "]> : tensor<%dxindex>]", minor_to_major.count);
+}
+
 static void put_hole(Printer *p, const Node *node, char format, int list) {
   static const char *const fft_kinds[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
   static const char *const precisions[] = {[TT_PRECISION_HIGHEST] = "#stablehlo<precision HIGHEST>",
@@ -221,6 +229,7 @@ static void put_hole(Printer *p, const Node *node, char format, int list) {
     case 'G': put_replica_groups(p, node); break;
     case 'I': put_items(p, node_list(node, list)); break;
     case 'N': put(p, prim_facts[node->prim].name); break;
+    case 'O': put_axis_order(p, node_list(node, list)); break;
     case 'P': put(p, precisions[node_number(node, list)]); break;
     case 'S': put(p, call_symbol(node)); break;
     case 'W': put_padding(p, node_list(node, list), node_list(node, list + 1)); break;

@@ -23,7 +23,22 @@ static bool is_expanded(Prim prim) {
          (facts->kinds && prim != PRIM_NEXT_AFTER && !strncmp(facts->mlir_name, "chlo.", 5));
 }
 
+Prim plain_combiner(Builder *b, const Node *node) {
+  if (node->prim != PRIM_RESULT) return PRIM_POISON;
+  Node op = node_at(b, node->operands[0]);
+  if (op.prim != PRIM_REDUCE) return PRIM_POISON;
+  Node body = node_at(b, op.operands[op.operand_count - 1]);
+  if (body.prim != PRIM_COMBINER) return PRIM_POISON;
+  Prim combiner = (Prim)node_number(&body, COMBINER_PRIM);
+  return op.operands[1] == ir_identity(b, combiner, node->dtype) ? combiner : PRIM_POISON;
+}
+
 Value place_anywhere(Builder *b, Node node) {
+  if (dtype_is(node.dtype, KIND_FLOAT) && plain_combiner(b, &node) == PRIM_ADD) {
+    Node sum = node_at(b, node.operands[0]);
+    Value pick = sum_as_pick(b, sum.operands[0], node_list(&sum, 0));
+    if (pick) return pick;
+  }
   if (is_product(&node) && node.dtype == TT_BOOL) return compute_in(b, node, TT_I32);
   if (is_expanded(node.prim)) return compute_in(b, node, dtype_opmath(node.dtype));
   return emit_node(b, node);

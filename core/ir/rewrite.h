@@ -11,6 +11,13 @@ Place place_convolution_on_cpu, place_dot_on_cpu;
  * with ones. Gives the flat sums, or zero where the form does not suit. */
 Value leading_sum_by_product(Builder *b, Value x, Dims axes);
 
+/* A sum that takes at most one element of each row, in a cheaper form. Zero if it has none. */
+Value sum_as_pick(Builder *b, Value x, Dims axes);
+
+/* For the RESULT of a reduction of one operand from its combiner's identity, that combiner. For any
+ * other node, PRIM_POISON. */
+Prim plain_combiner(Builder *b, const Node *node);
+
 /* A graph with the same parameters, and each other node given to `place`. */
 TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph);
 TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, Graph **out_graph);

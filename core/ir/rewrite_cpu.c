@@ -79,18 +79,15 @@ static Value extreme_by_bits(Builder *b, Prim combiner, Value x, Dims axes) {
 
 static Value place_result(Builder *b, Node node) {
   Node op = node_at(b, node.operands[0]);
-  if (op.prim != PRIM_REDUCE || (node.dtype != TT_F32 && node.dtype != TT_F64) ||
-      numel_of(b, op.operands[0]) < FEWEST_ELEMENTS_TO_TUNE)
-    return emit_node(b, node);
-  Node body = node_at(b, op.operands[op.operand_count - 1]);
-  Prim combiner = (Prim)node_number(&body, COMBINER_PRIM);
-  if (body.prim != PRIM_COMBINER || op.operands[1] != ir_identity(b, combiner, node.dtype))
-    return emit_node(b, node);
+  bool is_wide = node.dtype == TT_F32 || node.dtype == TT_F64;
+  Prim combiner = is_wide ? plain_combiner(b, &node) : PRIM_POISON;
+  if (!combiner || numel_of(b, op.operands[0]) < FEWEST_ELEMENTS_TO_TUNE)
+    return place_anywhere(b, node);
   Dims axes = node_list(&op, 0);
   Value x = op.operands[0];
   if (combiner == PRIM_MAX || combiner == PRIM_MIN) return extreme_by_bits(b, combiner, x, axes);
   Value sum = combiner == PRIM_ADD ? leading_sum_by_product(b, x, axes) : 0;
-  return sum ? ir_reshape(b, sum, node_shape(&node)) : emit_node(b, node);
+  return sum ? ir_reshape(b, sum, node_shape(&node)) : place_anywhere(b, node);
 }
 
 static bool only_places_elements(const Builder *b, const Node *node) {

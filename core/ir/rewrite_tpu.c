@@ -96,55 +96,39 @@ static Value convolution_by_passes(Builder *b, Node node, int parts) {
   return ir_select(b, is_finite, ir_add(b, leading, lesser), leading);
 }
 
-/* A kernel's gradient has its input channels in the place of the batch. */
-static bool suits_swapping(const Node *node) {
+/* A kernel's gradient has its input channels in the place of the batch. A TPU stores such a kernel
+ * with them as the minor axis where that pads it no more than the output channels would. */
+static bool is_stored_by_input_channel(const Node *node) {
   enum { LANES = 128 };
   Dims layout = node_list(node, CONVOLUTION_OUTPUT_LAYOUT);
-  return layout.at[0] > layout.at[1] && node->sizes[layout.at[0]] >= LANES &&
-         dims_product(node_list(node, WINDOW_STRIDES)) == 1 &&
-         dims_product(node_list(node, WINDOW_BASE_DILATION)) == 1 &&
-         dims_product(node_list(node, WINDOW_DILATION)) == 1 &&
-         node_number(node, CONVOLUTION_FEATURE_GROUPS) == 1 &&
-         node_number(node, CONVOLUTION_BATCH_GROUPS) == 1;
+  return layout.at[0] == 1 && layout.at[1] == 0 &&
+         (node->sizes[1] % LANES == 0 || node->sizes[1] >= node->sizes[0]);
 }
 
-/* A convolution makes its features the minor axis, and a stored kernel has its input channels
- * there. The optimizer would follow the first, and transpose each weight and moment twice. With the
- * operands swapped the two agree, and the result comes out mirrored. */
-static Value swapped_convolution(Builder *b, Node node) {
-  Dims layout = node_list(&node, CONVOLUTION_OUTPUT_LAYOUT);
-  Dims spatial = dims_slice(layout, 2, layout.count);
-  Dims low = node_list(&node, WINDOW_LOW), high = node_list(&node, WINDOW_HIGH);
-  for (int i = 0; i < spatial.count; i++) {
-    low.at[i] = node.sizes[spatial.at[i]] - 1 - low.at[i];
-    high.at[i] = node.sizes[spatial.at[i]] - 1 - high.at[i];
-  }
-  Dims lists[CONVOLUTION_LIST_COUNT];
-  for (int i = 0; i < CONVOLUTION_LIST_COUNT; i++) lists[i] = node_list(&node, i);
-  lists[WINDOW_LOW] = low;
-  lists[WINDOW_HIGH] = high;
-  lists[CONVOLUTION_INPUT_LAYOUT] = node_list(&node, CONVOLUTION_KERNEL_LAYOUT);
-  lists[CONVOLUTION_KERNEL_LAYOUT] = node_list(&node, CONVOLUTION_INPUT_LAYOUT);
-  lists[CONVOLUTION_OUTPUT_LAYOUT] = dims_concat(DIMS(layout.at[1], layout.at[0]), spatial);
-  Value operands[] = {node.operands[1], node.operands[0]};
-  Value mirrored =
-      emit(b, (Draft){PRIM_CONVOLUTION, operands, 2, lists, CONVOLUTION_LIST_COUNT, node.dtype});
-  if (node_at(b, mirrored).prim == PRIM_CONVOLUTION)
-    mirrored = place_on_tpu(b, node_at(b, mirrored));
-  return ir_reverse(b, mirrored, spatial);
+/* A convolution makes its features the minor axis. The optimizer would follow it, and so transpose
+ * each weight and moment twice, where this transposes the gradient once. */
+static Value laid_out_as_kernel(Builder *b, Value gradient) {
+  Dims order = DIMS(1, 0);
+  for (int axis = rank_of(b, gradient) - 1; axis > 1; axis--) order = dims_append(order, axis);
+  return emit(b, (Draft){PRIM_LAYOUT, OPERANDS(gradient), LISTS(order)});
+}
+
+static Value place_convolution(Builder *b, Node node) {
+  TtPrecision precision = (TtPrecision)node_number(&node, PRECISION_LIST);
+  bool takes_passes = dtype_of(b, node.operands[0]) == TT_F32 && node.dtype == TT_F32 &&
+                      precision != TT_PRECISION_MEDIUM;
+  Value result =
+      takes_passes ? convolution_by_passes(b, node, precision == TT_PRECISION_HIGH ? 2 : MOST_PARTS)
+                   : place_anywhere(b, node);
+  bool is_gradient = node.dtype == TT_F32 && is_stored_by_input_channel(&node);
+  return is_gradient ? laid_out_as_kernel(b, result) : result;
 }
 
 /* It has no 64-bit integer products, and no double-precision Fourier transform. */
 Value place_on_tpu(Builder *b, Node node) {
   if (is_product(&node) && (node.dtype == TT_I64 || node.dtype == TT_U64))
     return product_of_limbs(b, node);
-  if (node.prim == PRIM_CONVOLUTION && suits_swapping(&node)) return swapped_convolution(b, node);
-  if (node.prim == PRIM_CONVOLUTION && dtype_of(b, node.operands[0]) == TT_F32 &&
-      node.dtype == TT_F32) {
-    TtPrecision precision = (TtPrecision)node_number(&node, PRECISION_LIST);
-    if (precision != TT_PRECISION_MEDIUM)
-      return convolution_by_passes(b, node, precision == TT_PRECISION_HIGH ? 2 : MOST_PARTS);
-  }
+  if (node.prim == PRIM_CONVOLUTION) return place_convolution(b, node);
   if (node.prim == PRIM_FFT && dtype_real(node.dtype) == TT_F64) return fourier_by_dots(b, node);
   return place_anywhere(b, node);
 }
