@@ -19,7 +19,7 @@ C_SOURCES = $(shell find bench bridge core examples tests -name '*.c' -o -name '
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
-.PHONY: build demo test test-strict test-long test-install sanitize lint format bench \
+.PHONY: build demo test test-strict test-long test-install sanitize sanitize-threads fuzz lint format bench \
 	bench-serve vllm-environment sglang-environment ecosystem architectures \
 	conformance random-programs clean
 .NOTPARALLEL:
@@ -53,6 +53,21 @@ sanitize: $(VENV)/.base
 	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
 	LSAN_OPTIONS="suppressions='$(CURDIR)/tests/core/leaks.supp'" \
 		$(BIN)/ctest --test-dir build/sanitize --output-on-failure
+
+# The plugin is not instrumented, so only the core's own accesses are judged.
+sanitize-threads: $(VENV)/.base
+	$(CONFIGURE) -B build/threads -DCMAKE_BUILD_TYPE=Debug -DTORCHTPU_BRIDGE=OFF \
+		-DTORCHTPU_SANITIZE=thread
+	$(BIN)/cmake --build build/threads --parallel $(JOBS) --target threads_test
+	TSAN_OPTIONS="ignore_noninstrumented_modules=1 suppressions='$(CURDIR)/tests/core/races.supp'" \
+		$(BIN)/ctest --test-dir build/threads --output-on-failure -R threads_test
+
+fuzz: build $(VENV)/.extra-dev
+	@command -v clang >/dev/null || { echo "libFuzzer needs clang: apt install clang libclang-rt-dev"; exit 1; }
+	CC=clang $(CONFIGURE) -B build/fuzz -DCMAKE_C_FLAGS="-O1 -g" -DTORCHTPU_BRIDGE=OFF \
+		-DTORCHTPU_WERROR=OFF -DTORCHTPU_SANITIZE=address,undefined,fuzzer-no-link
+	$(BIN)/cmake --build build/fuzz --parallel $(JOBS) --target tests/fuzz/all
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: build $(VENV)/.extra-dev
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(C_HEADERS)

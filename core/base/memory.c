@@ -4,19 +4,29 @@
 #include <stdlib.h>
 #include <string.h>
 
-void *memory_allocate(size_t bytes) { return malloc(bytes ? bytes : 1); }
+static _Thread_local size_t refused_bytes;
 
-void *memory_zeroed(size_t bytes) { return calloc(1, bytes ? bytes : 1); }
+static void *noted(void *memory, size_t bytes) {
+  if (!memory) refused_bytes = bytes;
+  return memory;
+}
+
+size_t memory_refused_bytes(void) { return refused_bytes; }
+
+void *memory_allocate(size_t bytes) { return noted(malloc(bytes ? bytes : 1), bytes); }
+
+void *memory_zeroed(size_t bytes) { return noted(calloc(1, bytes ? bytes : 1), bytes); }
 
 void memory_free(void *memory) { free(memory); }
 
 bool vector_grow(void *items_pointer, int *capacity, int wanted, size_t item_bytes) {
-  if (wanted > INT_MAX / 2) return false;
+  if (wanted > INT_MAX / 2) return noted(NULL, (size_t)wanted * item_bytes);
   int grown = *capacity ? *capacity : 8;
   while (grown < wanted) grown *= 2;
   void *items;
   memcpy((void *)&items, items_pointer, sizeof items);
-  void *moved = realloc(items, (size_t)grown * item_bytes);
+  size_t bytes = (size_t)grown * item_bytes;
+  void *moved = noted(realloc(items, bytes), bytes);
   if (!moved) return false;
   memcpy(items_pointer, (void *)&moved, sizeof moved);
   *capacity = grown;

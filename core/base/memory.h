@@ -9,6 +9,9 @@ void *memory_allocate(size_t bytes);
 void *memory_zeroed(size_t bytes);
 void memory_free(void *memory);
 
+/* How much this thread was last refused, or zero. */
+size_t memory_refused_bytes(void);
+
 /* A growable array. Zero is empty. */
 #define VECTOR(Item) \
   struct {           \

@@ -11,7 +11,12 @@ struct TtError {
 
 static struct TtError no_memory = {TT_OUT_OF_MEMORY, "the host is out of memory"};
 
-TtStatus status_no_memory(void) { return &no_memory; }
+TtStatus status_no_memory(void) {
+  size_t bytes = memory_refused_bytes();
+  if (!bytes) return &no_memory;
+  return status_create(TT_OUT_OF_MEMORY, "%s: tried to allocate %zu bytes", no_memory.message,
+                       bytes);
+}
 
 TtStatus status_create_v(TtCode code, const char *format, va_list arguments) {
   va_list again;

@@ -18,7 +18,7 @@
     if (tried) return tried;       \
   } while (0)
 
-/* These never return NULL: short of memory, they return status_no_memory(). */
+/* These never return NULL: short of memory, they return an error that says so. */
 TtStatus status_create(TtCode code, const char *format, ...) PRINTF_LIKE(2, 3);
 TtStatus status_create_v(TtCode code, const char *format, va_list arguments) PRINTF_LIKE(2, 0);
 TtStatus status_copy(TtStatus status);
@@ -29,7 +29,7 @@ TtStatus status_prefix(TtStatus status, const char *format, ...) PRINTF_LIKE(2, 
 /* Returns the first failure and frees the other. */
 TtStatus status_first(TtStatus first, TtStatus second);
 
-/* The host is out of memory. Allocates nothing. */
+/* The host is out of memory. Gives the size that was refused, if there is room to say it. */
 TtStatus status_no_memory(void) __attribute__((returns_nonnull));
 
 #endif

@@ -139,8 +139,8 @@ TtStatus builder_finish(Builder *b, const Value *outputs, int output_count, bool
   bool *is_live = memory_zeroed(b->nodes.count * sizeof *is_live);
   Value *copies = memory_zeroed(b->nodes.count * sizeof *copies);
   Builder *compact = builder_create(b->precision);
-  TtStatus status = status_no_memory();
-  if (is_live && copies && compact) {
+  TtStatus status = is_live && copies && compact ? NULL : status_no_memory();
+  if (!status) {
     mark_live(b, outputs, output_count, is_live);
     copy_live(compact, b, is_live, out_kept, copies);
     status = take_graph(compact, copies, outputs, output_count, out_graph);

@@ -12,7 +12,7 @@ void require_on_device(Op *op, Value is_valid, TtCode code, const char *format, 
   va_end(arguments);
   fault = status_prefix(fault, "%s", op->name);
   Value all = ir_reduce(b, PRIM_AND, is_valid, dims_range(0, rank_of(b, is_valid)));
-  if (fault == status_no_memory()) builder_fail_with(b, status_no_memory());
+  if (tt_status_code(fault) != code) builder_fail_with(b, status_no_memory());
   /* Programs catch these, to try again with a better matrix. CUDA waits for them too. */
   op->lowering->draft.fragment->raises_at_call |= code == TT_LINALG_ERROR;
   draft_check(&op->lowering->draft, all, code, tt_status_message(fault));

@@ -29,6 +29,12 @@ typedef struct Work {
   double product_flops, memory_bound_cycles;
 } Work;
 
+/* The chip, and the patience that all of a program's loops share. */
+typedef struct Pricing {
+  const Chip *chip;
+  int steps_left;
+} Pricing;
+
 static void add_work(Work *total, Work part, double times) {
   total->cycles += times * part.cycles;
   total->unpriced_cycles += times * part.unpriced_cycles;
@@ -78,7 +84,7 @@ static unsigned role_of(const HloInstruction *instruction) {
     case HLO_CONVOLUTION: return COMPUTES | MULTIPLIES;
     case HLO_CUSTOM_CALL: return custom_call_role(instruction->label);
     case HLO_FUSION:
-      for (int i = 0; instruction->callee_count && i < instruction->callees[0]->count; i++)
+      for (int i = 0; i < instruction->callees[0]->count; i++)
         role |= role_of(&instruction->callees[0]->instructions[i]);
       return role;
     default: return COMPUTES;
@@ -88,7 +94,7 @@ static unsigned role_of(const HloInstruction *instruction) {
 static double flops_of(const HloInstruction *instruction, bool products_only) {
   if (instruction->opcode == HLO_FUSION) {
     double flops = 0;
-    for (int i = 0; instruction->callee_count && i < instruction->callees[0]->count; i++)
+    for (int i = 0; i < instruction->callees[0]->count; i++)
       flops += flops_of(&instruction->callees[0]->instructions[i], products_only);
     return flops;
   }
@@ -138,41 +144,41 @@ static Work work_of_kernel(const Chip *chip, const HloInstruction *instruction) 
   return work;
 }
 
-static Work work_of_computation(const Chip *chip, const HloComputation *computation,
+static Work work_of_computation(Pricing *pricing, const HloComputation *computation,
                                 const Knowns *knowns);
 
-static Work work_of_loop(const Chip *chip, const HloInstruction *loop, const Knowns *outer) {
+static Work work_of_loop(Pricing *pricing, const HloInstruction *loop, const Knowns *outer) {
   Knowns invariants = {0};
-  double trips = count_trips(loop, outer, &invariants);
+  double trips = count_trips(loop, outer, &pricing->steps_left, &invariants);
   Work work = {0};
   for (int i = 0; i < loop->callee_count; i++)
-    add_work(&work, work_of_computation(chip, loop->callees[i], &invariants),
+    add_work(&work, work_of_computation(pricing, loop->callees[i], &invariants),
              trips < 0 ? NAN : trips);
   return work;
 }
 
 /* A call has one branch. Of several, we take the slowest. */
-static Work work_of_branches(const Chip *chip, const HloInstruction *instruction) {
+static Work work_of_branches(Pricing *pricing, const HloInstruction *instruction) {
   Work slowest = {0};
   for (int i = 0; i < instruction->callee_count; i++) {
-    Work branch = work_of_computation(chip, instruction->callees[i], &(Knowns){0});
+    Work branch = work_of_computation(pricing, instruction->callees[i], &(Knowns){0});
     if (isnan(branch.cycles) || branch.cycles > slowest.cycles) slowest = branch;
   }
   return slowest;
 }
 
-static Work work_of(const Chip *chip, const HloInstruction *instruction, const Knowns *knowns) {
-  if (instruction->opcode == HLO_WHILE) return work_of_loop(chip, instruction, knowns);
+static Work work_of(Pricing *pricing, const HloInstruction *instruction, const Knowns *knowns) {
+  if (instruction->opcode == HLO_WHILE) return work_of_loop(pricing, instruction, knowns);
   if (instruction->opcode == HLO_CONDITIONAL || instruction->opcode == HLO_CALL)
-    return work_of_branches(chip, instruction);
-  return work_of_kernel(chip, instruction);
+    return work_of_branches(pricing, instruction);
+  return work_of_kernel(pricing->chip, instruction);
 }
 
-static Work work_of_computation(const Chip *chip, const HloComputation *computation,
+static Work work_of_computation(Pricing *pricing, const HloComputation *computation,
                                 const Knowns *knowns) {
   Work total = {0};
   for (int i = 0; i < computation->count; i++)
-    add_work(&total, work_of(chip, &computation->instructions[i], knowns), 1);
+    add_work(&total, work_of(pricing, &computation->instructions[i], knowns), 1);
   return total;
 }
 
@@ -188,8 +194,9 @@ static Bytes location_of(const HloInstruction *instruction) {
 }
 
 static void itemize(const Chip *chip, const HloComputation *entry, Text *costs) {
+  Pricing pricing = {chip, MOST_TRIP_STEPS};
   for (int i = 0; i < entry->count; i++) {
-    double cycles = work_of(chip, &entry->instructions[i], &(Knowns){0}).cycles;
+    double cycles = work_of(&pricing, &entry->instructions[i], &(Knowns){0}).cycles;
     Bytes location = location_of(&entry->instructions[i]);
     if (cycles > 0)
       text_format(costs, "%.0fe-12 %.*s\n", 1e12 * cycles / chip->hertz, (int)location.size,
@@ -207,7 +214,8 @@ TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate, Tex
   Arena arena = {0};
   const HloComputation *entry;
   TtStatus status = hlo_parse(module, &arena, &entry);
-  Work work = status ? (Work){0} : work_of_computation(chip, entry, &(Knowns){0});
+  Work work = status ? (Work){0}
+                     : work_of_computation(&(Pricing){chip, MOST_TRIP_STEPS}, entry, &(Knowns){0});
   if (!status) count_collectives(entry, estimate);
   if (!status && costs) itemize(chip, entry, costs);
   arena_deinitialize(&arena);

@@ -41,10 +41,12 @@ enum { KERNEL_INPUT_FEATURE_AXIS = 3, INPUT_SPATIAL_AXES = 11, OUTPUT_SPATIAL_AX
 enum { WINDOW_AXES = 1, METADATA_OP_NAME = 2 };
 enum { SIZE = 1, STRIDE = 2, PADDING_LOW = 3, WINDOW_DILATION = 5, BASE_DILATION = 6 };
 
-enum { DEEPEST_TUPLE = 8 };
+/* Those who read a module walk into each callee at each of its calls. */
+enum { DEEPEST_TUPLE = 8, DEEPEST_CALL = 64, MOST_INSTRUCTIONS = 1 << 24, MOST_EXPANSION = 64 };
 
 typedef struct Parser {
   Arena *arena;
+  double most_instructions;       /* with each callee's counted at each call */
   Map computations, instructions; /* by id; the instructions of the computation at hand */
 } Parser;
 
@@ -92,12 +94,13 @@ static double taps_along(Bytes window, double input_size, double output_size) {
   double stride = at_least_one(window, STRIDE), spacing = at_least_one(window, WINDOW_DILATION);
   double holes = at_least_one(window, BASE_DILATION), taps = 0;
   double padding = (double)proto_number(window, PADDING_LOW);
-  int cells = (int)fmin(at_least_one(window, SIZE), 1 << 24);
-  for (int cell = 0; cell < cells; cell++) {
-    double offset = cell * spacing - padding;
+  enum { MOST_SAMPLES = 4096 };
+  double cells = at_least_one(window, SIZE), step = fmax(1, cells / MOST_SAMPLES);
+  for (int sample = 0; sample < fmin(cells, MOST_SAMPLES); sample++) {
+    double offset = floor(sample * step) * spacing - padding;
     double first = fmax(0, ceil(-offset / stride));
     double last = fmin(output_size - 1, floor(((input_size - 1) * holes - offset) / stride));
-    taps += fmax(0, last - first + 1);
+    taps += step * fmax(0, last - first + 1);
   }
   return taps / holes;
 }
@@ -193,6 +196,9 @@ static TtStatus parse_instruction(Parser *parser, Bytes message, HloInstruction 
   if (!proto_is_whole(message)) return malformed();
   TRY(link_instruction(parser, message, instruction));
   instruction->opcode = opcode_named(proto_bytes(message, OPCODE));
+  if ((instruction->opcode == HLO_FUSION && !instruction->callee_count) ||
+      (instruction->opcode == HLO_GET_TUPLE_ELEMENT && !instruction->operand_count))
+    return malformed();
   instruction->shape = proto_bytes(message, SHAPE);
   instruction->location = proto_bytes(proto_bytes(message, METADATA), METADATA_OP_NAME);
   instruction->type = (HloType)proto_number(instruction->shape, SHAPE_TYPE);
@@ -212,6 +218,26 @@ static TtStatus parse_instruction(Parser *parser, Bytes message, HloInstruction 
   return define(&parser->instructions, proto_number(message, ID), instruction);
 }
 
+static TtStatus check_extent(const Parser *parser, HloComputation *computation) {
+  for (int i = 0; i < computation->count; i++) {
+    const HloInstruction *instruction = &computation->instructions[i];
+    computation->expanded_count++;
+    for (int j = 0; j < instruction->callee_count; j++) {
+      const HloComputation *callee = instruction->callees[j];
+      computation->expanded_count += callee->expanded_count;
+      if (callee->depth >= computation->depth) computation->depth = callee->depth + 1;
+    }
+  }
+  if (computation->depth <= DEEPEST_CALL &&
+      computation->expanded_count <= parser->most_instructions)
+    return NULL;
+  return status_create(TT_RUNTIME_ERROR,
+                       "the compiled program is too large to price: its calls nest %d deep and "
+                       "expand to %.0f instructions, and the limits are %d and %.0f",
+                       computation->depth, computation->expanded_count, DEEPEST_CALL,
+                       parser->most_instructions);
+}
+
 static TtStatus parse_computation(Parser *parser, Bytes message) {
   ProtoWalk counted = proto_walk(message, COMPUTATION_INSTRUCTIONS), parsed = counted;
   size_t count = 0;
@@ -226,6 +252,7 @@ static TtStatus parse_computation(Parser *parser, Bytes message) {
     TRY(parse_instruction(parser, each, &instructions[computation->count++]));
   computation->root = look_up(&parser->instructions, proto_number(message, COMPUTATION_ROOT_ID));
   if (!computation->root || !proto_is_whole(message)) return malformed();
+  TRY(check_extent(parser, computation));
   return define(&parser->computations, proto_number(message, COMPUTATION_ID), computation);
 }
 
@@ -255,7 +282,8 @@ static TtStatus parse_module(Parser *parser, Bytes module, const HloComputation 
 }
 
 TtStatus hlo_parse(Bytes module_with_config, Arena *arena, const HloComputation **out_entry) {
-  Parser parser = {.arena = arena};
+  Parser parser = {arena,
+                   fmin(MOST_INSTRUCTIONS, MOST_EXPANSION * (double)module_with_config.size)};
   TtStatus status =
       parse_module(&parser, proto_bytes(module_with_config, WRAPPED_MODULE), out_entry);
   map_clear(&parser.computations, NULL);

@@ -83,12 +83,15 @@ typedef struct HloInstruction {
   Bytes shape;
 } HloInstruction;
 
-/* Operands come before their users, and no computation reaches itself. */
+/* Operands come before their users, and no computation reaches itself. A fusion has a callee, and
+ * an element of a tuple has an operand. */
 struct HloComputation {
   HloInstruction *instructions;
   int count;
   const HloInstruction *root;
   Bytes name;
+  int depth;             /* of the calls within it */
+  double expanded_count; /* with the instructions of those calls */
 };
 
 /* Parses an HloModuleProtoWithConfig into the arena. */

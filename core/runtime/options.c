@@ -15,6 +15,8 @@ typedef enum Scope {
   ON_V6E_SLICE
 } Scope;
 
+enum { MOST_REPLICAS = 1 << 16 };
+
 /* The fields of OptionOverrideProto. */
 typedef enum ValueField { AS_BOOL = 2, AS_INT = 3 } ValueField;
 
@@ -112,7 +114,8 @@ int options_replica_count(const char *text) {
   static const char opening[] = "module @torchtpu attributes {mhlo.num_replicas = ";
   if (!strncmp(text, DEVICES_COMMENT, strlen(DEVICES_COMMENT))) text += strcspn(text, "m");
   if (strncmp(text, opening, strlen(opening)) != 0) return 1;
-  return (int)strtol(text + strlen(opening), NULL, 10);
+  long count = strtol(text + strlen(opening), NULL, 10);
+  return count < 1 || count > MOST_REPLICAS ? MOST_REPLICAS + 1 : (int)count;
 }
 
 static Text device_assignment(int own_device, const char *text) {
@@ -154,6 +157,8 @@ static Text override_entry(const struct Override *override) {
 TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
                         CompileOptions *out_options) {
   enum { EXECUTABLE_BUILD_OPTIONS = 3, ENV_OPTION_OVERRIDES = 7 };
+  if (options_replica_count(text) > MOST_REPLICAS)
+    return status_create(TT_VALUE_ERROR, "a program is for 1 to %d ranks", MOST_REPLICAS);
   Scope scope = scope_of(compiler, text);
   Text options = {0};
   put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(own_device, text));

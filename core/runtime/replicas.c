@@ -112,8 +112,9 @@ TtStatus replicas_run(const Replicated *launch, Buffer *const *inputs, Buffer **
   run.inputs = (Buffer ***)arena_allocate(&run.arena, count * sizeof *run.inputs);
   run.outputs = (Buffer ***)arena_allocate(&run.arena, count * sizeof *run.outputs);
   run.fences = (Fence **)arena_allocate(&run.arena, count * sizeof *run.fences);
-  TtStatus status = status_no_memory();
-  if (run.buffers && run.inputs && run.outputs && run.fences) {
+  TtStatus status =
+      run.buffers && run.inputs && run.outputs && run.fences ? NULL : status_no_memory();
+  if (!status) {
     for (size_t i = 0; i < count; i++) {
       run.inputs[i] = run.buffers + i * each;
       run.outputs[i] = run.inputs[i] + launch->input_count;

@@ -1,6 +1,6 @@
 #include "runtime/trips.h"
 
-enum { WHOLE = -1, DEEPEST = 64, MOST_STEPS = 1 << 27 };
+enum { WHOLE = -1, DEEPEST = 64 };
 
 /* Where a computation's parameters come from: a loop's state, or the operands of a fusion. */
 typedef struct Frame {
@@ -132,18 +132,19 @@ static Knowns unchanged(const Knowns *before, const Knowns *after) {
   return same;
 }
 
-double count_trips(const HloInstruction *loop, const Knowns *outer, Knowns *out_invariants) {
+double count_trips(const HloInstruction *loop, const Knowns *outer, int *steps_left,
+                   Knowns *out_invariants) {
   if (loop->operand_count != 1 || loop->callee_count != 2) return -1;
-  int steps_left = MOST_STEPS;
-  Knowns state =
-      first_state(&(Frame){.state = outer, .steps_left = &steps_left}, loop->operands[0]);
-  Frame frame = {.state = &state, .steps_left = &steps_left};
+  Knowns state = first_state(&(Frame){.state = outer, .steps_left = steps_left}, loop->operands[0]);
+  Frame frame = {.state = &state, .steps_left = steps_left};
   *out_invariants = state;
   for (int trips = 0;; trips++) {
     Integer goes_on = evaluate(&frame, loop->callees[1]->root, WHOLE, 0);
     if (!goes_on.is_known) return -1;
     if (!goes_on.value) return trips;
-    state = next_state(&frame, loop->callees[0]);
+    Knowns next = next_state(&frame, loop->callees[0]);
+    if (unchanged(&state, &next).count == state.count) return -1; /* it never ends */
+    state = next;
     *out_invariants = unchanged(out_invariants, &state);
   }
 }

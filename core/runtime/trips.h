@@ -5,7 +5,7 @@
 
 #include "runtime/hlo.h"
 
-enum { MOST_KNOWNS = 32 };
+enum { MOST_KNOWNS = 32, MOST_TRIP_STEPS = 1 << 27 };
 
 /* The integers in a loop's state whose values we know. Zero is none. */
 typedef struct Knowns {
@@ -15,8 +15,10 @@ typedef struct Knowns {
   } at[MOST_KNOWNS];
 } Knowns;
 
-/* Negative if the count depends on the program's inputs, or is too large to reach. `outer` holds
- * for the computation around the loop, and `out_invariants` in every trip of its body. */
-double count_trips(const HloInstruction *loop, const Knowns *outer, Knowns *out_invariants);
+/* Negative if the count depends on the program's inputs, or is not reached in the steps that are
+ * left. `outer` holds for the computation around the loop, and `out_invariants` in every trip of
+ * its body. */
+double count_trips(const HloInstruction *loop, const Knowns *outer, int *steps_left,
+                   Knowns *out_invariants);
 
 #endif

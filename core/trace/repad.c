@@ -37,8 +37,8 @@ TtStatus repad_copy(const Cell *cell, Dims shape, Buffer **out_buffer) {
   }
   DType dtype = cell->type.dtype;
   Array from = array_create(cell_buffer_shape(cell), dtype), to = array_create(shape, dtype);
-  TtStatus status = status_no_memory();
-  if (from.data && to.data) {
+  TtStatus status = from.data && to.data ? NULL : status_no_memory();
+  if (!status) {
     status = buffer_read(engine.device, cell->buffer, from.data, (size_t)cell_buffer_bytes(cell));
     memset(to.data, dtype == TT_BOOL ? 1 : 0xff,
            (size_t)(dims_product(shape) * dtype_bytes(dtype)));

@@ -7,6 +7,8 @@ import re
 from torch_tpu import _platform, _settings
 
 _FIRST_PORT = 8070
+_PORTS = range(1, 1 << 16)
+_SHAPE = r"[0-9]{1,9}(\s*[,x*\N{MULTIPLICATION SIGN}]\s*[0-9]{1,9}){0,3},?"
 _FLAT_CHIPS = ("v5e", "v6e")
 # Ranks launch programs of their own between those that they share, which this check would refuse.
 _LAUNCH_BARRIER_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
@@ -77,7 +79,7 @@ def worker_variables(rank: int, world_size: int) -> dict[str, str]:
 
 def _number(variable: str) -> int | None:
     text = _settings.read(variable)
-    if not re.fullmatch(r"(-?[0-9]+)?", text):
+    if not re.fullmatch(r"(-?[0-9]{1,9})?", text):
         raise ValueError(f"{variable} should be a whole number, not {text!r}.")
     return int(text) if text and int(text) >= 0 else None
 
@@ -103,7 +105,7 @@ def _parse_topology(variable: str) -> list[int] | None:
     text = _settings.read(variable)
     if not text:
         return None
-    if not re.fullmatch(r"[0-9]+(\s*[,x*\N{MULTIPLICATION SIGN}]\s*[0-9]+){0,3},?", text.lower()):
+    if not re.fullmatch(_SHAPE, text.lower()):
         raise ValueError(f"{variable} cannot be {text!r}. Use a shape such as 2,4,1 or 2x4.")
     sizes = [int(size) for size in re.findall("[0-9]+", text)]
     sizes += [1] * (3 - len(sizes))
@@ -148,7 +150,8 @@ def _given_addresses(world_size: int) -> list[str]:
     variable = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
     addresses = _items(variable)
     for address in addresses:
-        if not re.fullmatch(r".+:[0-9]{1,5}", address):
+        parts = re.fullmatch(r".+:([0-9]{1,5})", address)
+        if not parts or int(parts[1]) not in _PORTS:
             raise ValueError(f"{variable} should list host:port for each rank, not {address!r}.")
     if addresses and len(addresses) != world_size:
         raise ValueError(
@@ -168,4 +171,6 @@ def _addresses(world_size: int, per_host: int) -> list[str]:
             "node ranks, or set TORCH_TPU_SLICEBUILDER_ADDRESSES."
         )
     first = _number("TORCH_TPU_BASE_PORT") or _FIRST_PORT
+    if first + per_host - 1 not in _PORTS:
+        raise ValueError(f"TORCH_TPU_BASE_PORT is {first}, which leaves no {per_host} ports.")
     return [f"{host}:{first + index}" for host in hosts for index in range(per_host)]

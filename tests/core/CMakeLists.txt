@@ -42,3 +42,8 @@ foreach(file ${test_files})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300
     ENVIRONMENT "STRICT_PLUGIN_INNER=${TORCHTPU_CPU_PLUGIN_FOLDER}/xla_cpu_pjrt.so")
 endforeach()
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS failing_calls.h)
+file(STRINGS failing_calls.h failing_calls REGEX "^FAILING")
+list(TRANSFORM failing_calls REPLACE "^[A-Z_]+\\(([a-z]+),.*" "LINKER:--wrap=\\1")
+target_link_options(faults_test PRIVATE ${failing_calls})

@@ -28,6 +28,7 @@ typedef enum OpName {
   OP_COUNT
 } OpName;
 
+static const TtMode modes[] = {TT_MODE_DEBUG, TT_MODE_STRICT, TT_MODE_FUSED};
 static TtOp *ops[OP_COUNT];
 static TtRandom generator;
 

@@ -1,13 +1,9 @@
 /* The engine through its public header, on the strict plugin, so that sanitizers see all of it. */
-#include <pthread.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "engine_calls.h"
-#include "strict_plugin.h"
-
-static const TtMode modes[] = {TT_MODE_DEBUG, TT_MODE_STRICT, TT_MODE_FUSED};
 
 /* ---- In every mode ---- */
 
@@ -115,33 +111,6 @@ static void test_launches_follow_the_mode(void) {
   for (bool is_idle = false; !is_idle && CHECK_OK(tt_poll(&is_idle));) usleep(100);
   CHECK(HOLDS(&x, float, 18, 19, 20, 21));
   release(&x);
-}
-
-enum { THREADS = 3, ROUNDS = 40 };
-
-/* Each read gives up the lock, while the other threads cut and donate. */
-static void *count_up(void *shared) {
-  Tensor own = ramp(4);
-  for (int i = 1; i <= ROUNDS; i++) {
-    float seen[4], n = (float)i;
-    CHECK_OK(add_in_place(shared, number(1)));
-    CHECK_OK(tt_storage_read(((Tensor *)shared)->storage, seen));
-    CHECK(seen[0] >= n && seen[3] == seen[0] + 3);
-    CHECK_OK(add_in_place(&own, number(1)));
-    CHECK(HOLDS(&own, float, n, n + 1, n + 2, n + 3));
-  }
-  release(&own);
-  return NULL;
-}
-
-static void test_threads(void) {
-  Tensor shared = ramp(4);
-  pthread_t threads[THREADS];
-  for (int i = 0; i < THREADS; i++) CHECK(!pthread_create(&threads[i], NULL, count_up, &shared));
-  for (int i = 0; i < THREADS; i++) CHECK(!pthread_join(threads[i], NULL));
-  float total = THREADS * ROUNDS;
-  CHECK(HOLDS(&shared, float, total, total + 1, total + 2, total + 3));
-  release(&shared);
 }
 
 /* ---- In Fused ---- */
@@ -280,136 +249,6 @@ static void test_a_forked_child_is_refused(void) {
   release(&x);
 }
 
-/* ---- Failures ---- */
-
-/* A tensor holds first + slope * i. A write that failed may or may not have been made. */
-typedef struct Expectation {
-  Tensor tensor;
-  float slope, first, or_first;
-} Expectation;
-
-typedef struct Scene {
-  Expectation x, y, reversed;
-  Tensor index;
-} Scene;
-
-#define STEP(status)             \
-  do {                           \
-    TtStatus failure = (status); \
-    if (failure) return failure; \
-  } while (0)
-
-static TtStatus shift(Expectation *expected, float amount) {
-  expected->or_first = expected->first + amount;
-  STEP(add_in_place(&expected->tensor, number(amount)));
-  expected->first = expected->or_first;
-  return NULL;
-}
-
-static TtStatus inspect(const Expectation *expected) {
-  float data[MOST_ELEMENTS];
-  if (!expected->tensor.storage) return NULL;
-  STEP(tt_storage_read(expected->tensor.storage, data));
-  CHECK(data[0] == expected->first || data[0] == expected->or_first);
-  for (int i = 0; i < expected->tensor.sizes[0]; i++)
-    CHECK(data[i] == data[0] + expected->slope * (float)i);
-  return NULL;
-}
-
-/* Has uploads, scalars, donations and a device check. Stops at the first failure. */
-static TtStatus play(Scene *scene, int length) {
-  int64_t backwards[MOST_ELEMENTS];
-  for (int i = 0; i < length; i++) backwards[i] = length - 1 - i;
-  float last = (float)length + 1;
-  *scene = (Scene){{unwritten(TT_F32, length)},
-                   {.slope = 1, 2, 2},
-                   {.slope = -1, last, last},
-                   unwritten(TT_I64, length)};
-  STEP(upload_ramp(&scene->x.tensor));
-  scene->x.slope = 1;
-  STEP(upload(&scene->index, backwards));
-  STEP(add(&scene->x.tensor, number(2), &scene->y.tensor));
-  STEP(shift(&scene->x, 10));
-  STEP(pick(&scene->y.tensor, &scene->index, &scene->reversed.tensor));
-  STEP(tt_end_step());
-  STEP(shift(&scene->y, 20));
-  STEP(inspect(&scene->reversed));
-  STEP(inspect(&scene->y));
-  STEP(inspect(&scene->x));
-  return tt_synchronize();
-}
-
-static void check_blames_the_injection(TtStatus status) {
-  if (status) CHECK_FAILS(status, TT_RUNTIME_ERROR, "injected failure");
-}
-
-/* Each tensor is whole, or else a read of it names the cause. */
-static void clear_scene(Scene *scene) {
-  Expectation *all[] = {&scene->x, &scene->y, &scene->reversed};
-  for (int i = 0; i < LENGTH_OF(all); i++) {
-    check_blames_the_injection(inspect(all[i]));
-    release(&all[i]->tensor);
-  }
-  release(&scene->index);
-  check_blames_the_injection(tt_synchronize());
-  CHECK_OK(tt_synchronize());
-  CHECK(no_tensor_is_alive() && !strict_plugin_live_events());
-}
-
-static void play_without_failure(int length) {
-  Scene scene;
-  CHECK_OK(play(&scene, length));
-  clear_scene(&scene);
-}
-
-static void fail_each_call(const char *kind, int length) {
-  int n = 0;
-  for (bool has_fired = true; has_fired;) {
-    if (strcmp(kind, "compile") == 0) tt_clear_programs();
-    Scene scene;
-    strict_plugin_fail_call(++n, kind);
-    TtStatus status = play(&scene, length);
-    has_fired = strict_plugin_failure_fired();
-    strict_plugin_fail_call(0, NULL);
-    if (!CHECK(has_fired == (status != NULL))) (void)fprintf(stderr, "at %s %d\n", kind, n);
-    check_blames_the_injection(status);
-    clear_scene(&scene);
-  }
-  CHECK(n > 1);
-}
-
-static void fail_each_call_but_compiles(int length) {
-  static const char *const kinds[] = {"upload", "execute", "completion", "wait", "read"};
-  for (int i = 0; i < LENGTH_OF(kinds); i++) fail_each_call(kinds[i], length);
-}
-
-/* Only the word that stands for no failed check is kept for good. */
-static void check_nothing_leaked(void) {
-  tt_clear_programs();
-  CHECK(strict_plugin_live_buffers() <= 1 && !strict_plugin_live_executables());
-}
-
-static void test_each_failure_is_survived(void) {
-  fail_each_call("compile", 5);
-  fail_each_call_but_compiles(5);
-  check_nothing_leaked();
-}
-
-static void test_each_failure_of_a_bounded_program_is_survived(void) {
-  tt_set_bounding(TT_BOUNDING_EAGER);
-  play_without_failure(14);
-  play_without_failure(13);
-  fail_each_call_but_compiles(11);
-  check_nothing_leaked();
-
-  /* Exact programs stand in for a bounded one that does not compile. */
-  play_without_failure(14);
-  strict_plugin_fail_call(1, "compile");
-  play_without_failure(13);
-  CHECK(strict_plugin_failure_fired());
-  tt_set_bounding(TT_BOUNDING_OFF);
-}
-
 static void test_running_out_of_memory_spares_other_tensors(void) {
   Tensor x = ramp(4), wide = view(&x, 0, 1 << 20, 0), huge;
   CHECK_OK(add(&wide, number(1), &huge));
@@ -442,7 +281,6 @@ int main(void) {
     run(test_a_device_check_is_reported_once);
     run(test_a_seed_repeats);
     run(test_launches_follow_the_mode);
-    run(test_threads);
   }
   run(test_traces);
   run(test_a_loop_is_cut_into_one_program);
@@ -452,11 +290,6 @@ int main(void) {
   run(test_a_captured_program_outlives_the_caches);
   run(test_a_forked_child_is_refused);
   run(test_running_out_of_memory_spares_other_tensors);
-  run(test_each_failure_of_a_bounded_program_is_survived);
-  for (int i = 0; i < LENGTH_OF(modes); i++) {
-    CHECK_OK(tt_set_mode(modes[i]));
-    run(test_each_failure_is_survived);
-  }
   release_ops();
   return check_summary();
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "programs.h"
+#include "runtime/plugin.h"
 
 #define MATRIX "tensor<512x512xbf16>"
 #define PRODUCT(left, right)                                                                       \
@@ -122,6 +123,37 @@ static void test_failures(void) {
   CHECK(waitpid(child, &outcome, 0) == child && outcome == 0);
 }
 
+/* A plugin refuses arguments that are smaller than its own header's, and names the size that it
+ * needs before it looks at anything else. So this shows, with no TPU, that it would take ours. */
+static void check_takes(TtStatus refusal, size_t our_size) {
+  const char *needed = strstr(tt_status_message(refusal), "size: expected ");
+  if (!CHECK(needed && strtoul(needed + strlen("size: expected "), NULL, 10) <= our_size))
+    (void)fprintf(stderr, "%s\n", tt_status_message(refusal));
+  tt_status_free(refusal);
+}
+
+#define CALLS_ON_A_DEVICE(X)                                                                      \
+  X(Client_Create)                                                                                \
+  X(Client_Destroy) X(Client_PlatformName) X(Client_PlatformVersion) X(Client_AddressableDevices) \
+      X(Client_Compile) X(Client_BufferFromHostBuffer) X(Device_GetDescription)                   \
+          X(Device_MemoryStats) X(DeviceDescription_Id) X(DeviceDescription_Attributes)           \
+              X(Buffer_Destroy) X(Buffer_Dimensions) X(Buffer_IsDeleted) X(Buffer_ReadyEvent)     \
+                  X(Buffer_ToHostBuffer) X(Event_Await) X(Event_Destroy) X(Event_IsReady)         \
+                      X(Event_OnReady) X(Executable_DeserializeAndLoad) X(Executable_NumOutputs)  \
+                          X(LoadedExecutable_Destroy) X(LoadedExecutable_Execute)                 \
+                              X(LoadedExecutable_GetExecutable)
+
+static void test_libtpu_takes_the_arguments_of_our_header(void) {
+  const PJRT_Api *api = NULL;
+  if (!CHECK_OK(plugin_load(LIBTPU_PATH, &api))) return;
+#define CHECK_TAKES(function)                                         \
+  check_takes(PJRT_CALL(api, function, &(PJRT_##function##_Args){0}), \
+              PJRT_##function##_Args_STRUCT_SIZE);
+  CALLS_ON_A_DEVICE(CHECK_TAKES)
+  PJRT_ARGS(LoadedExecutable_Execute, launch, .options = &(PJRT_ExecuteOptions){0});
+  check_takes(PJRT_CALL(api, LoadedExecutable_Execute, &launch), PJRT_ExecuteOptions_STRUCT_SIZE);
+}
+
 int main(void) {
   enum { SKIPPED = 77 };
   if (access(LIBTPU_PATH, R_OK) != 0 || tt_find_chips(NULL).count) return SKIPPED;
@@ -131,6 +163,7 @@ int main(void) {
   CHECK(getenv("XLA_FLAGS"));
   CHECK(signal(SIGTERM, SIG_DFL) == SIG_DFL && signal(SIGINT, SIG_DFL) == SIG_IGN);
   CHECK(getenv("TPU_SKIP_MDS_QUERY") && getenv("ALLOW_MULTIPLE_LIBTPU_LOAD"));
+  test_libtpu_takes_the_arguments_of_our_header();
   test_a_product();
   test_loops_count_every_trip();
   test_a_copy_has_a_price_and_a_sort_has_none();

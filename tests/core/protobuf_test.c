@@ -26,7 +26,9 @@ static void test_fields(void) {
 }
 
 static void append_field(Text *message, const char *tag, const char *bytes, size_t size) {
-  text_format(message, "%s%c", tag, (int)size);
+  text_append(message, tag);
+  if (size > 127) text_format(message, "%c", (int)(size & 127) | 128);
+  text_format(message, "%c", (int)(size > 127 ? size >> 7 : size));
   text_append_bytes(message, bytes, size);
 }
 
@@ -88,9 +90,39 @@ static void test_damaged_modules(void) {
   text_deinitialize(&module);
 }
 
+/* Each computation calls the one before it `calls` times. */
+static TtStatus estimate_nested(int depth, int calls) {
+  Text module = {0};
+  for (char id = 0; id <= depth; id++) {
+    Text computation = {0};
+    append_field(&computation, "\x12", "call", 4);
+    for (int i = 0; id && i < calls; i++)
+      text_append_bytes(&computation, (char[]){'\xb0', '\x02', (char)(id - 1)}, 3);
+    wrap(&computation, "\x12");
+    text_append_bytes(&computation, (char[]){'\x28', id}, 2);
+    append_field(&module, "\x1a", computation.characters.items,
+                 (size_t)computation.characters.count);
+    text_deinitialize(&computation);
+  }
+  text_append_bytes(&module, (char[]){'\x30', (char)depth}, 2);
+  wrap(&module, "\x0a");
+  size_t size = (size_t)module.characters.count;
+  TtStatus status = estimate_damaged(&module, size, size);
+  text_deinitialize(&module);
+  return status;
+}
+
+static void test_limits(void) {
+  CHECK_OK(estimate_nested(64, 1));
+  CHECK_FAILS(estimate_nested(65, 1), TT_RUNTIME_ERROR, "nest 65 deep");
+  CHECK_OK(estimate_nested(8, 2));
+  CHECK_FAILS(estimate_nested(60, 2), TT_RUNTIME_ERROR, "too large to price");
+}
+
 int main(void) {
   test_fields();
   test_cycles();
   test_damaged_modules();
+  test_limits();
   return check_summary();
 }

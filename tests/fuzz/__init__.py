@@ -1,0 +1,1 @@
+"""libFuzzer on the parsers that we wrote: those in C under sanitizers, and the rest by Atheris."""
