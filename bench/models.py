@@ -182,4 +182,4 @@ class Decoder(nn.Module):
     def forward(self) -> Tensor:
         logits: Tensor = self.llama(self.token, past_key_values=self.cache).logits
         self.token.copy_(logits.argmax(-1))
-        return logits.amax()
+        return logits.flatten().amax(0)

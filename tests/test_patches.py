@@ -22,6 +22,12 @@ def test_adam_still_defaults_to_its_foreach_form():
     assert "use_fused=False" in inspect.getsource(adam)
 
 
+def test_sgd_still_starts_its_momentum_as_a_copy():
+    from torch.optim.sgd import _multi_tensor_sgd
+
+    assert "clone()" in inspect.getsource(_multi_tensor_sgd)
+
+
 def test_chunked_losses_still_sum_in_half_precision_on_other_devices():
     options = torch.nn.LinearCrossEntropyOptions()
     unpatched = inspect.unwrap(type(options)._adjust)

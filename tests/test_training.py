@@ -239,3 +239,24 @@ def test_momentum_settles_at_the_second_step():
             optimizer.step()
         texts.append([program.stablehlo() for program in programs])
     assert texts[1] == texts[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "programs"),
+    [({}, 1), ({"nesterov": True, "weight_decay": 0.1}, 1), ({"dampening": 0.5}, 2)],
+)
+def test_the_first_step_with_momentum_is_the_program_of_all_others(settings, programs):
+    def train(device):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(5, 3).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, **settings)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(4, 5).to(device)).square().sum().backward()
+            optimizer.step()
+        return optimizer.state_dict()["state"], model.state_dict()
+
+    with torch.tpu.capture() as launched:
+        ours = train("tpu")
+    assert len({program.stablehlo() for program in launched}) == programs
+    torch.testing.assert_close(ours, train("cpu"), check_device=False)

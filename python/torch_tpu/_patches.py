@@ -14,6 +14,7 @@ from torch_tpu._imports import after_import
 def apply() -> None:
     _route_the_default_compiler()
     _make_adam_one_op()
+    _start_momentum_at_zero()
     _explain_a_missing_launcher()
     _add_gloo_to_the_default_group()
     _sum_chunked_losses_in_float32()
@@ -58,6 +59,32 @@ def _make_adam_one_op() -> None:
             foreach(*tensors, **settings)
 
     module._multi_tensor_adam = update
+
+
+def _start_momentum_at_zero() -> None:
+    """SGD's first step copies each gradient, so a model's whole step would be compiled twice.
+
+    With no dampening, an ordinary step from zeros gives the same.
+    """
+    module: Any = importlib.import_module("torch.optim.sgd")
+    update = module.sgd
+
+    @functools.wraps(update)
+    def sgd(
+        params: Any, d_p_list: Any, momentum_buffer_list: Any, *others: Any, **settings: Any
+    ) -> None:
+        is_plain = not torch.compiler.is_compiling() and not torch.is_grad_enabled()
+        if (
+            is_plain
+            and settings.get("momentum")
+            and not settings.get("dampening")
+            and all(buffer is None for buffer in momentum_buffer_list)
+            and all(grad.is_tpu and not grad.is_sparse for grad in d_p_list)
+        ):
+            momentum_buffer_list[:] = map(torch.zeros_like, d_p_list)
+        update(params, d_p_list, momentum_buffer_list, *others, **settings)
+
+    module.sgd = sgd
 
 
 def _sum_chunked_losses_in_float32() -> None:
