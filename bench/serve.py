@@ -4,7 +4,6 @@ where there is no network but a loopback of their own."""
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+
+from bench.isolation import LOOPBACK_ONLY, QUIET
+from torchtpu._trial import jobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
@@ -27,13 +29,6 @@ LOAD = (
     "--temperature=0 --num-warmups=1"
 )
 REPORT = "--percentile-metrics=ttft,e2el --metric-percentiles=95 --save-result"
-QUIET = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "TPU_SKIP_MDS_QUERY": "1",
-}
 BACK_ENDS = {
     "torchtpu": {"TORCH_TPU_FALLBACK": "error"},
     "stock CPU": {
@@ -48,11 +43,7 @@ BACK_ENDS = {
 @contextlib.contextmanager
 def serving(model: str, variables: dict[str, str], log: Path) -> Iterator[None]:
     command = [*VLLM, "serve", model, *SERVER.split(), *sys.argv[2:]]
-    with log.open("w") as file:
-        server = subprocess.Popen(
-            command, env=os.environ | variables, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
+    with jobs.started(command, log, variables) as server:
         while server.poll() is None:
             with (
                 contextlib.suppress(OSError),
@@ -63,10 +54,6 @@ def serving(model: str, variables: dict[str, str], log: Path) -> Iterator[None]:
         else:
             raise SystemExit(log.read_text())
         yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def measure(model: str, concurrency: int, result: Path) -> Any:
@@ -95,8 +82,7 @@ def main() -> None:
     model = huggingface_hub.snapshot_download(
         MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]
     )
-    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
-    command = [*alone, sys.executable, "-m", "bench.serve", "--inside", *sys.argv[1:]]
+    command = [*LOOPBACK_ONLY, sys.executable, "-m", "bench.serve", "--inside", *sys.argv[1:]]
     os.execvpe(command[0], command, os.environ | QUIET | {"BENCH_MODEL": str(model)})
 
 

@@ -6,16 +6,6 @@ import subprocess
 
 import pytest
 
-LOOPBACK_ONLY = [
-    "unshare",
-    "--net",
-    "--map-root-user",
-    "sh",
-    "-c",
-    'ip link set lo up && "$@"',
-    "sh",
-]
-
 
 @pytest.fixture
 def two_hosts():

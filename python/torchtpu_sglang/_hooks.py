@@ -77,7 +77,7 @@ def _refuse_request(original: Callable[..., Any], manager: Any, request: Any, *o
 def _add_statistics(original: Callable[..., Any], *arguments: Any) -> Any:
     """For /server_info."""
     reply = original(*arguments)
-    reply.internal_state["torchtpu"] = {**tpu.stats(), "bytes": tpu.memory_allocated()}
+    reply.internal_state["torchtpu"] = steps.statistics()
     return reply
 
 

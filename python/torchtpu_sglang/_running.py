@@ -77,7 +77,9 @@ class Model:
         requests = runner.max_running_requests
         tokens = max(get_schedule().chunked_prefill_size, requests)
         limits = Limits(tokens, requests, self._slots.shape[1], page=1)
-        self._stepper = steps.Stepper(limits, self._run_layers, self._run_head)
+        self._stepper = steps.Stepper(
+            limits, self._run_layers, self._run_head, runner.model, runner.token_to_kv_pool.caches
+        )
         with torch.no_grad():
             self._stepper.compile_all(Tensor.cpu)
 

@@ -77,10 +77,14 @@ class Worker(WorkerBase):
             self.model_config.max_model_len,
             page,
         )
-        self.stepper = steps.Stepper(limits, self._run_layers, self._model.compute_logits)
         for layer in self._layers.values():
             width = layer.num_kv_heads * layer.head_size
             layer.kv_cache = Cache.create(pages, page, width, self.model_config.dtype)
+        caches, head = (
+            [layer.kv_cache for layer in self._layers.values()],
+            self._model.compute_logits,
+        )
+        self.stepper = steps.Stepper(limits, self._run_layers, head, self._model, caches)
         tpu.synchronize()
 
     @torch.no_grad()
@@ -172,7 +176,7 @@ class Worker(WorkerBase):
 
     def device_statistics(self) -> dict[str, Any]:
         """For `collective_rpc`."""
-        return {**tpu.stats(), "bytes": tpu.memory_allocated()}
+        return steps.statistics()
 
     def take_draft_token_ids(self) -> None:
         """Nothing is drafted."""

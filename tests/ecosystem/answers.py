@@ -12,9 +12,10 @@ PROMPTS = [f"{n} " + (STORY * 9)[: 3 + 2 * n * n] for n in range(16)]
 
 @functools.cache
 def reference(path):
-    return transformers.AutoTokenizer.from_pretrained(
-        path
-    ), transformers.AutoModelForCausalLM.from_pretrained(path, dtype="float32")
+    """Only the plain form of attention caps its scores."""
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    return tokenizer, load(path, dtype="float32", attn_implementation="eager")
 
 
 @functools.cache

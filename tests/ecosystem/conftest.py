@@ -1,9 +1,24 @@
-"""The models that the serving engines are tested on."""
+"""The servers that the engines' tests share, and their models."""
 
 import pytest
 import torch
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.2,
+    "tie_word_embeddings": False,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen3": {},
+    "gemma2": {"sliding_window": 16, "attn_logit_softcapping": 2.0, "tie_word_embeddings": True},
+}
 
 
 @pytest.fixture(scope="module")
@@ -14,23 +29,39 @@ def path():
 
 
 @pytest.fixture(scope="module")
-def small_llama(path, tmp_path_factory):
-    """SmolLM2's three key heads do not divide by two."""
+def start(request, path, tmp_path_factory):
+    """Starts the test module's engine, each time on the same disk cache."""
+    cache, serving = str(tmp_path_factory.mktemp("cache")), request.module.serving
+    return lambda: serving(tmp_path_factory.mktemp("s"), path, TORCH_TPU_CACHE_DIR=cache)
+
+
+@pytest.fixture(scope="module")
+def server(request, start):
+    with start() as running:
+        running.at_first = request.module.statistics(running)
+        yield running
+
+
+@pytest.fixture(scope="module")
+def make_small_model(path, tmp_path_factory):
     import transformers  # some groups' pins break it
 
-    torch.manual_seed(0)
-    tokenizer, folder = (
-        transformers.AutoTokenizer.from_pretrained(path),
-        tmp_path_factory.mktemp("llama"),
-    )
-    sizes = {
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.2, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    def make(family):
+        torch.manual_seed(0)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+        settings = SMALL | FAMILIES[family] | {"vocab_size": len(tokenizer)}
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, **settings)
+        )
+        folder = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def small_llama(make_small_model):
+    """SmolLM2's three key heads do not divide by two."""
+    return make_small_model("llama")

@@ -1,42 +1,20 @@
 """Starts a serving engine where it has no network, and talks to it through a socket file."""
 
 import contextlib
-import os
-import signal
-import subprocess
 import sys
 import time
 
 import pytest
 
-from tests.namespaces import LOOPBACK_ONLY
+from bench.isolation import LOOPBACK_ONLY, QUIET
+from torchtpu._trial import jobs
 
 httpx = pytest.importorskip("httpx")  # it comes with each engine
 
-QUIET = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 
-
-@contextlib.contextmanager
 def process(log, words, before=LOOPBACK_ONLY, **variables):
     command = [*before, sys.executable, *map(str, words)]
-    variables = os.environ | QUIET | {"VLLM_SERVER_DEV_MODE": "1"} | variables
-    with log.open("w") as file:
-        started = subprocess.Popen(
-            command, env=variables, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        yield started
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(started.pid, signal.SIGKILL)
-        started.wait()
+    return jobs.started(command, log, QUIET | {"VLLM_SERVER_DEV_MODE": "1"} | variables)
 
 
 class Server:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from bench.isolation import LOOPBACK_ONLY
 from tests.ecosystem import examples
-from tests.namespaces import LOOPBACK_ONLY
 
 pytestmark = pytest.mark.long
 
@@ -26,7 +26,14 @@ def test_the_workers_of_a_slice_follow_the_cpu(tmp_path):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, for its sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         ours, expected = examples.on_both(
-            tmp_path, "ray_train.py", before=LOOPBACK_ONLY, HOME=home, RAY_TMPDIR=home, **MACHINE
+            tmp_path,
+            "ray_train.py",
+            "--compile-for=v6e-4",
+            before=LOOPBACK_ONLY,
+            HOME=home,
+            RAY_TMPDIR=home,
+            **MACHINE,
         )
     assert (ours["device"], expected["device"]) == ("tpu", "cpu")
     assert ours["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+    assert ours["collectives"] > 0

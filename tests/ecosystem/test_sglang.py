@@ -33,19 +33,6 @@ def statistics(server):
     return server.http.get("/server_info").json()["internal_states"][0]["torchtpu"]
 
 
-@pytest.fixture(scope="module")
-def start(path, tmp_path_factory):
-    cache = str(tmp_path_factory.mktemp("cache"))
-    return lambda: serving(tmp_path_factory.mktemp("s"), path, TORCH_TPU_CACHE_DIR=cache)
-
-
-@pytest.fixture(scope="module")
-def server(start):
-    with start() as running:
-        running.at_first = statistics(running)
-        yield running
-
-
 def test_concurrent_requests_give_transformers_text(server, path):
     check_greedy_texts(server, path)
 
@@ -76,6 +63,12 @@ def test_a_restart_compiles_nothing(server, start, path):
     with start() as again:
         assert again.complete(STORY) == greedy_text(path, STORY)
         assert statistics(again)["compiles"] == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_other_families_give_transformers_text(family, make_small_model, tmp_path):
+    with serving(tmp_path, model := make_small_model(family)) as server:
+        check_greedy_texts(server, model)
 
 
 def test_tensor_parallelism_gives_transformers_text(small_llama, tmp_path):

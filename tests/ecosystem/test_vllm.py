@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from bench.isolation import LOOPBACK_ONLY, QUIET
 from tests.ecosystem import examples, servers
 from tests.ecosystem.answers import (
     STORY,
@@ -14,7 +15,6 @@ from tests.ecosystem.answers import (
     greedy_text,
     reference,
 )
-from tests.namespaces import LOOPBACK_ONLY
 
 pytestmark = pytest.mark.long
 
@@ -27,28 +27,20 @@ SERVE = ["-m", "vllm.entrypoints.cli.main", "serve"]
 
 
 def serving(folder, model, *words, **options):
-    words = [*SERVE, model, "--served-model-name=model", f"--uds={folder}/socket", *words]
+    words = [
+        *SERVE,
+        model,
+        "--served-model-name=model",
+        f"--uds={folder}/socket",
+        *SIZES.split(),
+        *words,
+    ]
     return servers.serving(folder, words, **options)
 
 
 def statistics(server):
     reply = server.http.post("/collective_rpc", json={"method": "device_statistics"})
     return reply.json()["results"][0]
-
-
-@pytest.fixture(scope="module")
-def start(path, tmp_path_factory):
-    cache = str(tmp_path_factory.mktemp("cache"))
-    return lambda: serving(
-        tmp_path_factory.mktemp("s"), path, *SIZES.split(), TORCH_TPU_CACHE_DIR=cache
-    )
-
-
-@pytest.fixture(scope="module")
-def server(start):
-    with start() as running:
-        running.at_first = statistics(running)
-        yield running
 
 
 def test_concurrent_requests_give_transformers_text(server, path):
@@ -94,12 +86,8 @@ def test_penalties_biases_grammars_and_logprobs(server, path):
         "A", 9, logit_bias={tokenizer.eos_token_id: 100}, min_tokens=2
     ) == greedy_text(path, "A", 2)
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
-    assert [
-        *map(
-            type,
-            json.loads(server.complete("Two truths: ", 40, structured_outputs={"json": schema})),
-        )
-    ] == [bool, bool]
+    truths = json.loads(server.complete("Two truths: ", 40, structured_outputs={"json": schema}))
+    assert list(map(type, truths)) == [bool, bool]
     expected = model(**tokenizer(STORY, return_tensors="pt")).logits[0, -1].log_softmax(0).topk(3)
     (top,) = server.create(STORY, 1, logprobs=3).choices[0].logprobs.top_logprobs
     assert sorted(top.values(), reverse=True) == pytest.approx(expected.values.tolist(), abs=1e-3)
@@ -125,13 +113,8 @@ def test_it_has_the_endpoints_that_llm_d_reads(server):
     with server.create(STORY, 200, stream=True, ignore_eos=True) as stream:
         for _ in range(5):
             next(stream)
-        assert (
-            server.metric("vllm:num_requests_running"),
-            server.metric("vllm:num_requests_waiting"),
-        ) == (
-            1,
-            0,
-        )
+        assert server.metric("vllm:num_requests_running") == 1
+        assert server.metric("vllm:num_requests_waiting") == 0
         assert 0 < server.metric("vllm:kv_cache_usage_perc") < 1
     manifest = examples.FOLDER.with_name("llm-d") / "model-server.yaml"
     (container,) = next(yaml.safe_load_all(manifest.read_text()))["spec"]["template"]["spec"][
@@ -152,15 +135,21 @@ def test_a_restart_compiles_nothing(server, start, path):
         assert statistics(again)["compiles"] == 0
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_other_families_give_transformers_text(family, make_small_model, tmp_path):
+    with serving(tmp_path, model := make_small_model(family)) as server:
+        check_greedy_texts(server, model)
+
+
 def test_tensor_parallelism_gives_transformers_text(small_llama, tmp_path):
-    with serving(tmp_path, small_llama, *SIZES.split(), "--tensor-parallel-size=2") as server:
+    with serving(tmp_path, small_llama, "--tensor-parallel-size=2") as server:
         at_first = statistics(server)
         check_greedy_texts(server, small_llama)
         assert statistics(server)["compiles"] == at_first["compiles"]
 
 
 def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
-    words = [*SIZES.split(), "--tensor-parallel-size=2", "--nnodes=2", "--master-addr=10.0.0.1"]
+    words = ["--tensor-parallel-size=2", "--nnodes=2", "--master-addr=10.0.0.1"]
     first, second = (
         {"before": host, "VLLM_HOST_IP": f"10.0.0.{n}", "GLOO_SOCKET_IFNAME": "wire"}
         for n, host in enumerate(two_hosts, 1)
@@ -168,7 +157,7 @@ def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
     with (
         servers.process(
             tmp_path / "second.log",
-            [*SERVE, small_llama, *words, "--node-rank=1", "--headless"],
+            [*SERVE, small_llama, *SIZES.split(), *words, "--node-rank=1", "--headless"],
             **second,
         ),
         serving(tmp_path, small_llama, *words, **first) as server,
@@ -178,8 +167,9 @@ def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
 
 def test_llama_8b_fits_a_v6e_4_and_no_step_copies_the_cache(tmp_path):
     script = Path(__file__).with_name("vllm_on_a_slice.py")
-    output = examples.output_of(tmp_path, script, tmp_path, before=LOOPBACK_ONLY, **servers.QUIET)
+    output = examples.output_of(tmp_path, script, tmp_path, before=LOOPBACK_ONLY, **QUIET)
     (report,) = examples.results_in(output)
+    print(report)
     assert report["collectives"] > 2 * 32
     for step in ("decode", "prefill"):
         assert report["held"] + report[step] < report["memory"]

@@ -1,6 +1,5 @@
 """timm, and the smallest model of each of its families."""
 
-import functools
 import importlib
 
 import torch
@@ -22,17 +21,8 @@ SMALL_WORDS = (
 )
 
 
-@functools.cache
 def timm():
-    """PyPI's torchvision is built for CUDA's PyTorch, and beside the CPU's needs these to
-    import."""
-    library = torch.library.Library("torchvision", "FRAGMENT")
-    if torch.version.cuda is None:
-        for name in ("nms", "qnms"):
-            library.define(f"{name}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
-    module = importlib.import_module("timm")
-    module.schemas_of_torchvision = library
-    return module
+    return importlib.import_module("timm")  # only one environment has it
 
 
 def families():

@@ -1,16 +1,21 @@
 """One step of a model, as two programs with few variants each: the layers, by the bucket of tokens,
 and the head, by the bucket of requests."""
 
-import dataclasses
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
+from torch_tpu import tpu
 from torch_tpu._internal.sync import synchronize as end_program
 from torch_tpu._recompiles import RecompileWarning
+from torchtpu._serving.attention import Cache
 from torchtpu._serving.batches import Batch, Limits, Piece, bucket_of, buckets_up_to
+from torchtpu._serving.replay import Replay, tensors_of
 
 CACHE_BYTES_ON_A_CPU = 1 << 30  # there the device's memory is the machine's
 
@@ -22,11 +27,21 @@ def prepare_worker(local_rank: int, local_size: int) -> None:
     warnings.simplefilter("ignore", RecompileWarning)
 
 
-@dataclasses.dataclass(frozen=True)
+def statistics() -> dict[str, Any]:
+    return {**tpu.stats(), "bytes": tpu.memory_allocated()}
+
+
 class Stepper:
-    limits: Limits
-    layers: Callable[[Batch], Tensor]  # gives a state for each token
-    head: Callable[[Tensor], Tensor]  # gives logits for each state
+    def __init__(
+        self,
+        limits: Limits,
+        layers: Callable[[Batch], Tensor],  # gives a state for each token
+        head: Callable[[Tensor], Tensor],  # gives logits for each state
+        model: Module,
+        caches: Iterable[Cache],
+    ) -> None:
+        self.limits, self._head = limits, head
+        self._layers = Replay(layers, chain(tensors_of(model), *caches))
 
     def logits_of(self, pieces: list[Piece]) -> Tensor:
         """In float32, for each piece's last token. Further rows are padding."""
@@ -34,13 +49,13 @@ class Stepper:
 
     def _run_layers(self, pieces: list[Piece]) -> Tensor:
         batch = self.limits.lay_out(pieces)
-        states = self.layers(batch)[batch.last_rows]
+        states = self._layers(batch)[batch.last_rows]
         del batch  # or the program would have to give it back
         end_program()
         return states
 
     def _run_head(self, states: Tensor, requests: int) -> Tensor:
-        logits = self.head(states[: bucket_of(requests, len(states))]).float().contiguous()
+        logits = self._head(states[: bucket_of(requests, len(states))]).float().contiguous()
         end_program()
         return logits
 
