@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from torchtpu import _agents, _cache, _info, _scripts, _trial
+from torchtpu import _agents, _cache, _info, _scripts, _selftest, _trial
 
 
 def main() -> int:
@@ -11,6 +11,7 @@ def main() -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     info = commands.add_parser("info", help="show versions, devices and faults of the set-up")
     info.set_defaults(run=_info.run)
+    _selftest.add_command(commands)
     _scripts.add_command(commands)
     _cache.add_commands(commands)
     _trial.add_commands(commands)

@@ -22,7 +22,7 @@ _MARK = "finding: "  # sets the child's findings apart from whatever a plugin pr
 
 def run() -> int:
     """Prints the findings. Returns 1 if any is a problem."""
-    findings = [*_versions(), *_settings(), *(list(_installation_faults()) or _try_device())]
+    findings = [*versions(), *_settings(), *(list(_installation_faults()) or _try_device())]
     width = max(len(name) for name, _ in findings)
     for name, value in findings:
         print(f"{name:{width}}  {value}")
@@ -39,7 +39,7 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _versions() -> Iterator[Finding]:
+def versions() -> Iterator[Finding]:
     for distribution in ("torchtpu", "torch", "xla-cpu-pjrt", "libtpu"):
         yield distribution, _version(distribution) or "not installed"
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"

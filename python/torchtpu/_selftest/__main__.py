@@ -1,0 +1,27 @@
+"""Runs one part, and appends a line of JSON to a file for each of its checks."""
+
+import json
+import sys
+
+from torchtpu._selftest import Finding, ops, runtime, speed
+
+_CHECKS = {
+    "ops": ops.checks,
+    "runtime": runtime.checks,
+    "restart": runtime.checks_after_a_restart,
+    "speed": speed.checks,
+}
+
+
+def main(part: str, path: str) -> None:
+    with open(path, "a", buffering=1) as results:
+        for name, check in _CHECKS[part]().items():
+            try:
+                finding: Finding = check() or {}
+            except Exception as error:
+                finding = {"failure": f"{type(error).__name__}: {error}"[:2000]}
+            print(json.dumps({"name": name, **finding}), file=results)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
