@@ -55,7 +55,8 @@ class Stepper:
         return states
 
     def _run_head(self, states: Tensor, requests: int) -> Tensor:
-        logits = self._head(states[: bucket_of(requests, len(states))]).float().contiguous()
+        # The product is stored as it is shaped. A view of gathered parts would need other programs.
+        logits = self._head(states[: bucket_of(requests, len(states))]).float().contiguous() * 1
         end_program()
         return logits
 
