@@ -1,6 +1,7 @@
 """torch.tpu, torch.accelerator, and Google's names for the same things."""
 
 import copy
+import pickle
 import sys
 import warnings
 
@@ -289,3 +290,7 @@ def test_the_location_in_backward_names_both_lines():
         backward_line = next_line()
         y.backward()
     assert seen == [f"{backward_line}, in ExpBackward0, the backward of {forward_line}"]
+
+
+def test_the_module_is_pickled_by_its_name():
+    assert pickle.loads(pickle.dumps(torch.tpu)) is torch.tpu

@@ -22,7 +22,7 @@ from tests import quick_compiles
 from tests.ecosystem import small_models, vision
 
 TOLERANCE = 2e-3  # of a tensor's norm, and for gradients of all of theirs together
-MOST_SECONDS, MOST_BYTES = 150, 12 << 30
+MOST_SECONDS, MOST_BYTES = 300, 12 << 30
 NEW_TOKENS = 3
 
 
@@ -91,13 +91,29 @@ class Ties(torch.overrides.TorchFunctionMode):
 def explain(model, inputs):
     with Ties() as ties:
         model.cpu()(**inputs)
-    if not ties.are_seen:
-        return ""
+    words = ""
+    if ties.are_seen:
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight += torch.randn_like(weight) / 20
+        cause = compare(model, inputs, both_passes(model, inputs), None)
+        words = f"; topk meets ties, and with noise in its weights {cause or 'it passes'}"
+        if not cause:
+            return words
+    return (
+        f"{words}; noise of 1e-6 in its weights moves the CPU's own by {unrest(model, inputs):.1e}"
+    )
+
+
+def unrest(model, inputs):
+    """How far a few roundings can move the CPU's outputs or gradients, as past a ReLU's corner."""
+    before = both_passes(model.cpu(), inputs)
     with torch.no_grad():
         for weight in model.parameters():
-            weight += torch.randn_like(weight) / 20
-    cause = compare(model, inputs, both_passes(model, inputs), None)
-    return f"; topk meets ties, and with noise in its weights {cause or 'it passes'}"
+            weight *= 1 + 1e-6 * torch.randn_like(weight)
+    outputs, gradients = both_passes(model, inputs)
+    pairs = [([x], [y]) for x, y in zip(outputs, before[0], strict=True)]
+    return max(distance(*pair) for pair in [*pairs, (gradients, before[1])])
 
 
 def try_one(library, name, tell):

@@ -1,5 +1,6 @@
 """This package is `torch.tpu`: what torch.cuda has, and the controls of this back end."""
 
+import importlib
 import sys
 import types
 import warnings
@@ -172,6 +173,10 @@ _hbm_usage_summary = memory_summary
 
 class _DeviceModule(types.ModuleType):
     """Gives this module the attributes that are not plain values."""
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        """cloudpickle, as in Ray, takes along the modules that a function names."""
+        return importlib.import_module, (self.__name__,)
 
     @property
     def eager_mode(self) -> EagerMode:
