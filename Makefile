@@ -33,13 +33,13 @@ demo: build $(VENV)/.extra-demo
 
 test: build $(VENV)/.extra-dev
 	$(BIN)/ctest --test-dir build/release --output-on-failure
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --numprocesses $(JOBS) $(ARGS)
 
 # The strict plugin wraps the CPU one, and behaves as a device with its own memory does.
 test-strict: build $(VENV)/.extra-dev
 	TORCH_TPU_PLUGIN="$(CURDIR)/python/torch_tpu/libstrict_plugin.so" \
 		STRICT_PLUGIN_INNER="$(abspath $(CPU_PLUGIN))" \
-		$(PYTEST) -m "not (not_strict or slow or install or long)" $(ARGS)
+		$(PYTEST) --numprocesses $(JOBS) -m "not (not_strict or slow or install or long)" $(ARGS)
 
 test-long: build $(VENV)/.extra-dev
 	$(PYTEST) -m long --ignore tests/ecosystem $(ARGS)

@@ -38,7 +38,7 @@ def training() -> Callable[[int], object]:
 
 def shapes() -> Callable[[int], object]:
     def step(number: int) -> None:
-        x = torch.randint(3, (2 + number // 100, 2 + number % 100)).float()  # so sums are exact
+        x = torch.randint(3, (2 + number // 400, 2 + number % 400)).float()  # so sums are exact
         torch.testing.assert_close((x.to("tpu") @ x.T.to("tpu")).sum(0).cpu(), (x @ x.T).sum(0))
 
     return step
@@ -56,7 +56,7 @@ def usage() -> dict[str, float]:
 
 
 def main() -> int:
-    runs = {"training": (training, 100_000), "shapes": (shapes, 40_000)}
+    runs = {"training": (training, 100_000), "shapes": (shapes, 80_000)}
     parser = argparse.ArgumentParser("python -m bench.soak", description=__doc__)
     parser.add_argument("run", choices=runs, nargs="?", default="training")
     build, count = runs[parser.parse_args().run]

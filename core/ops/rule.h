@@ -145,7 +145,6 @@ Value load_mapped(Op *op, Arg *scalar, double (*map)(double), DType dtype);
  * shapes the program, such as an exponent or an epsilon. A tensor equals nothing and is within
  * nothing; so is NaN. The range includes its ends. */
 double fixed_real(Op *op, Arg *scalar);
-double fixed_imag(Op *op, Arg *scalar);
 int64_t fixed_int(Op *op, Arg *scalar);
 double fixed_arg(Op *op, const char *name, double otherwise);
 int64_t fixed_difference(Op *op, Arg *first, Arg *second); /* of two integers; fixes neither */

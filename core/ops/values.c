@@ -78,11 +78,6 @@ double fixed_real(Op *op, Arg *scalar) {
   return scalar_real(&value);
 }
 
-double fixed_imag(Op *op, Arg *scalar) {
-  TtScalar value = fixed(op, scalar);
-  return scalar_imag(&value);
-}
-
 int64_t fixed_int(Op *op, Arg *scalar) {
   TtScalar value = fixed(op, scalar);
   return scalar_integer(&value);
