@@ -35,6 +35,11 @@ typedef struct Pricing {
   int steps_left;
 } Pricing;
 
+/* Enough for a million trips in the smallest module, and no more than seconds in any. */
+static Pricing pricing_for(const Chip *chip, Bytes module) {
+  return (Pricing){chip, (int)fmin(1 << 27, 2048.0 * (double)module.size)};
+}
+
 static void add_work(Work *total, Work part, double times) {
   total->cycles += times * part.cycles;
   total->unpriced_cycles += times * part.unpriced_cycles;
@@ -193,13 +198,12 @@ static Bytes location_of(const HloInstruction *instruction) {
   return instruction->location;
 }
 
-static void itemize(const Chip *chip, const HloComputation *entry, Text *costs) {
-  Pricing pricing = {chip, MOST_TRIP_STEPS};
+static void itemize(Pricing pricing, const HloComputation *entry, Text *costs) {
   for (int i = 0; i < entry->count; i++) {
     double cycles = work_of(&pricing, &entry->instructions[i], &(Knowns){0}).cycles;
     Bytes location = location_of(&entry->instructions[i]);
     if (cycles > 0)
-      text_format(costs, "%.0fe-12 %.*s\n", 1e12 * cycles / chip->hertz, (int)location.size,
+      text_format(costs, "%.0fe-12 %.*s\n", 1e12 * cycles / pricing.chip->hertz, (int)location.size,
                   location.size ? location.data : "");
   }
 }
@@ -214,10 +218,10 @@ TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate, Tex
   Arena arena = {0};
   const HloComputation *entry;
   TtStatus status = hlo_parse(module, &arena, &entry);
-  Work work = status ? (Work){0}
-                     : work_of_computation(&(Pricing){chip, MOST_TRIP_STEPS}, entry, &(Knowns){0});
+  Pricing pricing = pricing_for(chip, module);
+  Work work = status ? (Work){0} : work_of_computation(&pricing, entry, &(Knowns){0});
   if (!status) count_collectives(entry, estimate);
-  if (!status && costs) itemize(chip, entry, costs);
+  if (!status && costs) itemize(pricing_for(chip, module), entry, costs);
   arena_deinitialize(&arena);
   TRY(status);
   estimate->flops = with_all_trips(estimate->flops, work.flops_once, work.flops);

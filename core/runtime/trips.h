@@ -5,7 +5,7 @@
 
 #include "runtime/hlo.h"
 
-enum { MOST_KNOWNS = 32, MOST_TRIP_STEPS = 1 << 27 };
+enum { MOST_KNOWNS = 32 };
 
 /* The integers in a loop's state whose values we know. Zero is none. */
 typedef struct Knowns {

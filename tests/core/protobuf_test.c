@@ -93,13 +93,13 @@ static void test_damaged_modules(void) {
 /* Each computation calls the one before it `calls` times. */
 static TtStatus estimate_nested(int depth, int calls) {
   Text module = {0};
-  for (char id = 0; id <= depth; id++) {
+  for (int id = 0; id <= depth; id++) {
     Text computation = {0};
     append_field(&computation, "\x12", "call", 4);
     for (int i = 0; id && i < calls; i++)
       text_append_bytes(&computation, (char[]){'\xb0', '\x02', (char)(id - 1)}, 3);
     wrap(&computation, "\x12");
-    text_append_bytes(&computation, (char[]){'\x28', id}, 2);
+    text_append_bytes(&computation, (char[]){'\x28', (char)id}, 2);
     append_field(&module, "\x1a", computation.characters.items,
                  (size_t)computation.characters.count);
     text_deinitialize(&computation);

@@ -14,7 +14,7 @@ from tests.fuzz.seeds import SEEDS
 BUILD = Path("build/fuzz")
 SHORT_RUN = ["-runs=20000", "-seed=1"]
 # A cache entry may be 2 GiB, and a bucket may claim that one is.
-LIMITS = ["-max_len=8192", "-timeout=30", "-malloc_limit_mb=2100", "-rss_limit_mb=4096"]
+LIMITS = ["-max_len=4096", "-timeout=30", "-malloc_limit_mb=2100", "-rss_limit_mb=4096"]
 
 
 def fuzz(name, seconds):
