@@ -37,7 +37,7 @@ typedef struct Pricing {
 
 /* Enough for a million trips in the smallest module, and no more than seconds in any. */
 static Pricing pricing_for(const Chip *chip, Bytes module) {
-  return (Pricing){chip, (int)fmin(1 << 27, 2048.0 * (double)module.size)};
+  return (Pricing){chip, (int)fmin(1 << 27, 8192.0 * (double)module.size)};
 }
 
 static void add_work(Work *total, Work part, double times) {

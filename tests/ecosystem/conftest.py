@@ -17,7 +17,12 @@ SMALL = {
 FAMILIES = {
     "llama": {},
     "qwen3": {},
-    "gemma2": {"sliding_window": 16, "attn_logit_softcapping": 2.0, "tie_word_embeddings": True},
+    "gemma2": {
+        "hidden_act": "gelu_pytorch_tanh",
+        "sliding_window": 16,
+        "attn_logit_softcapping": 2.0,
+        "tie_word_embeddings": True,
+    },
 }
 
 
