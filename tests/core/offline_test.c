@@ -132,24 +132,38 @@ static void check_takes(TtStatus refusal, size_t our_size) {
   tt_status_free(refusal);
 }
 
-#define CALLS_ON_A_DEVICE(X)                                                                      \
-  X(Client_Create)                                                                                \
-  X(Client_Destroy) X(Client_PlatformName) X(Client_PlatformVersion) X(Client_AddressableDevices) \
-      X(Client_Compile) X(Client_BufferFromHostBuffer) X(Device_GetDescription)                   \
-          X(Device_MemoryStats) X(DeviceDescription_Id) X(DeviceDescription_Attributes)           \
-              X(Buffer_Destroy) X(Buffer_Dimensions) X(Buffer_IsDeleted) X(Buffer_ReadyEvent)     \
-                  X(Buffer_ToHostBuffer) X(Event_Await) X(Event_Destroy) X(Event_IsReady)         \
-                      X(Event_OnReady) X(Executable_DeserializeAndLoad) X(Executable_NumOutputs)  \
-                          X(LoadedExecutable_Destroy) X(LoadedExecutable_Execute)                 \
-                              X(LoadedExecutable_GetExecutable)
+#define CHECK_TAKES(function)                                         \
+  check_takes(PJRT_CALL(api, function, &(PJRT_##function##_Args){0}), \
+              PJRT_##function##_Args_STRUCT_SIZE)
 
 static void test_libtpu_takes_the_arguments_of_our_header(void) {
   const PJRT_Api *api = NULL;
   if (!CHECK_OK(plugin_load(LIBTPU_PATH, &api))) return;
-#define CHECK_TAKES(function)                                         \
-  check_takes(PJRT_CALL(api, function, &(PJRT_##function##_Args){0}), \
-              PJRT_##function##_Args_STRUCT_SIZE);
-  CALLS_ON_A_DEVICE(CHECK_TAKES)
+  CHECK_TAKES(Client_Create);
+  CHECK_TAKES(Client_Destroy);
+  CHECK_TAKES(Client_PlatformName);
+  CHECK_TAKES(Client_PlatformVersion);
+  CHECK_TAKES(Client_AddressableDevices);
+  CHECK_TAKES(Client_Compile);
+  CHECK_TAKES(Client_BufferFromHostBuffer);
+  CHECK_TAKES(Device_GetDescription);
+  CHECK_TAKES(Device_MemoryStats);
+  CHECK_TAKES(DeviceDescription_Id);
+  CHECK_TAKES(DeviceDescription_Attributes);
+  CHECK_TAKES(Buffer_Destroy);
+  CHECK_TAKES(Buffer_Dimensions);
+  CHECK_TAKES(Buffer_IsDeleted);
+  CHECK_TAKES(Buffer_ReadyEvent);
+  CHECK_TAKES(Buffer_ToHostBuffer);
+  CHECK_TAKES(Event_Await);
+  CHECK_TAKES(Event_Destroy);
+  CHECK_TAKES(Event_IsReady);
+  CHECK_TAKES(Event_OnReady);
+  CHECK_TAKES(Executable_DeserializeAndLoad);
+  CHECK_TAKES(Executable_NumOutputs);
+  CHECK_TAKES(LoadedExecutable_Destroy);
+  CHECK_TAKES(LoadedExecutable_Execute);
+  CHECK_TAKES(LoadedExecutable_GetExecutable);
   PJRT_ARGS(LoadedExecutable_Execute, launch, .options = &(PJRT_ExecuteOptions){0});
   check_takes(PJRT_CALL(api, LoadedExecutable_Execute, &launch), PJRT_ExecuteOptions_STRUCT_SIZE);
 }
