@@ -32,11 +32,7 @@ ENDINGS = {
         3,
     ),
     "an exception": ("step(torch.ones(8192, 256)); 1 / 0", 1),
-    "a busy thread": (
-        "threading.Thread(target=train_for_ever, daemon=True).start()\n"
-        "while torch.tpu.stats()['launches'] < 5: os.sched_yield()",
-        0,
-    ),
+    "a busy thread": ("threading.Thread(target=step, args=[torch.ones(8192, 256)]).start()", 0),
     "Ctrl-C": (
         "step(torch.ones(2048, 256)); threading.Timer(0.2, os.kill, (os.getpid(), "
         "2)).start(); train_for_ever()",

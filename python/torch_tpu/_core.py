@@ -115,6 +115,7 @@ class _ModelInfo(ctypes.Structure):
     )
 
 
+_Logger = ctypes.CFUNCTYPE(None, c_int, c_char_p)
 _STATUS = c_void_p
 _OUT_HANDLE = POINTER(c_void_p)
 
@@ -150,6 +151,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_clear_programs": (None,),
     "tt_stats": (None, c_void_p),
     "tt_reset_stats": (None,),
+    "tt_set_logger": (None, c_int, _Logger),
     "tt_capture_begin": (_STATUS, _OUT_HANDLE),
     "tt_capture_end": (_STATUS, c_void_p),
     "tt_capture_count": (c_int, c_void_p),
@@ -175,6 +177,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_model_info": (POINTER(_ModelInfo), c_void_p),
     "tt_model_run": (_STATUS, c_void_p, _OUT_HANDLE, _OUT_HANDLE),
 }
+
+_loggers: list[object] = []  # another thread may still be inside one that was replaced
 
 
 class DeviceInfo(NamedTuple):
@@ -333,6 +337,12 @@ def stats() -> dict[str, Any]:
     result = {name: getattr(raw, name) for name in (*_COUNTERS, "compile_seconds")}
     result["cuts"] = {label: n for label, n in zip(_cut_labels(), raw.cuts, strict=True) if n}
     return result
+
+
+def set_logger(topics: int, log: Callable[[str], None]) -> None:
+    logger = _Logger(lambda _topic, message: log(_decode(message)))
+    _loggers.append(logger)
+    call("tt_set_logger", topics, logger)
 
 
 def begin_capture() -> int:
