@@ -52,11 +52,13 @@ def test_training_goes_on_after_each_ctrl_c(run_script):
     run_script(
         TRAINING
         + """
+step(torch.ones(8, 256))  # Adam would be left with half of its state
 for milliseconds in range(1, 60, 3):
     try:
         threading.Timer(milliseconds / 1000, os.kill, (os.getpid(), signal.SIGINT)).start()
         train_for_ever()
     except KeyboardInterrupt:
+        torch.set_grad_enabled(True)  # it may have come inside the optimizer
         assert model[0].weight.isfinite().all()
 """,
         timeout=120,
