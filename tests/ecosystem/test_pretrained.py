@@ -17,11 +17,6 @@ SPEECH = Path("/usr/share/sounds/alsa/Front_Center.wav")  # from the package als
 GREEDY = {"max_new_tokens": 12, "do_sample": False, "num_beams": 1}
 
 
-@pytest.fixture(autouse=True)
-def _let_torchvision_import():
-    vision.timm()
-
-
 def photograph():
     samples = pytest.importorskip("sklearn.datasets")
     return pytest.importorskip("PIL.Image").fromarray(samples.load_sample_image("flower.jpg"))
