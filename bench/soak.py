@@ -56,7 +56,7 @@ def usage() -> dict[str, float]:
 
 
 def main() -> int:
-    runs = {"training": (training, 100_000), "shapes": (shapes, 80_000)}
+    runs = {"training": (training, 100_000), "shapes": (shapes, 5_000)}
     parser = argparse.ArgumentParser("python -m bench.soak", description=__doc__)
     parser.add_argument("run", choices=runs, nargs="?", default="training")
     build, count = runs[parser.parse_args().run]

@@ -131,6 +131,14 @@ def test_random_numbers_do_not_depend_on_padding():
         assert torch.equal(draw(shape), longest[: shape[0] * shape[1]])
 
 
+def test_dropout_has_one_form_whatever_numbers_its_cipher_holds():
+    before = compiles()
+    for length in range(32, 7, -1):
+        kept = functional.dropout(torch.ones(3, length, 50).to("tpu")).cpu()
+        assert kept.unique().tolist() == [0, 2]
+    assert compiles() - before <= 2
+
+
 def test_only_real_indices_are_checked_and_the_message_has_the_real_size():
     for length in (20, 13, 11):
         table = torch.ones(length, 2).to("tpu")

@@ -79,3 +79,27 @@ for epoch in range(6):
 """,
         timeout=180,
     )
+
+
+def test_signatures_are_kept_only_if_they_recur_or_have_a_program(run_script):
+    run_script("""
+        import torch
+        from torch_tpu import _C
+
+        lowered = []
+        negate = _C.Traced("negate", lambda x: [lowered.append(len(x)) or -x])
+
+        def count_lowerings(lengths):
+            lowered.clear()
+            for length in lengths:
+                negate([torch.empty(length, device="tpu")])
+            return len(lowered)
+
+        negate([torch.empty(2, device="tpu")])[0].cpu()
+        many = range(3, 3003)
+        assert count_lowerings(many) == len(many)
+        assert count_lowerings([2]) == 0
+        assert count_lowerings([3]) == 1
+        count_lowerings(many)
+        assert count_lowerings(many) == 0
+    """)

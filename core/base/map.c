@@ -90,6 +90,14 @@ void **map_insert(Map *map, const void *key, size_t size) {
   return &entry->value;
 }
 
+void *map_oldest(const Map *map) { return map->oldest->value; }
+
+void map_renew_oldest(Map *map) {
+  MapEntry *entry = map->oldest;
+  unlink_use(map, entry);
+  link_as_newest(map, entry);
+}
+
 void *map_remove_oldest(Map *map) {
   MapEntry *entry = map->oldest;
   MapEntry **link = bucket_of(map, entry->hash);

@@ -30,7 +30,10 @@ typedef struct Map {
 void **map_find(Map *map, const void *key, size_t size);
 void **map_insert(Map *map, const void *key, size_t size);
 
-/* Removes the entry that was used longest ago from a map that has one, and returns its value. */
+/* For the entry that was used longest ago, in a map that has one: give its value, mark it as just
+ * used, or remove it and give its value. */
+void *map_oldest(const Map *map);
+void map_renew_oldest(Map *map);
 void *map_remove_oldest(Map *map);
 
 /* Leaves the map empty. Calls release, if given, on each value. */

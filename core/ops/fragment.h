@@ -141,6 +141,7 @@ typedef struct Fragment {
   int references;
   uint32_t id;
   uint64_t epoch;
+  bool keys_a_plan, has_own_room;
   Outline outline; /* made on first need */
   struct Fragment *next;
 } Fragment;

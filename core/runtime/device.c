@@ -23,13 +23,16 @@ static TtStatus create_tpu_client(Device *device) {
   return create_client(device, options, COUNT_OF(options));
 }
 
-/* Nothing tells a plugin's platform before it has a client. The CPU plugin makes four devices
- * unless told otherwise, and other plugins refuse that option by name. */
+/* Nothing tells a plugin's platform before it has a client, but each refuses the others' options by
+ * name. Unless told otherwise the CPU plugin makes four devices, and the CUDA plugin takes most of
+ * the GPU's memory at once, which leaves none for a second process. */
 static TtStatus create_other_client(Device *device) {
-  PJRT_NamedValue one_device = named_int("cpu_device_count", 1);
-  TtStatus status = create_client(device, &one_device, 1);
-  if (!strstr(tt_status_message(status), one_device.name)) return status;
-  tt_status_free(status);
+  PJRT_NamedValue choices[] = {named_int("cpu_device_count", 1), named_bool("preallocate", false)};
+  for (int i = 0; i < COUNT_OF(choices); i++) {
+    TtStatus status = create_client(device, &choices[i], 1);
+    if (!strstr(tt_status_message(status), choices[i].name)) return status;
+    tt_status_free(status);
+  }
   return create_client(device, NULL, 0);
 }
 

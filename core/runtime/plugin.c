@@ -179,6 +179,12 @@ PJRT_NamedValue named_string(const char *name, const char *value) {
   return option;
 }
 
+PJRT_NamedValue named_bool(const char *name, bool value) {
+  PJRT_NamedValue option = named(name, PJRT_NamedValue_kBool, 1);
+  option.bool_value = value;
+  return option;
+}
+
 PJRT_NamedValue named_int(const char *name, int64_t value) {
   PJRT_NamedValue option = named(name, PJRT_NamedValue_kInt64, 1);
   option.int64_value = value;

@@ -36,6 +36,7 @@ TtStatus plugin_load(const char *path, const PJRT_Api **out_api);
 
 /* Options for a client or a topology. They point at their arguments. */
 PJRT_NamedValue named_string(const char *name, const char *value);
+PJRT_NamedValue named_bool(const char *name, bool value);
 PJRT_NamedValue named_int(const char *name, int64_t value);
 PJRT_NamedValue named_ints(const char *name, const int64_t *values, size_t count);
 

@@ -201,6 +201,13 @@ static TtStatus create(const Batch *batch, const uint32_t *key, int count, Plan 
   return NULL;
 }
 
+/* Its key is made of the fragments' ids, so it is of use only while they stay in their cache. */
+static TtStatus create_exact(const Batch *batch, Plan **out_plan) {
+  for (int i = 0; i < batch->end.record; i++)
+    batch->recording->records.items[i].fragment->keys_a_plan = true;
+  return create(batch, batch->key.items, batch->key.count, out_plan);
+}
+
 static TtStatus obtain_bounded(Batch *batch, const Member *member, Plan **out_plan) {
   const uint32_t key[] = {0, member_id(member)}; /* no fragment has the id zero */
   TRY(batch_bound(batch, member_bounds(member)));
@@ -215,8 +222,7 @@ TtStatus plans_obtain(Batch *batch, Plan **out_plan) {
     return retry_if_failed(*out_plan, batch);
   Member *member = NULL;
   bool is_lone_collective = batch->team && batch->end.record == 1;
-  if (batch->is_one_off || is_lone_collective)
-    return create(batch, batch->key.items, batch->key.count, out_plan);
+  if (batch->is_one_off || is_lone_collective) return create_exact(batch, out_plan);
   TRY(kin_choose(batch, &member));
   if (member) {
     TtStatus status = obtain_bounded(batch, member, out_plan);
@@ -228,5 +234,5 @@ TtStatus plans_obtain(Batch *batch, Plan **out_plan) {
     TRY(batch_bound(batch, NULL));
   }
   TRY(pieces_choose(batch));
-  return batch->pieces.count ? NULL : create(batch, batch->key.items, batch->key.count, out_plan);
+  return batch->pieces.count ? NULL : create_exact(batch, out_plan);
 }

@@ -10,6 +10,7 @@
 #include "trace/storage.h"
 
 enum {
+  FIRST_ROOM = 1 << 11,
   MOST_FRAGMENTS = 1 << 15,
   MOST_NODES = 1 << 22,
   MOST_PER_SIGNATURE = 256,
@@ -21,6 +22,11 @@ enum {
 static Map fragments;
 static int64_t fragment_count, node_count;
 static uint32_t last_id;
+
+/* How many signatures are kept. It grows for those that come back after being dropped, and for
+ * those that a plan is keyed on. So shapes that never recur do not fill the memory. */
+static size_t room = FIRST_ROOM;
+static uint32_t past_hashes[2 * MOST_FRAGMENTS];
 
 /* Room for `count` more words, or NULL. */
 static int64_t *extend(Signature *signature, int count) {
@@ -129,12 +135,40 @@ static void drop_list(Fragment *fragment) {
   }
 }
 
+static void make_room_if_seen_before(const Signature *signature) {
+  uint64_t hash = hash_bytes(signature->words.items, key_bytes(signature));
+  uint32_t *past = &past_hashes[hash % COUNT_OF(past_hashes)], rest = (uint32_t)(hash >> 32);
+  if (*past == rest) room += 2; /* one more, for those whose hashes were overwritten */
+  *past = rest;
+}
+
+static bool keys_a_plan(const Fragment *list) {
+  while (list && !list->keys_a_plan) list = list->next;
+  return list != NULL;
+}
+
+static void drop_surplus(void) {
+  while (fragments.count > 1 && (fragment_count > MOST_FRAGMENTS || node_count > MOST_NODES))
+    drop_list(map_remove_oldest(&fragments));
+  while (fragments.count > room) {
+    Fragment *oldest = map_oldest(&fragments);
+    if (keys_a_plan(oldest)) {
+      room += !oldest->has_own_room;
+      oldest->has_own_room = true;
+      map_renew_oldest(&fragments);
+    } else {
+      drop_list(map_remove_oldest(&fragments));
+    }
+  }
+}
+
 TtStatus fragments_add(const Signature *signature, Fragment *fragment) {
   void **place = map_insert(&fragments, signature->words.items, key_bytes(signature));
   if (!place) {
     fragment_release(fragment);
     return status_no_memory();
   }
+  if (!*place) make_room_if_seen_before(signature);
   explain_fragment(fragment);
   fragment->id = ++last_id;
   fragment->epoch = engine.epoch;
@@ -145,8 +179,7 @@ TtStatus fragments_add(const Signature *signature, Fragment *fragment) {
   for (int kept = 1; kept < MOST_PER_SIGNATURE && fragment->next; kept++) fragment = fragment->next;
   drop_list(fragment->next);
   fragment->next = NULL;
-  while (fragments.count > 1 && (fragment_count > MOST_FRAGMENTS || node_count > MOST_NODES))
-    drop_list(map_remove_oldest(&fragments));
+  drop_surplus();
   return NULL;
 }
 

@@ -51,8 +51,10 @@ static Value mix_into(Builder *b, Value key_word, Value number, int64_t odd_mult
  * always zero, change the key. */
 RandomBits random_bits(Builder *b, RandomKey key, Dims shape) {
   RandomBits words = {key.seed[0], mix_into(b, key.seed[1], key.offset[1], 0x9E3779B9)};
-  bool is_huge = dims_product(shape) > UINT32_MAX;
-  Value positions = flat_positions(b, is_huge ? TT_U64 : TT_U32, shape);
+  bool is_huge = dims_product(shape) > INT32_MAX;
+  /* Not of the cipher's dtype: a size of 13 would share a node with that rotation, and so could
+   * not share a bounded program with other sizes. */
+  Value positions = flat_positions(b, is_huge ? TT_U64 : TT_I32, shape);
   if (is_huge) {
     words.first = mix_into(b, words.first, ir_shr(b, positions, ir_int(b, TT_U64, 32)), 0x6A09E667);
   }
