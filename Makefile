@@ -106,8 +106,7 @@ architectures: build $(VENV)/.extra-dev
 	build/ecosystem/models/bin/python -m tests.ecosystem.sweep \
 		$(or $(ARGS),--write-page docs/architectures.md)
 
-WHOLE_SWEEP = --databases all --dtypes float32,bfloat16,int64,bool --checks all --workers 2 \
-	--save build/conformance.jsonl --write-table docs/ops.md
+WHOLE_SWEEP = --whole --workers $(JOBS) --save build/conformance.jsonl --write-table docs/ops.md
 
 conformance: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.conformance $(or $(ARGS),$(WHOLE_SWEEP))

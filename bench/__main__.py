@@ -40,7 +40,7 @@ class Worker:
         self.figures: dict[str, Any] = {}
         self.rounds: list[float] = []
         self.failure = ""
-        environment = os.environ | {"TORCH_TPU_FALLBACK": "error", "TORCH_TPU_CACHE_DIR": "off"}
+        environment = os.environ | {"TORCH_TPU_CACHE_DIR": "off"}
         if self.back_end in ("cpu", "jax"):
             environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         python = Path(sys.executable)

@@ -30,7 +30,7 @@ LOAD = (
 )
 REPORT = "--percentile-metrics=ttft,e2el --metric-percentiles=95 --save-result"
 BACK_ENDS = {
-    "torchtpu": {"TORCH_TPU_FALLBACK": "error"},
+    "torchtpu": {},
     "stock CPU": {
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "VLLM_TARGET_DEVICE": "cpu",

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import dataclasses
 import functools
 import gc
 import importlib
@@ -26,6 +25,17 @@ _DTYPES = (
     *("float32", "bfloat16", "int64", "bool", "float64", "float16", "complex64", "complex128"),
     *("int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64"),
     *("float8_e4m3fn", "float8_e5m2"),
+)
+
+
+# What --whole runs: databases, dtypes, checks, and the most samples of an entry. Pooling has over
+# a thousand samples, and libtpu or Dynamo take about a second over each program.
+_PASSES = (
+    (("ops",), ("float32",), QUICK_CHECKS, None),
+    (("ops",), ("bfloat16", "int64", "bool"), QUICK_CHECKS, 192),
+    (("modules", "optimizers"), ("float32",), QUICK_CHECKS, 48),
+    (("ops",), ("float32", "bfloat16", "int64"), ("tpu",), 1),
+    (("ops",), ("float32",), ("compile",), 1),
 )
 
 
@@ -54,6 +64,7 @@ def _parse_arguments(argv):
     add_list("-b", "--databases", _DATABASES, ("ops",))
     add_list("-d", "--dtypes", _DTYPES, ("float32",))
     add_list("-c", "--checks", CHECKS, QUICK_CHECKS)
+    add("--whole", action="store_true", help="the manual's sweep, in place of -b, -d, -c and -n")
     add("-n", "--samples", type=int, help="pick this many samples of each entry at random")
     add("-i", "--index", type=int, action="append", default=[], help="pick the sample #INDEX")
     add("--seed", type=int, default=0, help="of the samples' values, and of the picking")
@@ -72,6 +83,10 @@ def _parse_arguments(argv):
     options = parser.parse_args(argv)
     if options.resume and not options.save:
         parser.error("--resume needs --save")
+    asked = options.databases, options.dtypes, options.checks, options.samples
+    options.passes = _PASSES if options.whole else (asked,)
+    if options.whole:
+        options.databases = _DATABASES
     return options
 
 
@@ -97,13 +112,15 @@ def _choose_subjects(options):
 
 
 def _make_tasks(options, subjects, done):
-    common = Settings("", (), options.device, options.samples, tuple(options.index), options.seed)
+    indices = tuple(options.index)
     return [
-        (subject, dtype, dataclasses.replace(common, database=database, checks=options.checks))
-        for dtype in (getattr(torch, name) for name in options.dtypes)
+        (subject, dtype, Settings(database, checks, options.device, samples, indices, options.seed))
+        for databases, dtypes, checks, samples in options.passes
+        for dtype in (getattr(torch, name) for name in dtypes)
         for database, subject in subjects
-        if dtype in subject.dtypes
-        and any((database, subject.name, dtype_name(dtype), c) not in done for c in options.checks)
+        if database in databases
+        and dtype in subject.dtypes
+        and any((database, subject.name, dtype_name(dtype), check) not in done for check in checks)
     ]
 
 

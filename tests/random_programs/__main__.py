@@ -8,6 +8,7 @@ from tests.quick_compiles import use_quick_compiles
 from . import check, sized
 
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", "off")  # a sweep would flood the user's cache
+os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 
 parser = argparse.ArgumentParser("python -m tests.random_programs")
 parser.add_argument("--count", type=int, default=1000)
