@@ -48,6 +48,19 @@ PROGRAMS = {
         *(x @ x.mT, x.mT @ x, x.flatten(0, 1).t() @ x.flatten(0, 1)),
         functional.scaled_dot_product_attention(x, x, x, is_causal=True),
     ],
+    "tables": lambda x, ids: [
+        functional.interpolate(x.mT, scale_factor=2, mode="linear"),
+        functional.interpolate(x.mT.double(), 11, mode="linear", align_corners=True),
+        functional.interpolate(x[None].mT, (9, x.shape[1] + 3), mode="bicubic"),
+        gradient(lambda x: functional.interpolate(x.mT, scale_factor=1.7, mode="linear"), x),
+        gradient(lambda x: functional.adaptive_avg_pool1d(x.mT, 11), x),
+        *functional.adaptive_max_pool1d(x.mT, 11, return_indices=True),
+    ],
+    "diagonals": lambda x, ids: [
+        (x @ x.mT).diagonal(0, 1, 2).neg(),
+        (x[0] @ x[0].T).diagonal(1).neg(),
+        gradient(lambda x: (x[0] @ x[0].T).diagonal(), x),
+    ],
     "reshapes": lambda x, ids: [
         *(x.flatten().neg(), x.transpose(0, 1).flatten(0, 1).neg(), x.flatten(0, 1)[3:].neg()),
         x.reshape(x.shape[1], 4, x.shape[0]).sum(0),
@@ -119,6 +132,19 @@ def test_padded_values_pass_from_op_to_op_in_strict_mode(name, set_bounds):
     set_bounds("eager")
     with torch.tpu.set_eager_mode("strict"):
         check_sizes(PROGRAMS[name], SIZES[:3])
+
+
+def test_ctc_loss_takes_new_lengths_without_compiling():
+    def program(x, ids):
+        batch, length, _ = x.shape
+        lengths = [length - i for i in range(batch)], [3 + (length + i) % 3 for i in range(batch)]
+
+        def loss(x):
+            return functional.ctc_loss(x.transpose(0, 1).log_softmax(2), 1 + ids % 3, *lengths)
+
+        return [loss(x), gradient(loss, x)]
+
+    assert not any(check_sizes(program, [(7, 30), (6, 31), *SIZES])[2:])
 
 
 def test_random_numbers_do_not_depend_on_padding():

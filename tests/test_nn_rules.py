@@ -261,21 +261,6 @@ def test_fold():
     check(nn.Fold((5, 6), (2, 3), dilation=(2, 1), padding=1, stride=(1, 2)), whole(2, 12, 15))
 
 
-@pytest.mark.parametrize("kind", [nn.RNN, nn.LSTM, nn.GRU])
-def test_packed_sequences(kind):
-    class Packed(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.network = kind(3, 4, bidirectional=True)
-
-        def forward(self, x):
-            packed = nn.utils.rnn.pack_padded_sequence(x, [2, 3, 1], enforce_sorted=False)
-            output, state = self.network(packed)
-            return nn.utils.rnn.pad_packed_sequence(output)[0], state
-
-    check(Packed(), real(3, 3, 3), atol=1e-4, rtol=1e-4)
-
-
 PADDING = torch.tensor([[0, 0, 0, 1, 1], [0, 0, 0, 0, 1], [0, 1, 1, 1, 1]]).bool()
 CAUSAL = torch.ones(5, 5).triu(1).bool()
 

@@ -145,6 +145,21 @@ static int64_t product_bound(const Bounds *bounds, Extent extent) {
   return dims_product(factors);
 }
 
+static bool place_tables(Bounds *bounds) {
+  enum { MOST_ELEMENTS = 1 << 24 };
+  bounds->table_words = bounds->table_doubles = 0;
+  for (int i = 1; i < bounds->variables.count; i++) {
+    Variable *variable = &bounds->variables.items[i];
+    NumberKind kind = bounds->numbers[variable->position].kind;
+    if (!is_table(kind)) continue;
+    int *total = kind == NUMBER_TABLE ? &bounds->table_words : &bounds->table_doubles;
+    variable->table_start = *total;
+    *total += (int)bounds_padded_shape(bounds, variable->position - 1, 1).at[0];
+    if (*total > MOST_ELEMENTS) return false;
+  }
+  return true;
+}
+
 bool bounds_settle(Bounds *bounds, const Number *at_least) {
   Variable *variables = bounds->variables.items;
   for (int i = 1; i < bounds->variables.count; i++) {
@@ -157,7 +172,7 @@ bool bounds_settle(Bounds *bounds, const Number *at_least) {
     variables[i].bound = product_bound(bounds, -i);
     if (variables[i].bound > INT32_MAX / 4) return false;
   }
-  return bounds_admit(bounds, bounds->numbers);
+  return place_tables(bounds) && bounds_admit(bounds, bounds->numbers);
 }
 
 int bounds_count_misfits(const Bounds *bounds, const Number *numbers) {

@@ -21,6 +21,7 @@ typedef struct Variable {
   int position;        /* of one number that it stands for */
   int64_t bound;       /* of a size; zero for any other number */
   int64_t given_bound; /* set by hand, before bounds_settle; zero for none */
+  int table_start;     /* of a table, among those of its kind */
 
   /* A size that a reshape merges or splits is kept as its factors, each padded by itself, so that
    * the reshape still moves nothing. Its bound is the product of theirs. */
@@ -30,9 +31,10 @@ typedef struct Variable {
 
 typedef struct Bounds {
   int count;
-  Number *numbers;            /* those of the occasion that it was made for */
-  int *variable_at;           /* for each number; zero if it is fixed */
-  VECTOR(Variable) variables; /* the first is unused */
+  Number *numbers;                /* those of the occasion that it was made for */
+  int *variable_at;               /* for each number; zero if it is fixed */
+  VECTOR(Variable) variables;     /* the first is unused */
+  int table_words, table_doubles; /* the padded lengths of the tables that vary, added up */
 } Bounds;
 
 /* The least general bounds that cover both the numbers and, if given, the earlier bounds. Before

@@ -3,8 +3,16 @@
 #include "base/map.h"
 #include "ir/node.h"
 
+enum { LONGEST_TABLE = 1 << 16 }; /* one that varies is uploaded at each launch */
+
 static bool is_number(const Node *node) {
-  return node->prim == PRIM_CONSTANT && !node->rank && !dtype_is(node->dtype, KIND_COMPLEX);
+  if (node->prim != PRIM_CONSTANT || dtype_is(node->dtype, KIND_COMPLEX)) return false;
+  return !node->rank || (node->rank == 1 && node->sizes[0] && node->sizes[0] <= LONGEST_TABLE &&
+                         (dtype_bytes(node->dtype) == 4 || node->dtype == TT_F64));
+}
+
+static uint64_t hash_data(const Node *node) {
+  return hash_bytes(node->words, (size_t)node->word_count * sizeof(int64_t));
 }
 
 int node_number_count(const Node *node) {
@@ -41,8 +49,7 @@ static uint64_t hash_structure(uint64_t hash, const Node *nodes, const Node *nod
                                 (uint64_t)node->dtype << 8 | node->rank);
   for (int i = 0; i < node->operand_count; i++) hash = hash_combine(hash, node->operands[i]);
   if (is_number(node)) return hash;
-  if (holds_data(node))
-    return hash_combine(hash, hash_bytes(node->words, (size_t)node->word_count * sizeof(int64_t)));
+  if (holds_data(node)) return hash_combine(hash, hash_data(node));
   for (int position = 0, word = 0; word < node->word_count; word += (int)node->words[word] + 1) {
     Dims list = structural_list(nodes, node, position++);
     hash = hash_combine(hash, hash_bytes(list.at, (size_t)list.count * sizeof *list.at));
@@ -50,9 +57,13 @@ static uint64_t hash_structure(uint64_t hash, const Node *nodes, const Node *nod
   return hash;
 }
 
-static Number *list_numbers(const Node *node, Number *next) {
+static Number *list_numbers(const Node *nodes, const Node *node, Number *next) {
   for (int i = 0; i < node->rank; i++) *next++ = (Number){node->sizes[i], NUMBER_SIZE};
-  if (is_number(node)) {
+  if (is_number(node) && node->rank) {
+    *next++ =
+        (Number){(int64_t)hash_combine(hash_data(node), (uint64_t)node->sizes[0]),
+                 node->dtype == TT_F64 ? NUMBER_DOUBLE_TABLE : NUMBER_TABLE, (Value)(node - nodes)};
+  } else if (is_number(node)) {
     *next++ = (Number){node->words[0], node->dtype == TT_F64 ? NUMBER_DOUBLE : NUMBER_BITS};
   } else if (node_number_count(node) > node->rank) {
     Dims offsets = node_list(node, node->prim == PRIM_SLICE ? SLICE_STARTS : PAD_LOW);
@@ -70,11 +81,13 @@ TtStatus graph_outline(const Graph *graph, Arena *arena, Outline *out_outline) {
   uint64_t hash = hash_bytes(graph->outputs, (size_t)graph->output_count * sizeof(Value));
   for (const Node *node = nodes; node < end; node++) {
     hash = hash_structure(hash, nodes, node);
-    next = list_numbers(node, next);
+    next = list_numbers(nodes, node, next);
   }
   *out_outline = (Outline){hash, numbers, count, graph_work(graph)};
   return NULL;
 }
+
+const void *graph_table(const Graph *graph, Number table) { return graph->nodes[table.node].words; }
 
 double graph_work(const Graph *graph) {
   enum { PRODUCTS_PER_UNIT = 16 };

@@ -26,6 +26,18 @@ Value variable_value(const Padding *padding, int variable, DType dtype) {
   return dtype_is(dtype, KIND_FLOAT) ? ir_bitcast(b, bits, dtype) : ir_convert(b, bits, dtype);
 }
 
+Value table_value(const Padding *padding, int variable, DType dtype) {
+  Builder *b = padding->b;
+  const Variable *table = &padding->bounds->variables.items[variable];
+  int64_t length = bounds_padded_shape(padding->bounds, table->position - 1, 1).at[0];
+  int variables = padding->bounds->variables.count, start = table->table_start;
+  if (dtype == TT_F64)
+    return ir_narrow(b, padding->doubles, 0, padding->first_double + variables + start, length);
+  Value words =
+      ir_narrow(b, padding->words, 0, padding->first_word + 2 * variables + start, length);
+  return dtype == TT_U32 ? words : ir_bitcast(b, words, dtype);
+}
+
 Value extent_value(const Padding *padding, Extent extent) {
   return extent < 0 ? variable_value(padding, (int)-extent, TT_I32)
                     : ir_int(padding->b, TT_I32, extent);

@@ -20,6 +20,9 @@ Value variable_value(const Padding *padding, int variable, DType dtype);
 Value extent_value(const Padding *padding, Extent extent);
 Value offset_value(const Padding *padding, int position);
 
+/* A variable that is a table, packed, at its padded length. */
+Value table_value(const Padding *padding, int variable, DType dtype);
+
 /* For each element of the axis, its place among the real ones. */
 Value real_positions(const Padding *padding, Extent extent);
 bool is_packed(const Padding *padding, Extent extent);

@@ -69,11 +69,13 @@ static Value emit_with_lists(const Site *site, const Dims *lists, int count) {
 /* ---- Sources ---- */
 
 static Value pad_constant(const Site *site) {
-  if (varying(site->extents)) return decline(site);
-  bool is_number = node_number_count(&site->node) > site->node.rank;
-  int variable = is_number ? site->padding->bounds->variable_at[site->copy->position] : 0;
-  return variable ? variable_value(site->padding, variable, site->node.dtype)
-                  : emit_node(site->b, site->node);
+  const Padding *padding = site->padding;
+  int rank = site->node.rank;
+  bool is_number = node_number_count(site->original) > rank;
+  int variable = is_number ? padding->bounds->variable_at[site->copy->position + rank] : 0;
+  if (!variable) return varying(site->extents) ? decline(site) : emit_node(site->b, site->node);
+  if (!rank) return variable_value(padding, variable, site->node.dtype);
+  return unpack(padding, table_value(padding, variable, site->node.dtype), site->extents, ALL_AXES);
 }
 
 static Value pad_iota(const Site *site) {
@@ -544,8 +546,10 @@ void padding_inline(const Padding *padding, const Graph *graph, int position,
 bool padding_accepts(const Bounds *bounds, const Graph *graph, int position) {
   Builder *b = builder_create(TT_PRECISION_HIGHEST);
   if (!b) return false;
-  Value words = ir_parameter(b, TT_U32, DIMS(2 * (int64_t)bounds->variables.count));
-  Padding padding = {b, bounds, words, ir_parameter(b, TT_F64, DIMS(bounds->variables.count))};
+  int64_t variables = bounds->variables.count;
+  Value words = ir_parameter(b, TT_U32, DIMS(2 * variables + bounds->table_words));
+  Padding padding = {b, bounds, words,
+                     ir_parameter(b, TT_F64, DIMS(variables + bounds->table_doubles))};
   Value *values =
       builder_scratch(b, (size_t)(graph->parameter_count + graph->output_count) * sizeof *values);
   for (int i = 0, at = position; values && i < graph->parameter_count; i++) {

@@ -10,7 +10,7 @@
 #include "ir/builder.h"
 
 /* Variable v is in words[first_word + 2v] and the next, low word first, and its bits are in
- * doubles[first_double + v]. */
+ * doubles[first_double + v]. In both, the tables come after the variables. */
 typedef struct Padding {
   Builder *b;
   const Bounds *bounds;

@@ -63,6 +63,17 @@ static Geometry with_selected_axes(const Geometry *moving, Dims stored_shape) {
   return all;
 }
 
+/* As a diagonal is. Its step follows the size, and a slice's step cannot vary in a bounded program.
+ */
+static bool is_skewed(const View *view, Value base, const Box *box) {
+  int64_t row = size_of(view->b, base, -1);
+  for (int i = 0; i < box->steps.count; i++) {
+    int64_t stride = box->steps.at[i] * box->units.at[i];
+    if (box->sizes.at[i] > 1 && box->steps.at[i] > 1 && stride > row && stride % row) return true;
+  }
+  return false;
+}
+
 static bool find_box_in_storage(const View *view, Value base, Box *box) {
   Geometry refined = with_selected_axes(&view->moving, shape_of(view->b, base));
   return find_box(&refined, view->count, view->tensor->offset, box) ||
@@ -147,19 +158,22 @@ static Value positions_in_window(const View *view) {
 /* Both deal in the view's moving axes, major first. */
 static Value read_part(const View *view, Value base) {
   Box box, window = window_of(view);
-  if (find_box_in_storage(view, base, &box)) return read_box(view, base, &box, view->offset_moves);
+  bool is_box = find_box_in_storage(view, base, &box);
+  if (is_box && !is_skewed(view, base, &box)) return read_box(view, base, &box, view->offset_moves);
   Value flat = read_box(view, base, &window, view->offset_moves);
-  if (!find_box_in_window(view, &box)) return ir_take(view->b, flat, 0, positions_in_window(view));
+  if (is_box || !find_box_in_window(view, &box))
+    return ir_take(view->b, flat, 0, positions_in_window(view));
   return read_box(view, with_count(view->b, flat, dims_product(box.frame)), &box, false);
 }
 
 static Value write_part(const View *view, Value base, Value update) {
   Builder *b = view->b;
   Box box, window = window_of(view);
-  if (find_box_in_storage(view, base, &box))
+  bool is_box = find_box_in_storage(view, base, &box);
+  if (is_box && !is_skewed(view, base, &box))
     return write_box(view, base, &box, view->offset_moves, update);
   Value flat = read_box(view, base, &window, view->offset_moves);
-  if (find_box_in_window(view, &box)) {
+  if (!is_box && find_box_in_window(view, &box)) {
     flat = write_box(view, with_count(b, flat, dims_product(box.frame)), &box, false, update);
     flat = with_count(b, flat, view->extent);
   } else {

@@ -1,5 +1,7 @@
 #include "trace/batch.h"
 
+#include <string.h>
+
 #include "trace/engine.h"
 #include "trace/faults.h"
 
@@ -73,6 +75,34 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
   return NULL;
 }
 
+static void copy_table(const Batch *batch, const Variable *table) {
+  const Number *number = &batch->survey.numbers.items[table->position];
+  int record = batch->end.record - 1;
+  while (batch->survey.records.items[record] > table->position) record--;
+  const void *data = graph_table(batch->recording->records.items[record].fragment->graph, *number);
+  size_t length = (size_t)number[-1].value;
+  if (number->kind == NUMBER_TABLE)
+    memcpy(batch->words.items + batch->words.count + table->table_start, data, 4 * length);
+  else
+    memcpy(batch->doubles.items + batch->doubles.count + table->table_start, data, 8 * length);
+}
+
+static bool add_tables(Batch *batch) {
+  const Bounds *bounds = batch->bounds;
+  int words = bounds->table_words, doubles = bounds->table_doubles;
+  if (!VECTOR_RESERVE(&batch->words, batch->words.count + words) ||
+      !VECTOR_RESERVE(&batch->doubles, batch->doubles.count + doubles))
+    return false;
+  memset(batch->words.items + batch->words.count, 0, 4 * (size_t)words);
+  memset(batch->doubles.items + batch->doubles.count, 0, 8 * (size_t)doubles);
+  for (int i = 1; i < bounds->variables.count; i++)
+    if (is_table(bounds->numbers[bounds->variables.items[i].position].kind))
+      copy_table(batch, &bounds->variables.items[i]);
+  batch->words.count += words;
+  batch->doubles.count += doubles;
+  return true;
+}
+
 TtStatus batch_bound(Batch *batch, const Bounds *bounds) {
   batch->bounds = bounds;
   batch->words.count = batch->own_words;
@@ -85,6 +115,7 @@ TtStatus batch_bound(Batch *batch, const Bounds *bounds) {
         !VECTOR_PUSH(&batch->words, (uint32_t)(bits >> 32)) || !VECTOR_PUSH(&batch->doubles, bits))
       return status_no_memory();
   }
+  if (!add_tables(batch)) return status_no_memory();
   for (int i = 0; batch->has_checks && i < batch->end.record; i++) {
     const Fragment *fragment = batch->recording->records.items[i].fragment;
     for (int j = 0; j < fragment->checks.count; j++) {

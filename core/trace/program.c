@@ -52,7 +52,8 @@ static void declare_parameters(Assembly *assembly) {
   if (!batch->bounds) return;
   assembly->padding = (Padding){
       b, batch->bounds, assembly->words, assembly->doubles, batch->own_words, batch->own_doubles};
-  assembly->next_check_word = batch->own_words + 2 * batch->bounds->variables.count;
+  assembly->next_check_word =
+      batch->own_words + 2 * batch->bounds->variables.count + batch->bounds->table_words;
   for (int i = 0; i < batch->inputs.count; i++)
     assembly->inputs[i] =
         padding_enter(&assembly->padding, assembly->inputs[i], batch->survey.inputs.items[i]);

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torch_tpu import _adapters, _bridge, _core, _nested, _patches, _platform, _settings
+from torch_tpu import _adapters, _bridge, _core, _nested, _patches, _platform, _recurrent, _settings
 
 _UNCLAIMED = "privateuseone"
 _SUBMODULES = ("amp", "distributed", "memory", "ops", "pallas", "profiler", "random", "streams")
@@ -48,6 +48,7 @@ def load(allow_xla_backend: bool | None = None) -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.get_device_module.cache_clear()
     _nested.register()
+    _recurrent.register()
     tpu.distributed._backend.register()
     _patches.apply()
     _adapters.register()

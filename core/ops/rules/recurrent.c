@@ -1,9 +1,7 @@
-/* The cells of LSTMs and GRUs. PyTorch runs the loop over time and the matrix products, and sends
- * an accelerator the rest of each step. The workspace holds what the gradient needs. */
+/* Single steps of LSTMs and GRUs. PyTorch makes the matrix products, and sends an accelerator the
+ * rest. The workspace holds what the gradient needs. */
+#include "ops/lib/cells.h"
 #include "ops/lib/layers.h"
-
-enum { INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE, LSTM_GATES };
-enum { RESET_GATE, UPDATE_GATE, NEW_GATE, GRU_GATES, OLD_STATE = GRU_GATES, HIDDEN_NEW, GRU_SAVED };
 
 /* Splits a [batch, count * hidden] argument, plus its bias if that is named and given. */
 static void load_parts(Op *op, const char *name, const char *bias_name, const Arg *state, int count,
@@ -23,7 +21,7 @@ static void load_parts(Op *op, const char *name, const char *bias_name, const Ar
     require_dtype(op, arg(op, bias_name), state->dtype);
     x = ir_add(b, x, load_wide(op, arg(op, bias_name)));
   }
-  for (int i = 0; i < count; i++) out_parts[i] = ir_narrow(b, x, 1, i * hidden, hidden);
+  split_parts(b, x, count, out_parts);
 }
 
 static void result_joined(Op *op, const Value *parts, int count, DType dtype) {
@@ -39,34 +37,23 @@ static void result_bias_grad(Op *op, const Value *parts, int count, DType dtype)
     result_none(op);
 }
 
-/* Gradients by way of a function's result y. */
-static Value through_sigmoid(Builder *b, Value grad, Value y) {
-  return ir_mul(b, grad, ir_mul(b, y, one_minus(b, y)));
-}
-static Value through_tanh(Builder *b, Value grad, Value y) {
-  return ir_mul(b, grad, one_minus(b, square_of(b, y)));
-}
-
 /* What a gradient multiplies by: for complex numbers, the conjugate. */
 static void load_saved(Op *op, const char *name, const Arg *state, int count, Value *out_parts) {
   load_parts(op, name, NULL, state, count, out_parts);
   for (int i = 0; i < count; i++) out_parts[i] = conjugate_of(op->b, out_parts[i]);
 }
 
-static void lower_lstm(Op *op) {
-  Builder *b = op->b;
-  Arg *cell = arg(op, "cx");
-  Value gates[LSTM_GATES], hidden[LSTM_GATES];
-  load_parts(op, "input_gates", "input_bias", cell, LSTM_GATES, gates);
-  load_parts(op, "hidden_gates", "hidden_bias", cell, LSTM_GATES, hidden);
-  for (int i = 0; i < LSTM_GATES; i++)
-    gates[i] =
-        ir_unary(b, i == CELL_GATE ? PRIM_TANH : PRIM_LOGISTIC, ir_add(b, gates[i], hidden[i]));
-  Value next = ir_add(b, ir_mul(b, gates[FORGET_GATE], load_wide(op, cell)),
-                      ir_mul(b, gates[INPUT_GATE], gates[CELL_GATE]));
-  result(op, ir_convert(b, ir_mul(b, gates[OUTPUT_GATE], ir_tanh(b, next)), cell->dtype));
-  result(op, ir_convert(b, next, cell->dtype));
-  result_joined(op, gates, LSTM_GATES, cell->dtype);
+static void lower_cell(Op *op) {
+  const RecurrentCell *cell = op->rule->data;
+  Arg *state = arg(op, cell == &lstm_cell ? "cx" : "hx");
+  Step step = {0};
+  load_parts(op, "input_gates", "input_bias", state, cell->gates, step.input);
+  load_parts(op, "hidden_gates", "hidden_bias", state, cell->gates, step.hidden);
+  step.states[cell->states - 1] = load_wide(op, state);
+  cell->advance(op->b, &step);
+  for (int i = 0; i < cell->states; i++)
+    result(op, ir_convert(op->b, step.states[i], state->dtype));
+  result_joined(op, step.saved, cell == &lstm_cell ? cell->gates : cell->saved, state->dtype);
 }
 
 static Value load_grad_or_zeros(Op *op, const char *name, const Arg *state) {
@@ -76,65 +63,35 @@ static Value load_grad_or_zeros(Op *op, const char *name, const Arg *state) {
 }
 
 static void lower_lstm_backward(Op *op) {
-  Builder *b = op->b;
-  Arg *cell = arg(op, "cx");
-  Value gates[LSTM_GATES], previous, next;
-  load_saved(op, "workspace", cell, LSTM_GATES, gates);
-  load_saved(op, "cx", cell, 1, &previous);
-  load_saved(op, "cy", cell, 1, &next);
-  Value hidden_grad = load_grad_or_zeros(op, "grad_hy", cell), squashed = ir_tanh(b, next);
-  Value cell_grad = ir_add(b, load_grad_or_zeros(op, "grad_cy", cell),
-                           through_tanh(b, ir_mul(b, hidden_grad, gates[OUTPUT_GATE]), squashed));
-  Value grads[] = {
-      through_sigmoid(b, ir_mul(b, cell_grad, gates[CELL_GATE]), gates[INPUT_GATE]),
-      through_sigmoid(b, ir_mul(b, cell_grad, previous), gates[FORGET_GATE]),
-      through_tanh(b, ir_mul(b, cell_grad, gates[INPUT_GATE]), gates[CELL_GATE]),
-      through_sigmoid(b, ir_mul(b, hidden_grad, squashed), gates[OUTPUT_GATE]),
-  };
-  result_joined(op, grads, LSTM_GATES, cell->dtype);
-  result(op, ir_convert(b, ir_mul(b, cell_grad, gates[FORGET_GATE]), cell->dtype));
-  result_bias_grad(op, grads, LSTM_GATES, cell->dtype);
-}
-
-static void lower_gru(Op *op) {
-  Builder *b = op->b;
-  Arg *state = arg(op, "hx");
-  Value input[GRU_GATES], hidden[GRU_GATES], saved[GRU_SAVED];
-  load_parts(op, "input_gates", "input_bias", state, GRU_GATES, input);
-  load_parts(op, "hidden_gates", "hidden_bias", state, GRU_GATES, hidden);
-  for (int i = 0; i < NEW_GATE; i++) saved[i] = ir_logistic(b, ir_add(b, input[i], hidden[i]));
-  saved[NEW_GATE] =
-      ir_tanh(b, ir_add(b, input[NEW_GATE], ir_mul(b, saved[RESET_GATE], hidden[NEW_GATE])));
-  saved[OLD_STATE] = load_wide(op, state);
-  saved[HIDDEN_NEW] = hidden[NEW_GATE];
-  Value kept = ir_mul(b, saved[UPDATE_GATE], ir_sub(b, saved[OLD_STATE], saved[NEW_GATE]));
-  result(op, ir_convert(b, ir_add(b, saved[NEW_GATE], kept), state->dtype));
-  result_joined(op, saved, GRU_SAVED, state->dtype);
+  Arg *state = arg(op, "cx");
+  Step step = {0};
+  load_saved(op, "workspace", state, lstm_cell.gates, step.saved);
+  load_saved(op, "cx", state, 1, &step.saved[LSTM_OLD_CELL]);
+  load_saved(op, "cy", state, 1, &step.saved[LSTM_NEW_CELL]);
+  step.states[HIDDEN_STATE] = load_grad_or_zeros(op, "grad_hy", state);
+  step.states[CELL_STATE] = load_grad_or_zeros(op, "grad_cy", state);
+  lstm_cell.retreat(op->b, &step);
+  result_joined(op, step.input, lstm_cell.gates, state->dtype);
+  result(op, ir_convert(op->b, step.states[CELL_STATE], state->dtype));
+  result_bias_grad(op, step.input, lstm_cell.gates, state->dtype);
 }
 
 static void lower_gru_backward(Op *op) {
-  Builder *b = op->b;
-  Arg *grad_hy = arg(op, "grad_hy");
-  Value saved[GRU_SAVED], grad = load_wide(op, grad_hy);
-  load_saved(op, "workspace", grad_hy, GRU_SAVED, saved);
-  Value new_grad =
-      through_tanh(b, ir_mul(b, grad, one_minus(b, saved[UPDATE_GATE])), saved[NEW_GATE]);
-  Value reset_grad = through_sigmoid(b, ir_mul(b, new_grad, saved[HIDDEN_NEW]), saved[RESET_GATE]);
-  Value update_grad = through_sigmoid(
-      b, ir_mul(b, grad, ir_sub(b, saved[OLD_STATE], saved[NEW_GATE])), saved[UPDATE_GATE]);
-  Value input[] = {reset_grad, update_grad, new_grad};
-  Value hidden[] = {reset_grad, update_grad, ir_mul(b, new_grad, saved[RESET_GATE])};
-  result_joined(op, input, GRU_GATES, grad_hy->dtype);
-  result_joined(op, hidden, GRU_GATES, grad_hy->dtype);
-  result(op, ir_convert(b, ir_mul(b, grad, saved[UPDATE_GATE]), grad_hy->dtype));
-  result_bias_grad(op, input, GRU_GATES, grad_hy->dtype);
-  result_bias_grad(op, hidden, GRU_GATES, grad_hy->dtype);
+  Arg *grad = arg(op, "grad_hy");
+  Step step = {.states = {load_wide(op, grad)}};
+  load_saved(op, "workspace", grad, gru_cell.saved, step.saved);
+  gru_cell.retreat(op->b, &step);
+  result_joined(op, step.input, gru_cell.gates, grad->dtype);
+  result_joined(op, step.hidden, gru_cell.gates, grad->dtype);
+  result(op, ir_convert(op->b, step.states[HIDDEN_STATE], grad->dtype));
+  result_bias_grad(op, step.input, gru_cell.gates, grad->dtype);
+  result_bias_grad(op, step.hidden, gru_cell.gates, grad->dtype);
 }
 
 const Rule recurrent_rules[] = {
-    {"_thnn_fused_lstm_cell", lower_lstm},
+    {"_thnn_fused_lstm_cell", lower_cell, 0, &lstm_cell},
     {"_thnn_fused_lstm_cell_backward_impl", lower_lstm_backward},
-    {"_thnn_fused_gru_cell", lower_gru},
+    {"_thnn_fused_gru_cell", lower_cell, 0, &gru_cell},
     {"_thnn_fused_gru_cell_backward", lower_gru_backward},
     {0},
 };
