@@ -56,6 +56,12 @@ PROGRAMS = {
         gradient(lambda x: functional.adaptive_avg_pool1d(x.mT, 11), x),
         *functional.adaptive_max_pool1d(x.mT, 11, return_indices=True),
     ],
+    "windows and counts that follow the length": lambda x, ids: [
+        *functional.max_pool1d(x.mT, x.shape[1], return_indices=True),
+        gradient(lambda x: functional.max_pool1d(x.mT, x.shape[1]), x),
+        gradient(lambda x: functional.avg_pool2d(x, x.shape[1:]), x),
+        *(*x.topk(x.shape[1] - 9, 1), *x[0, :15, 0].topk(x.shape[1] - 15, largest=False)),
+    ],
     "diagonals": lambda x, ids: [
         (x @ x.mT).diagonal(0, 1, 2).neg(),
         (x[0] @ x[0].T).diagonal(1).neg(),

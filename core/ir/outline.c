@@ -34,6 +34,7 @@ static Dims structural_list(const Node *nodes, const Node *node, int position) {
   switch (node->prim) {
     case PRIM_SLICE: return position == SLICE_STEPS ? list : NO_DIMS;
     case PRIM_PAD: return position == PAD_INTERIOR ? list : NO_DIMS;
+    case PRIM_TOP_K:
     case PRIM_DYNAMIC_SLICE: return NO_DIMS;
     case PRIM_GATHER: return position == GATHER_SLICE_SIZES ? NO_DIMS : list;
     case PRIM_REDUCE_WINDOW:

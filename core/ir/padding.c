@@ -359,14 +359,29 @@ static Value pad_sort(const Site *site) {
   return emit(b, (Draft){PRIM_SORT, operands, count + 2, LISTS(axis)});
 }
 
+/* The padded shape of one of the op's results, which come after it. */
+static Dims result_shape(const Site *site) {
+  Value op = (Value)(site->original - site->nodes);
+  const Node *node = site->original;
+  int position = site->copy->position;
+  while (node->prim != PRIM_RESULT || node->operands[0] != op)
+    position += node_number_count(node++);
+  return bounds_padded_shape(site->padding->bounds, position, node->rank);
+}
+
 /* Ties go to the lowest position, so padding at the end never wins one. */
 static Value pad_top_k(const Site *site) {
+  Builder *b = site->b;
   Dims extents = operand_extents(site, 0);
-  AxisSet last = axis_set(DIMS(extents.count - 1));
+  int axis = extents.count - 1;
+  AxisSet last = site->copy->packed = axis_set(DIMS(axis));
   pack_operand(site, 0, last);
-  Value lowest = ir_identity(site->b, PRIM_MAX, dtype_of(site->b, site->operands[0]));
-  site->operands[0] = mask_packed(site->padding, site->operands[0], extents, last, lowest);
-  return emit_node(site->b, site->node);
+  Value lowest = ir_identity(b, PRIM_MAX, dtype_of(b, site->operands[0]));
+  Value x = mask_packed(site->padding, site->operands[0], extents, last, lowest);
+  Dims k = DIMS(result_shape(site).at[axis]);
+  int64_t missing = k.at[0] - size_of(b, x, axis);
+  site->operands[0] = missing > 0 ? ir_pad_axis(b, x, lowest, axis, 0, missing) : x;
+  return emit_with_lists(site, &k, 1);
 }
 
 /* ---- Indexing ---- */

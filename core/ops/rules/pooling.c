@@ -96,6 +96,25 @@ static void read_pool(Op *op, Pool *pool) {
   (has_parameter(op, "kernel_size") ? read_windows : read_adaptive)(op, pool);
 }
 
+/* One window over the whole plane is a plain reduction, whose size may vary in a bounded program.
+ */
+static bool is_global(const Pool *pool) {
+  const Sliding *sliding = &pool->sliding;
+  return pool->is_regular && dims_equal(sliding->kernel, sliding->input) &&
+         dims_equal(sliding->padding, dims_filled(sliding->input.count, 0)) &&
+         dims_product(sliding->dilation) == 1;
+}
+
+static Dims plane_axes(const Pool *pool) {
+  return dims_range(pool->leading.count, pool->leading.count + pool->sliding.input.count);
+}
+
+static Value reduce_windows(Builder *b, const Pool *pool, Prim combiner, Value x) {
+  if (is_global(pool)) return ir_reduce_keepdim(b, combiner, x, plane_axes(pool));
+  Window window = sliding_window(&pool->sliding, rank_of(b, x));
+  return ir_reduce_window(b, combiner, x, &window);
+}
+
 static Value load_pooled(Op *op, const Pool *pool, const char *name, DType dtype) {
   require_shape(op, arg(op, name), pooled_shape(pool));
   return load_as(op, arg(op, name), dtype);
@@ -225,8 +244,7 @@ static void lower_average(Op *op) {
   if (builder_failed(b)) return;
   Value x = load_wide(op, pool.self);
   if (pool.is_regular) {
-    Window window = sliding_window(&pool.sliding, rank_of(b, x));
-    x = ir_div(b, ir_reduce_window(b, PRIM_ADD, x, &window),
+    x = ir_div(b, reduce_windows(b, &pool, PRIM_ADD, x),
                window_divisors(op, &pool, dtype_of(b, x)));
   } else {
     REQUIRE_KIND(op, pool.self->dtype, KIND_FLOAT);
@@ -241,6 +259,7 @@ static void lower_average(Op *op) {
 /* For each input element, the sum over the windows that cover it. */
 static Value sum_covering_windows(Builder *b, const Pool *pool, Value pooled) {
   const Sliding *sliding = &pool->sliding;
+  if (is_global(pool)) return ir_expand(b, pooled, pool->self->shape);
   if (dims_equal(sliding->kernel, sliding->stride))
     return from_tiles(b, pool, to_tiles(b, pool, pooled, 0, 0));
   Dims low = dims_filled(pool->leading.count, 0), high = low, interior = low;
@@ -338,23 +357,26 @@ static Value unrolled_indices(Builder *b, const Sliding *sliding, Value x) {
   return ir_expand(b, indices, shape_of(b, best));
 }
 
-static Value reduced_indices(Builder *b, const Sliding *sliding, Value x) {
+static Value reduced_indices(Builder *b, const Pool *pool, Value x) {
+  const Sliding *sliding = &pool->sliding;
   Window window = sliding_window(sliding, rank_of(b, x));
   Value pairs[] = {x, ir_expand(b, plane_positions(b, sliding->input), shape_of(b, x))}, initial[2],
         best[2];
   Value block = argmax_block(b, dtype_of(b, x), initial);
-  ir_reduce_window_many(b, pairs, initial, 2, &window, block, best);
-  return best[1];
+  if (is_global(pool))
+    ir_reduce_many(b, pairs, initial, 2, plane_axes(pool), block, best);
+  else
+    ir_reduce_window_many(b, pairs, initial, 2, &window, block, best);
+  return ir_reshape(b, best[1], pooled_shape(pool));
 }
 
 /* The values come from a plain reduction, so that nothing is spent on indices that nobody reads. */
 static void regular_maxima(Op *op, const Pool *pool) {
   Builder *b = op->b;
-  Value x = load(op, pool->self);
-  Window window = sliding_window(&pool->sliding, rank_of(b, x));
-  bool is_small = dims_product(pool->sliding.kernel) <= MOST_UNROLLED;
-  result_maxima(op, pool, ir_reduce_window(b, PRIM_MAX, x, &window),
-                (is_small ? unrolled_indices : reduced_indices)(b, &pool->sliding, x));
+  Value x = load(op, pool->self), values = reduce_windows(b, pool, PRIM_MAX, x);
+  bool is_small = dims_product(pool->sliding.kernel) <= MOST_UNROLLED && !is_global(pool);
+  result_maxima(op, pool, values,
+                is_small ? unrolled_indices(b, &pool->sliding, x) : reduced_indices(b, pool, x));
 }
 
 /* Both are [leading..., output, window, output, window, ...]. */
@@ -434,6 +456,11 @@ static void result_maximum_grad(Op *op, const Pool *pool) {
   require_dtype(op, arg(op, "indices"), TT_I64);
   Value grad = load_pooled_grad(op, pool), indices = load_pooled(op, pool, "indices", TT_I32);
   if (builder_failed(b)) return;
+  if (is_global(pool)) {
+    Value is_chosen = ir_eq(b, indices, plane_positions(b, pool->sliding.input));
+    result_as(op, keep_where(b, is_chosen, grad), pool->self);
+    return;
+  }
   int64_t choices = pool->is_regular ? dims_product(overlap_counts(&pool->sliding)) : INT64_MAX;
   result_as(op,
             choices <= MOST_OVERLAPS
