@@ -1,7 +1,8 @@
 // Sparse COO tensors, which are two dense tensors: enough to train embeddings with sparse
-// gradients. Other sparse ops take the counted CPU fallback.
+// gradients, and to multiply by a graph's matrix. Other sparse ops take the counted CPU fallback.
 #include "operator.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_unique2.h>
 #include <ATen/ops/cat.h>
@@ -129,6 +130,52 @@ void sparse_mask(const c10::OperatorHandle &handle, Stack *stack) {
   stack->emplace_back(std::move(result));
 }
 
+bool are_factors(const at::Tensor &left, const at::Tensor &right) {
+  const at::Tensor &sparse = left.is_sparse() ? left : right;
+  return left.is_sparse() != right.is_sparse() && left.dim() == 2 && right.dim() == 2 &&
+         sparse.sparse_dim() == 2 && left.size(1) == right.size(0) &&
+         left.scalar_type() == right.scalar_type() && left.is_floating_point();
+}
+
+at::Tensor multiply(const at::Tensor &left, const at::Tensor &right) {
+  const bool is_left = left.is_sparse();
+  const at::Tensor &sparse = is_left ? left : right;
+  const at::Tensor dense = is_left ? right : left.t();
+  const int64_t kept = is_left ? 0 : 1;
+  const c10::ScalarType wide = at::toOpMathType(dense.scalar_type());
+  const at::Tensor terms = dense.index_select(0, sparse._indices()[1 - kept])
+                               .to(wide)
+                               .mul(sparse._values().unsqueeze(1));
+  const at::Tensor sums = terms.new_zeros({sparse.size(kept), dense.size(1)})
+                              .index_add_(0, sparse._indices()[kept], terms);
+  return (is_left ? sums : sums.t().contiguous()).to(dense.scalar_type());
+}
+
+void mm(const c10::OperatorHandle &handle, Stack *stack) {
+  const Arguments arguments = torch::jit::last(*stack, 2);
+  if (!are_factors(arguments[0].toTensor(), arguments[1].toTensor())) {
+    return run_on_cpu(handle, stack);
+  }
+  at::Tensor result = multiply(arguments[0].toTensor(), arguments[1].toTensor());
+  torch::jit::drop(*stack, arguments.size());
+  stack->emplace_back(std::move(result));
+}
+
+void addmm(const c10::OperatorHandle &handle, Stack *stack) {
+  const Arguments arguments = torch::jit::last(*stack, 5);
+  const at::Tensor &self = arguments[0].toTensor();
+  const at::Tensor &left = arguments[1].toTensor();
+  const at::Tensor &right = arguments[2].toTensor();
+  if (self.is_sparse() || !are_factors(left, right) || self.scalar_type() != left.scalar_type()) {
+    return run_on_cpu(handle, stack);
+  }
+  at::Tensor result = multiply(left, right).mul_(arguments[4].toScalar());
+  const at::Scalar beta = arguments[3].toScalar();
+  if (beta.toDouble() != 0) result.add_(self, beta);  // zero ignores even NaN
+  torch::jit::drop(*stack, arguments.size());
+  stack->emplace_back(std::move(result));
+}
+
 TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
 }
@@ -140,6 +187,8 @@ TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
   library.impl("_coalesce", TORCH_FN(coalesce));
   library.impl("add.out", torch::CppFunction::makeFromBoxedFunction<add_out>());
   library.impl("mul.out", torch::CppFunction::makeFromBoxedFunction<mul_out>());
+  library.impl("mm", torch::CppFunction::makeFromBoxedFunction<mm>());
+  library.impl("addmm", torch::CppFunction::makeFromBoxedFunction<addmm>());
   library.impl("sparse_mask", torch::CppFunction::makeFromBoxedFunction<sparse_mask>());
 }
 

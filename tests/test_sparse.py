@@ -30,6 +30,21 @@ def test_arithmetic():
     assert_close(program("tpu"), program("cpu"), check_device=False)
 
 
+@pytest.mark.parametrize("entries", [0, 4])
+def test_products_with_dense_matrices(entries):
+    indices, values = torch.tensor([[2, 0, 2, 1], [1, 3, 1, 0]]), torch.tensor([1.0, 2, 3, 4])
+    parts = indices[:, :entries], values[:entries], (3, 4)
+
+    def program(device):
+        matrix = torch.sparse_coo_tensor(*parts, check_invariants=False).to(device)
+        x = torch.arange(12.0).view(4, 3).to(device).requires_grad_()
+        results = [matrix @ x, x @ matrix, torch.sparse.mm(matrix, x), torch.spmm(matrix, x)]
+        results += [torch.addmm(x[0], matrix, x, beta=2, alpha=3)]
+        return results, torch.autograd.grad(sum(y.square().sum() for y in results), x)
+
+    assert_close(program("tpu"), program("cpu"), check_device=False)
+
+
 @pytest.mark.filterwarnings("ignore::torch_tpu._fallback.FallbackWarning")
 def test_other_ops_fall_back(allow_fallback):
     def program(device):

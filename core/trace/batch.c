@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/map.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 
@@ -56,7 +57,8 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
     return status_no_memory();
   batch->key.count = batch->inputs.count = batch->wishes.count = 0;
   batch->words.count = batch->doubles.count = batch->pieces.count = 0;
-  batch->has_checks = batch->has_live_output = batch->is_one_off = false;
+  batch->has_checks = batch->has_live_output = batch->is_one_off = batch->goes_op_by_op = false;
+  batch->repertoire = 0;
   batch->recording = recording;
   batch->team = NULL;
   batch->end = (Cursor){0};
@@ -73,6 +75,18 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
   for (int i = 0; i < batch->inputs.count; i++)
     batch->wishes.items[batch->wishes.count++] = !is_held_elsewhere(batch->inputs.items[i]);
   return NULL;
+}
+
+uint64_t batch_hash_wiring(const Batch *batch) {
+  uint64_t hash = 0;
+  for (int i = 0, at = 0; i < batch->end.record; i++) {
+    const Fragment *fragment = batch->recording->records.items[i].fragment;
+    hash = hash_combine(hash, hash_bytes(fragment->name, strlen(fragment->name)));
+    hash = hash_combine(hash, hash_bytes(batch->key.items + at + 1,
+                                         (size_t)fragment->input_count * sizeof(uint32_t)));
+    at += 1 + fragment->input_count;
+  }
+  return hash;
 }
 
 static void copy_table(const Batch *batch, const Variable *table) {

@@ -30,10 +30,15 @@ typedef struct Batch {
       *bounds; /* if it runs padded; its variables and its checks' ids are then scalars too */
   int own_words, own_doubles; /* how many are the records' */
 
-  VECTOR(int) pieces; /* how many records each has, if it is to be launched in parts */
+  VECTOR(int) pieces;  /* how many records each has, if it is to be launched in parts */
+  uint64_t repertoire; /* see storms.h; zero if it has none */
+  bool goes_op_by_op;
 } Batch;
 
 TtStatus batch_gather(Batch *batch, const Recording *recording, int count);
+
+/* Of its ops' names and where their inputs come from. A collision must do no harm. */
+uint64_t batch_hash_wiring(const Batch *batch);
 
 /* NULL makes it exact again. */
 TtStatus batch_bound(Batch *batch, const Bounds *bounds);

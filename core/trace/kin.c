@@ -119,11 +119,14 @@ static double count_repadded(const Batch *batch, const Bounds *bounds, bool only
 
 /* The CPU plugin does 2^25 units of work for a price of one. An accelerator is taken to work 256
  * times as fast. */
+double work_price(double work) {
+  return work / (engine_is_on_cpu() && !engine.assumes_accelerator ? 0x1p25 : 0x1p33);
+}
+
 static double waste_of(const Batch *batch, const Bounds *bounds) {
   double exact = count_elements(batch, NULL, batch->survey.numbers.items);
   double work = batch->survey.work * (count_elements(batch, bounds, NULL) - exact) / (exact + 1);
-  return work / (engine_is_on_cpu() && !engine.assumes_accelerator ? 0x1p25 : 0x1p33) +
-         (count_repadded(batch, bounds, false) + 0x1p12) * REPAD_PRICE;
+  return work_price(work) + (count_repadded(batch, bounds, false) + 0x1p12) * REPAD_PRICE;
 }
 
 static Account *account_for(Member *member, const Number *numbers) {

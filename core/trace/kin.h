@@ -13,6 +13,8 @@
 #define REPAD_PRICE 0x1p-21 /* of one element */
 static inline double compile_price(const Batch *batch) { return batch->end.record + 4; }
 
+double work_price(double work); /* in the units of graph_work */
+
 /* Bounds that some batch of a family gave rise to. */
 typedef struct Member Member;
 

@@ -172,6 +172,19 @@ static TtStatus launch_pieces(void) {
   return status;
 }
 
+/* Each launch moves up the records behind it, so only a few are in sight at a time. */
+static TtStatus launch_op_by_op(int count) {
+  enum { IN_SIGHT = 128 };
+  TtStatus status = NULL;
+  while (count && !status) {
+    int few = count < IN_SIGHT ? count : IN_SIGHT;
+    Tail tail = recording_hide_tail(&engine.pending, few);
+    for (count -= few; few && !status; few--) status = launch(1);
+    recording_restore_tail(&engine.pending, tail);
+  }
+  return status;
+}
+
 static TtStatus choose_plan(int count, const Team *team, unsigned flags) {
   TRY(batch_gather(&batch, &engine.pending, count));
   batch.team = team;
@@ -191,6 +204,7 @@ static TtStatus launch_chosen(unsigned flags) {
 
 static TtStatus launch_with(int count, unsigned flags) {
   TRY(choose_plan(count, NULL, flags));
+  if (batch.goes_op_by_op) return launch_op_by_op(count);
   return batch.pieces.count ? launch_pieces() : launch_chosen(flags);
 }
 

@@ -1,7 +1,5 @@
 #include "trace/pieces.h"
 
-#include <string.h>
-
 #include "base/map.h"
 #include "ir/padding.h"
 #include "trace/engine.h"
@@ -46,21 +44,8 @@ static const Record *record_of(const Batch *batch, int record) {
   return &batch->recording->records.items[record];
 }
 
-/* A collision would only split a batch in the wrong places. */
-static uint64_t hash_wiring(const Batch *batch) {
-  uint64_t hash = 0;
-  for (int i = 0, at = 0; i < batch->end.record; i++) {
-    const Fragment *fragment = record_of(batch, i)->fragment;
-    hash = hash_combine(hash, hash_bytes(fragment->name, strlen(fragment->name)));
-    hash = hash_combine(hash, hash_bytes(batch->key.items + at + 1,
-                                         (size_t)fragment->input_count * sizeof(uint32_t)));
-    at += 1 + fragment->input_count;
-  }
-  return hash;
-}
-
 static Clan *find_clan(const Batch *batch) {
-  const uint64_t key[] = {hash_wiring(batch), (uint64_t)batch->end.record};
+  const uint64_t key[] = {batch_hash_wiring(batch), (uint64_t)batch->end.record};
   void **place = map_insert(&clans, key, sizeof key);
   if (place && !*place) {
     Clan *clan = *place = memory_zeroed(sizeof(Clan) + key[1] * sizeof(Place));

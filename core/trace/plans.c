@@ -8,6 +8,7 @@
 #include "trace/engine.h"
 #include "trace/kin.h"
 #include "trace/pieces.h"
+#include "trace/storms.h"
 #include "trace/world.h"
 
 enum {
@@ -55,6 +56,7 @@ void tt_clear_programs(void) {
   engine_lock();
   map_clear(&plans, drop_list);
   kin_clear();
+  storms_clear();
   device_clear_executables(engine.device);
   engine_unlock();
 }
@@ -179,14 +181,18 @@ static void append(void **place, Plan *plan) {
 static bool recall(const Batch *batch, const uint32_t *key, int count, Plan **out_plan) {
   void **place = map_find(&plans, key, (size_t)count * sizeof *key);
   *out_plan = place ? find(*place, batch) : NULL;
-  engine.stats.memory_hits += *out_plan != NULL;
-  return *out_plan != NULL;
+  if (!*out_plan) return false;
+  engine.stats.memory_hits++;
+  if ((*out_plan)->repertoire) storms_note_reuse((*out_plan)->repertoire);
+  (*out_plan)->repertoire = 0;
+  return true;
 }
 
 static TtStatus create(const Batch *batch, const uint32_t *key, int count, Plan **out_plan) {
   Plan *plan = memory_zeroed(sizeof *plan + (size_t)batch->wishes.count);
   if (!plan) return status_no_memory();
   memcpy(plan->wishes, batch->wishes.items, (size_t)batch->wishes.count);
+  plan->repertoire = batch->repertoire;
   TtStatus status = build(plan, batch);
   void **place = status ? NULL : map_insert(&plans, key, (size_t)count * sizeof *key);
   if (!place) {
@@ -223,6 +229,8 @@ TtStatus plans_obtain(Batch *batch, Plan **out_plan) {
   Member *member = NULL;
   bool is_lone_collective = batch->team && batch->end.record == 1;
   if (batch->is_one_off || is_lone_collective) return create_exact(batch, out_plan);
+  TRY(storms_judge(batch));
+  if (batch->goes_op_by_op) return NULL;
   TRY(kin_choose(batch, &member));
   if (member) {
     TtStatus status = obtain_bounded(batch, member, out_plan);

@@ -15,7 +15,8 @@ typedef struct Plan {
   struct Plan *next;
   TtProgram *program;
   Executable *executable;
-  bool is_ready; /* plan_await has succeeded */
+  bool is_ready;       /* plan_await has succeeded */
+  uint64_t repertoire; /* its batch's, until it serves a second time */
   Upload words, doubles;
 
   /* A team's program is compiled only once all its ranks have agreed on it. */
@@ -25,7 +26,7 @@ typedef struct Plan {
 } Plan;
 
 /* Borrowed from the cache. Starts a compile if it must, and may give the batch bounds. There is no
- * plan if it gives the batch pieces instead. */
+ * plan if the batch is to go in pieces, or op by op. */
 TtStatus plans_obtain(Batch *batch, Plan **out_plan);
 
 /* Must succeed before the plan is launched. */

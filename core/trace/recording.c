@@ -130,6 +130,23 @@ bool recording_bring_forward(Recording *recording, const bool *chosen) {
   return true;
 }
 
+Tail recording_hide_tail(Recording *recording, int count) {
+  Tail tail = {.end = recording->records.count};
+  while (tail.start.record < count) tail.start = cursor_next(recording, tail.start);
+  set_end(recording, tail.start);
+  return tail;
+}
+
+void recording_restore_tail(Recording *recording, Tail tail) {
+  Cursor end = {recording->records.count, recording->inputs.count, recording->scalars.count,
+                recording->outputs.count};
+  for (Cursor from = tail.start, to; from.record < tail.end; from = to) {
+    to = cursor_next(recording, from);
+    move_record(recording, from, to, recording, &end);
+  }
+  set_end(recording, end);
+}
+
 void recording_retract(Recording *recording) {
   recording->records.items[recording->records.count - 1].is_finished = true;
   recording_compact(recording);

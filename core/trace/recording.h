@@ -55,6 +55,14 @@ void recording_compact(Recording *recording);
  * nothing changed, if memory is short. */
 bool recording_bring_forward(Recording *recording, const bool *chosen);
 
+/* Makes it end after `count` records for a while, in which none may be appended. */
+typedef struct Tail {
+  Cursor start;
+  int end;
+} Tail;
+Tail recording_hide_tail(Recording *recording, int count);
+void recording_restore_tail(Recording *recording, Tail tail);
+
 /* Removes the last record, whose outputs nothing else holds. */
 void recording_retract(Recording *recording);
 

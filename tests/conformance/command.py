@@ -32,8 +32,8 @@ _DTYPES = (
 # a thousand samples, and libtpu or Dynamo take about a second over each program.
 _PASSES = (
     (("ops",), ("float32",), QUICK_CHECKS, None),
-    (("ops",), ("bfloat16", "int64", "bool"), QUICK_CHECKS, 192),
-    (("modules", "optimizers"), ("float32",), QUICK_CHECKS, 48),
+    (("ops",), ("bfloat16", "int64", "bool"), QUICK_CHECKS, 480),
+    (("modules", "optimizers"), ("float32",), QUICK_CHECKS, 96),
     (("ops",), ("float32", "bfloat16", "int64"), ("tpu",), 1),
     (("ops",), ("float32",), ("compile",), 1),
 )
