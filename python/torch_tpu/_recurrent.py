@@ -18,14 +18,16 @@ _aten = torch.ops.aten
 _overrides = torch.library.Library("aten", "IMPL")
 _library = torch.library.Library("torchtpu", "FRAGMENT")
 _LAYER = "Tensor states, Tensor weight, Tensor? is_active, str mode, bool reverse"
-_library.define(f"recurrence(Tensor inputs, Tensor? bias, {_LAYER}) -> (Tensor, Tensor, Tensor)")
-_library.define(
-    "recurrence_backward(Tensor grad_outputs, Tensor grad_states, Tensor outputs,"
-    f" Tensor workspace, {_LAYER}) -> (Tensor, Tensor, Tensor, Tensor)"
-)
 
 
 def register() -> None:
+    _library.define(
+        f"recurrence(Tensor inputs, Tensor? bias, {_LAYER}) -> (Tensor, Tensor, Tensor)"
+    )
+    _library.define(
+        "recurrence_backward(Tensor grad_outputs, Tensor grad_states, Tensor outputs,"
+        f" Tensor workspace, {_LAYER}) -> (Tensor, Tensor, Tensor, Tensor)"
+    )
     _overrides.impl("_pack_padded_sequence", _pack, "PrivateUse1")
     kernels: dict[Any, Callable[..., Any]] = {
         _aten._pack_padded_sequence_backward.default: _pack_backward,
