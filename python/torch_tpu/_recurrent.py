@@ -44,11 +44,12 @@ def register() -> None:
 
 def _choose(op: Any, kernel: Callable[..., Any], *arguments: Any) -> Any:
     """A kernel gives None for what it does not cover."""
+    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher):
+        return op.decompose(*arguments)  # a tracer's sizes may be symbols
     tensors = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
-    if any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors):
-        return op.decompose(*arguments)
     is_plain = (
-        tensors[0].numel()
+        all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
+        and tensors[0].numel()
         and not tensors[0].is_complex()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
