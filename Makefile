@@ -31,7 +31,8 @@ build: $(VENV)/.base
 demo: build $(VENV)/.extra-demo
 	$(BIN)/python examples/finetune.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
-test: build $(VENV)/.extra-dev
+# The build comes second, since it looks for libtpu.
+test: $(VENV)/.extra-dev build
 	$(BIN)/ctest --test-dir build/release --output-on-failure
 	$(PYTEST) --numprocesses $(JOBS) $(ARGS)
 
@@ -124,6 +125,11 @@ $(VENV)/.base: pyproject.toml
 	$(PIP_INSTALL) cmake==4.5.1 ninja==1.13.2 scikit-build-core==1.2.1
 	$(LINK_CHECKOUT) .
 	@touch $@
+
+# libtpu is closed and built for x86-64 alone, so some machines and indexes lack it.
+$(VENV)/.extra-dev: $(VENV)/.extra-tools
+	@$(LINK_CHECKOUT) ".[dev]" && touch $@ \
+		|| echo "Going on without libtpu: nothing will be compiled for a TPU."
 
 $(VENV)/.extra-%: $(VENV)/.base
 	$(LINK_CHECKOUT) ".[$*]"

@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import textwrap
+import traceback
 
 import pytest
 import torch
 
 from tests.namespaces import two_hosts  # noqa: F401 (a fixture)
-from torch_tpu import _core, _settings  # also opts in on a machine that has another accelerator
+from torch_tpu import _core, _platform, _settings  # also opts in beside another accelerator
 
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
@@ -19,6 +20,18 @@ os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
 def pytest_addoption(parser):
     text = "have libtpu compile each program that a test runs, for a target such as v6e-1"
     parser.addoption("--compile-for", metavar="TARGET", help=text)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test marked `libtpu` is excused the product's complaint that it is missing, and no more."""
+    try:
+        return (yield)
+    except Exception as error:
+        is_excused = item.get_closest_marker("libtpu") and not _platform.find_libtpu()
+        if is_excused and "needs libtpu" in "".join(traceback.format_exception(error)):
+            pytest.skip("libtpu is not installed")
+        raise
 
 
 @pytest.fixture(scope="session")

@@ -63,14 +63,15 @@ def test_short_sequences_in_bfloat16(mask):
 
 @pytest.mark.slow
 def test_backward_drops_the_weights_that_forward_dropped():
+    keep = 1024 / LONG  # each weight is then a power of two, which adds up alike in any order
     query, key, _ = (x.to("tpu") for x in tensors(LONG))
     value = torch.ones(1, 2, LONG, 8).to("tpu").requires_grad_()
-    out = attention(query * 0, key, value, dropout_p=0.25)
+    out = attention(query * 0, key, value, dropout_p=1 - keep)
     out.sum().backward()
-    kept_share = out.detach()[..., 0].cpu() * 0.75
-    assert kept_share.mean() == pytest.approx(0.75, abs=0.002)
-    assert kept_share.std() == pytest.approx((0.75 * 0.25 / LONG) ** 0.5, rel=0.1)
-    torch.testing.assert_close(value.grad.sum(2), out.detach().sum(2), rtol=3e-6, atol=0)
+    kept_share = out.detach()[..., 0].cpu() * keep
+    assert kept_share.mean() == pytest.approx(keep, abs=0.002)
+    assert kept_share.std() == pytest.approx((keep * (1 - keep) / LONG) ** 0.5, rel=0.1)
+    torch.testing.assert_close(value.grad.sum(2), out.detach().sum(2), rtol=1e-6, atol=0)
 
 
 def estimate_for_v6e(batch, length, depth=128):
@@ -90,6 +91,7 @@ def estimate_for_v6e(batch, length, depth=128):
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_32768_tokens_fit_in_2_gibibytes():
     assert estimate_for_v6e(1, 32768).peak_bytes < 2 << 30
 

@@ -474,6 +474,7 @@ def test_checkpointing_with_dropout_gives_eagers_gradients():
 
 @pytest.mark.slow
 @pytest.mark.not_strict
+@pytest.mark.libtpu
 def test_checkpointing_saves_memory_in_the_tpu_compilers_estimate():
     def region(x, weight):
         for _ in range(3):

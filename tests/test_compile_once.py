@@ -112,6 +112,7 @@ def finetune_bert(device, wrap):
     [lambda model: model, lambda model: torch.compile(model, dynamic=True)],
     ids=["eager", "dynamic"],
 )
+@pytest.mark.libtpu
 def test_finetuning_bert_on_100_lengths(wrap, fresh_dynamo):
     expected = list(finetune_bert("cpu", lambda model: model))
     with torch.tpu.capture() as programs:

@@ -12,7 +12,10 @@ SLICES = [
     "--samples 2 --part 1/4 --dtypes bfloat16",
     "--samples 2 --part 2/4 --dtypes int64,bool",
     "--samples 1 --part 3/24 --dtypes float64,float16,complex64,uint8",
-    "--samples 1 --part 4/24 --dtypes float32,bfloat16,int64 --checks forward,grad,tpu",
+    pytest.param(
+        "--samples 1 --part 4/24 --dtypes float32,bfloat16,int64 --checks forward,grad,tpu",
+        marks=pytest.mark.libtpu,
+    ),
     "--samples 2 --part 5/24 --optimize",
     "--samples 1 --databases modules",
     "--samples 3 --databases optimizers",

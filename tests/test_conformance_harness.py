@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from tests.conformance import known_failures, results
+from tests.conformance import known_failures, manual, results
 from tests.conformance.execute import Settings, run_subject
 from tests.conformance.pool import WorkerLost, run_tasks
 from tests.conformance.subject import Backward, Case, Subject
@@ -92,3 +92,17 @@ def test_workers_may_crash_or_hang():
     assert all(isinstance(result, WorkerLost) for result in found[::2])
     assert "status 9" in str(found[0])
     assert "out of time" in str(found[2])
+
+
+def test_a_sweep_without_libtpu_keeps_the_tpu_rows_and_says_so(tmp_path):
+    def write(**cases):
+        outcomes = [results.Outcome("ops", "add", "bool", *each) for each in cases.items()]
+        manual.write_op_table(page := tmp_path / "ops.md", outcomes)
+        text = page.read_text()
+        rows = (line.split(" | ") for line in text.splitlines() if line.startswith("| ops |"))
+        return [(row[2], int(row[4])) for row in rows], "an earlier sweep" in text
+
+    assert write(forward=1) == ([("forward", 1)], False)
+    assert write(forward=2, tpu=3) == ([("forward", 2), ("tpu", 3)], False)
+    assert write(forward=4) == ([("forward", 4), ("tpu", 3)], True)
+    assert write(forward=5, tpu=6) == ([("forward", 5), ("tpu", 6)], False)

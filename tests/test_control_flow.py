@@ -73,6 +73,7 @@ def test_nested_loops_need_no_read(start, passes):
 
 
 @pytest.mark.not_strict
+@pytest.mark.libtpu
 def test_control_flow_compiles_for_a_tpu():
     _, program = one_program(compiled(collatz), torch.tensor(6), torch.arange(6).view(3, 2))
     assert program.compile_for("v6e-1").peak_bytes > 0

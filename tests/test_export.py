@@ -113,6 +113,7 @@ def test_the_c_example_explains_itself(run_exported, tmp_path):
 
 @pytest.mark.not_strict
 @pytest.mark.parametrize("make", [mlp, cnn, transformer])
+@pytest.mark.libtpu
 def test_it_compiles_for_a_tpu(make):
     model, _, _ = exported(make)
     assert model.compile_for("v6e-1").flops > 0

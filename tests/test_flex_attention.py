@@ -117,6 +117,7 @@ def test_empty_blocks_are_skipped_and_a_new_mask_compiles_nothing():
     assert (torch.tpu.stats()["compiles"], torch.tpu.stats()["launches"]) == (0, 1)
 
 
+@pytest.mark.libtpu
 def test_a_training_step_is_one_program_that_compiles_for_a_tpu():
     mask = flex.create_block_mask(window("tpu")[1], None, None, LENGTH, LENGTH, "tpu")
     tensors = inputs("tpu", HEADS, torch.bfloat16)

@@ -62,6 +62,7 @@ def train(device, add, softmax, matmul):
     return weight.detach().cpu(), programs
 
 
+@pytest.mark.libtpu
 def test_a_training_step_is_one_program_with_mosaic_calls():
     weight, (program,) = train("tpu", add, softmax, matmul)
     assert torch.tpu.stats()["compiles"] == 0

@@ -106,6 +106,7 @@ def test_training_step(mode, is_compiled, fresh_dynamo):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["v5e-1", "v6e-1"])
+@pytest.mark.libtpu
 def test_pallas_kernels_compile_as_mosaic_calls(target):
     (program,) = train("tpu", kernel_loss)[1]
     assert "tpu_custom_call" not in program.stablehlo()
@@ -353,6 +354,7 @@ def test_bad_arguments():
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_a_kernel_that_the_tpu_cannot_take():
     @custom_jax_kernel
     def sorting(x):

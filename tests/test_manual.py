@@ -42,6 +42,7 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.libtpu
 def test_an_example_runs(name, run_script):
     source = EXAMPLES[name]
     if name == "profiling 2":  # it goes on from the first
@@ -51,6 +52,7 @@ def test_an_example_runs(name, run_script):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.libtpu
 def test_a_notebook_runs(path, run_script):
     cells = json.loads(path.read_text())["cells"]
     run_script("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"))

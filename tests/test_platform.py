@@ -29,11 +29,20 @@ def test_without_a_tpu_the_cpu_plugin_runs(machine):
         hardware.get_tpu_topology()
 
 
-def test_a_tpu_gets_libtpu_without_importing_it(machine, monkeypatch):
+@pytest.fixture
+def libtpu(monkeypatch, tmp_path):
+    """The library of a package that is laid out as libtpu's is, and is empty."""
+    (package := tmp_path / "libtpu").mkdir()
+    (package / "__init__.py").touch()
+    (package / "libtpu.so").touch()
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "libtpu", raising=False)  # JAX imports it
+    return package / "libtpu.so"
+
+
+def test_a_tpu_gets_libtpu_without_importing_it(machine, libtpu):
     machine(*NOT_TPUS, V5E)
-    path, is_libtpu = _platform.choose_plugin()
-    assert (path.name, is_libtpu) == ("libtpu.so", True)
+    assert _platform.choose_plugin() == (libtpu, True)
     assert "libtpu" not in sys.modules
 
 
@@ -52,9 +61,9 @@ def test_libtpu_by_path(machine, monkeypatch, tmp_path, variable):
     assert _platform.choose_plugin() == (library, True)
 
 
-def test_libtpu_is_refused_without_a_tpu(machine, monkeypatch):
+def test_libtpu_is_refused_without_a_tpu(machine, monkeypatch, libtpu):
     machine(*NOT_TPUS)
-    monkeypatch.setenv("TORCH_TPU_PLUGIN", str(_platform.find_libtpu()))
+    monkeypatch.setenv("TORCH_TPU_PLUGIN", str(libtpu))
     with pytest.raises(RuntimeError, match="TORCH_TPU_PLUGIN asks for a TPU"):
         _platform.choose_plugin()
     monkeypatch.delenv("TORCH_TPU_PLUGIN")

@@ -40,6 +40,7 @@ def precompile(folder, *words):
     )
 
 
+@pytest.mark.libtpu
 def test_a_scripts_programs_are_compiled_for_a_tpu(tmp_path):
     script, folder = tmp_path / "work.py", tmp_path / "cache"
     script.write_text(
@@ -48,7 +49,9 @@ def test_a_scripts_programs_are_compiled_for_a_tpu(tmp_path):
         "print([x.cos().sum().item() > 0 for _ in range(3)], x.cumsum(0).tolist())\n"
     )
     result = precompile(folder, "--target", "v6e-1", script, 2)
-    assert (result.returncode, result.stdout) == (0, "[True, True, True] [1.0, 2.0]\n")
+    assert (result.returncode, result.stdout) == (0, "[True, True, True] [1.0, 2.0]\n"), (
+        result.stderr
+    )
     assert "2 of 2 programs compiled for v6e-1" in result.stderr
     assert "not been tested on a TPU" in result.stderr
     assert "from 0 to 2 programs" in result.stderr

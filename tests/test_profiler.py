@@ -103,6 +103,7 @@ def test_programs_carry_the_users_names():
 
 
 @pytest.mark.not_strict
+@pytest.mark.libtpu
 def test_any_name_reaches_the_tpu_compiler():
     x = torch.ones(4).to("tpu")
     with (

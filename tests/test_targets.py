@@ -46,6 +46,7 @@ def test_matmul_precision_follows_pytorch(setting, emitted):
 
 
 @pytest.mark.not_strict
+@pytest.mark.libtpu
 def test_an_estimate_counts_the_work():
     x = torch.empty(512, 512).to("tpu")
     (program,) = captured(lambda: x @ x)
@@ -75,6 +76,7 @@ def check_compiles(name, mode, targets):
 
 @pytest.mark.not_strict
 @pytest.mark.parametrize("name", ["adds", "mlp"])
+@pytest.mark.libtpu
 def test_small_benchmark_programs_compile_for_tpus(name):
     check_compiles(name, "fused", TARGETS)
 
@@ -89,6 +91,7 @@ def test_small_benchmark_programs_compile_for_tpus(name):
         ("transformer", {"layers": 1, "batch": 2}, 228_240, 26.29),
     ],
 )
+@pytest.mark.libtpu
 def test_the_tpu_compilers_figures_do_not_regress(name, sizes, cycles, mebibytes, no_garbage):
     """They repeat exactly for the pinned libtpu. Lower them here when a change improves them."""
     torch.set_float32_matmul_precision("medium")
@@ -105,11 +108,13 @@ def test_the_tpu_compilers_figures_do_not_regress(name, sizes, cycles, mebibytes
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("eager_mode", ["strict", "fused"])
 @pytest.mark.parametrize("name", workloads.SMALL)
+@pytest.mark.libtpu
 def test_every_benchmark_program_compiles_for_tpus(name, eager_mode, target):
     check_compiles(name, eager_mode, [target])
 
 
 @pytest.mark.not_strict
+@pytest.mark.libtpu
 def test_eager_checkpointing_saves_memory_in_a_fused_step():
     def layer(x, weight):
         return ((x @ weight).tanh() @ weight.t()).tanh()
@@ -146,6 +151,7 @@ def test_a_cross_entropy_sums_over_its_classes_only_in_the_forward_pass():
 
 @pytest.mark.not_strict
 @pytest.mark.parametrize(("inputs", "outputs", "count"), [(128, 256, 1), (16, 16, 1), (3, 16, 0)])
+@pytest.mark.libtpu
 def test_a_kernels_gradient_is_laid_out_as_the_kernel_is_stored(inputs, outputs, count):
     layer = torch.nn.Conv1d(inputs, outputs, 3, stride=2).to("tpu", torch.bfloat16)
     with torch.tpu.capture() as programs:

@@ -13,6 +13,7 @@ import warnings
 import torch
 
 from tests.quick_compiles import use_quick_compiles
+from torch_tpu import _platform
 
 from . import manual, results
 from .compare import describe_error
@@ -87,6 +88,9 @@ def _parse_arguments(argv):
     options.passes = _PASSES if options.whole else (asked,)
     if options.whole:
         options.databases = _DATABASES
+        if not _platform.find_libtpu():
+            print("Leaving out the tpu check: libtpu is not installed.")
+            options.passes = [each for each in _PASSES if "tpu" not in each[2]]
     return options
 
 
@@ -199,7 +203,7 @@ def main(argv=None):
         _print_lines(results.summary(outcomes))
     print(results.totals(outcomes))
     if options.write_table and is_complete:
-        options.write_table.write_text(manual.op_table(outcomes))
+        manual.write_op_table(options.write_table, outcomes)
     if not outcomes or any(each.is_new_failure or each.is_new_pass for each in outcomes):
         return 1
     return 0 if is_complete else 3

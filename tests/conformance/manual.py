@@ -84,11 +84,22 @@ def _looser_rows():
     ]
 
 
-def op_table(outcomes):
+def _summary(path, outcomes):
+    """A sweep with no `tpu` check keeps those rows of the page, and says so."""
+    headings, rule, *rows = results.summary(outcomes)
+    earlier = path.read_text().splitlines() if path.exists() else []
+    kept = [line for line in earlier if line.split(" | ")[2:3] == ["tpu"] and line.endswith("%) |")]
+    if not kept or any(each.check == "tpu" for each in outcomes):
+        return [headings, rule, *rows]
+    note = "\nThe `tpu` rows are from an earlier sweep than the others, which ran without libtpu."
+    return [headings, rule, *sorted(rows + kept), note]
+
+
+def write_op_table(path, outcomes):
     known = [(each.entries, each.dtypes, each.checks, each.cause) for each in KNOWN_FAILURES]
     lines = [
         _INTRODUCTION.format(version=torch.__version__.partition("+")[0]),
-        *results.summary(outcomes),
+        *_summary(path, outcomes),
         *_table("Known failures", ("entries", "dtypes", "checks", "cause"), known),
         *_table("Looser tolerances", ("entries", "rtol", "atol", "reason"), _looser_rows()),
         _TIERS_INTRODUCTION,
@@ -97,4 +108,4 @@ def op_table(outcomes):
     for tier, meaning in _TIERS.items():
         names = textwrap.fill(" ".join(ops[tier]), 100)
         lines.append(f"\n### {tier} ({len(ops[tier])})\n\n{meaning}\n\n```\n{names}\n```")
-    return "\n".join(lines) + "\n"
+    path.write_text("\n".join(lines) + "\n")

@@ -68,6 +68,7 @@ def steady_programs(model, wrap=lambda step: step):
         pytest.param(DistributedDataParallel, "v6e-8", 8, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.libtpu
 def test_data_parallel_steps_overlap_their_collectives(strategy, target, size):
     with rehearse(size):
         (program,) = steady_programs(strategy(make_model()))
@@ -78,6 +79,7 @@ def test_data_parallel_steps_overlap_their_collectives(strategy, target, size):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("target", "size"), SLICES)
+@pytest.mark.libtpu
 def test_tensor_parallel_and_mesh_steps_compile(target, size):
     with rehearse(size, rank=size - 1):
         (alone,) = steady_programs(split(make_model()))
@@ -100,6 +102,7 @@ def test_fsdp_gathers_again_for_backward_and_a_subgroup_is_written_for_the_world
 
 
 @pytest.mark.long
+@pytest.mark.libtpu
 def test_sharded_memory_falls_with_the_world_size():
     def estimate(size, target):
         with rehearse(size):
@@ -128,6 +131,7 @@ def every_form(dtype):
 
 @pytest.mark.long
 @pytest.mark.parametrize("target", ["v6e-8", "v5e-8", "v5p-16", "tpu7x-8", "v4-16"])
+@pytest.mark.libtpu
 def test_every_collective_compiles(target):
     dtypes = (torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float8_e4m3fn)
     with rehearse(8), torch.tpu.capture() as programs:
@@ -137,6 +141,7 @@ def test_every_collective_compiles(target):
     assert program.compile_for(target).collectives > 0
 
 
+@pytest.mark.libtpu
 def test_a_program_for_more_ranks_than_devices_is_refused():
     with rehearse(8), torch.tpu.capture() as programs:
         dist.all_reduce(torch.ones(2).to("tpu"))

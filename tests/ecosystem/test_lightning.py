@@ -14,6 +14,7 @@ def test_training_follows_the_cpu(words, tmp_path):
     )
 
 
+@pytest.mark.libtpu
 def test_its_step_compiles_for_a_tpu(tmp_path):
     examples.check_for("v6e-1", tmp_path, "lightning_ddp.py")
 

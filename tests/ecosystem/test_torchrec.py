@@ -45,5 +45,6 @@ def test_a_sharded_dlrm_follows_the_cpu(tmp_path):
     assert ours["losses"] == pytest.approx(expected["losses"], rel=1e-4)
 
 
+@pytest.mark.libtpu
 def test_its_step_compiles_for_a_tpu(tmp_path):
     examples.check_for("v6e-1", tmp_path, "torchrec_dlrm.py")

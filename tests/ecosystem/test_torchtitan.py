@@ -34,5 +34,6 @@ def test_its_trainer_follows_the_cpu(name, strategy, tmp_path):
     assert ours["compiles"][-1] == ours["compiles"][2] > expected["compiles"][-1] == 0
 
 
+@pytest.mark.libtpu
 def test_its_step_compiles_for_a_tpu(tmp_path):
     examples.check_for("v6e-4", tmp_path, "torchtitan_debug.py", *model_words("llama3"))

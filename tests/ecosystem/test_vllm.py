@@ -173,6 +173,7 @@ def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
         check_greedy_texts(server, small_llama)
 
 
+@pytest.mark.libtpu
 def test_llama_8b_fits_a_v6e_4_and_no_step_copies_the_cache(tmp_path):
     script = Path(__file__).with_name("vllm_on_a_slice.py")
     output = examples.output_of(tmp_path, script, tmp_path, before=LOOPBACK_ONLY, **QUIET)

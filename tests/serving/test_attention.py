@@ -79,6 +79,7 @@ def test_buckets_are_few_and_a_step_past_them_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_a_step_on_a_tpu_does_not_copy_the_cache():
     cache = attention.Cache.create(2048, 16, 256, torch.bfloat16)
     given = [torch.ones(1, 2, 128, dtype=torch.bfloat16).to("tpu") for _ in range(3)]

@@ -57,6 +57,7 @@ def converse(root, answer, talk, mode="auto"):
 YES = ElicitResult(action="accept", content={"approve": True})
 
 
+@pytest.mark.libtpu
 def test_a_client_drives_every_tool(tmp_path):
     (tmp_path / "train.py").write_text("import sys\nopen(sys.argv[-1] + '.ran', 'w')\n" + MLP)
     (tmp_path / "subjects.py").write_text(SUBJECTS)
@@ -122,6 +123,7 @@ def test_without_approval_nothing_runs(answer, mode, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.libtpu
 def test_it_stays_in_its_folder(tmp_path):
     (root := tmp_path / "project").mkdir()
     (tmp_path / "other.py").write_text("open('ran', 'w')")
