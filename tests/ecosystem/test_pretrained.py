@@ -13,7 +13,7 @@ from tests.ecosystem import sweep, vision
 
 pytestmark = pytest.mark.long
 
-SPEECH = Path("/usr/share/sounds/alsa/Front_Center.wav")  # from the package alsa-utils
+SPEECH = Path("/usr/share/sounds/alsa/Front_Center.wav")
 GREEDY = {"max_new_tokens": 12, "do_sample": False, "num_beams": 1}
 
 
@@ -23,6 +23,7 @@ def photograph():
 
 
 def speech():
+    assert SPEECH.exists(), "the recording comes with the package alsa-utils: install that"
     with wave.open(str(SPEECH)) as file:
         samples = numpy.frombuffer(file.readframes(file.getnframes()), numpy.int16)
         return samples[:: file.getframerate() // 16000].astype(numpy.float32) / 32768
