@@ -8,19 +8,23 @@ def square(x):
     return torch.cond(x[0, 0] > -99, lambda x: x @ x, lambda x: -x, (x,))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("function", "is_compiled"),
     [(torch.mm, False), (lambda x, weight: x @ weight.T, False), (lambda _, w: square(w), True)],
 )
-def test_a_product_sees_a_weight_that_was_updated_in_place(function, is_compiled, fresh_dynamo):
+def test_a_product_sees_a_weight_that_was_updated_in_place(
+    function, is_compiled, dtype, fresh_dynamo
+):
     """On some processors the plugin would hand it to a library that keeps operands."""
     torch.manual_seed(0)
-    x, weight = torch.randint(-2, 3, (2, 1024, 1024)).float()
+    x, weight = torch.randint(-2, 3, (2, 1024, 1024)).to(dtype)
     ours = x.to("tpu"), weight.to("tpu")
     run = torch.compile(function, fullgraph=True) if is_compiled else function
     for _ in range(3):
-        expected = weight @ weight if is_compiled else function(x, weight)
-        assert torch.equal(run(*ours).cpu(), expected)
+        left, right = x.float(), weight.float()
+        expected = right @ right if is_compiled else function(left, right)
+        assert torch.equal(run(*ours).cpu(), expected.to(dtype))
         for each in (weight, ours[1]):
             each.add_(1)
         torch.tpu.synchronize()
@@ -46,6 +50,32 @@ def assert_same_with_gradients(function, *inputs):
 def test_linear_layers(rows, inputs, outputs):
     shapes = (rows, inputs), (outputs, inputs), (outputs,)
     assert_same_with_gradients(torch.nn.functional.linear, *(whole_numbers(*s) for s in shapes))
+
+
+@pytest.mark.parametrize("right_is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("left_shape", "columns"),
+    [
+        ((1, 577), 300),
+        ((3, 333), 777),
+        ((255, 333), 65),
+        ((700, 129), 1),
+        ((70_000, 1), 3),
+        ((5, 67, 201), 33),
+    ],
+)
+def test_bfloat16_products_round_once_and_keep_an_infinity_in_its_place(
+    left_shape, columns, right_is_transposed
+):
+    """A processor's instructions take terms in pairs, so an odd row could borrow from the next."""
+    left = 9 * whole_numbers(*left_shape)
+    right = whole_numbers(*left_shape[:-2], columns, left_shape[-1])
+    for factor in (left, right):
+        factor[..., 1:2, 0] = torch.inf
+    right = right.mT if right_is_transposed else right.mT.contiguous()
+    product = left.to("tpu", torch.bfloat16) @ right.to("tpu", torch.bfloat16)
+    expected = (left.double() @ right.double()).bfloat16()
+    torch.testing.assert_close(product.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("size", "stride", "dilation"), [(2, 1, 1), (4, 2, 1), (3, 1, 2)])

@@ -51,12 +51,30 @@ static Value place_float_dot(Builder *b, Node node) {
   return (left ? by_transposed_right : by_transposed_left)(b, node);
 }
 
+static bool processor_multiplies_bfloat16(void) {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+/* The library then takes about half the time, unless the left operand is transposed. */
+static bool suits_bfloat16_kernels(const Builder *b, const Node *node) {
+  Value left = node->operands[0], right = node->operands[1];
+  return dtype_of(b, left) == TT_BF16 && dtype_of(b, right) == TT_BF16 &&
+         (numel_of(b, left) >= FEWEST_ELEMENTS || numel_of(b, right) >= FEWEST_ELEMENTS) &&
+         dims_equal(node_list(node, DOT_LEFT_CONTRACTED), DIMS(rank_of(b, left) - 1)) &&
+         processor_multiplies_bfloat16();
+}
+
 Value place_dot_on_cpu(Builder *b, Node node) {
   DType dtype = node.dtype, wide = dtype_opmath(dtype); /* its kernels accumulate in this */
   if (wide != TT_F32) return compute_in(b, node, wide);
+  node.dtype = wide;
+  if (suits_bfloat16_kernels(b, &node)) return ir_convert(b, emit_node(b, node), dtype);
   Value operands[] = {ir_convert(b, node.operands[0], wide), ir_convert(b, node.operands[1], wide)};
   node.operands = operands;
-  node.dtype = wide;
   return ir_convert(b, place_float_dot(b, node), dtype);
 }
 
