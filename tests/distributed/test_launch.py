@@ -14,6 +14,7 @@ from torch import nn
 from tests.distributed import training
 from torch_tpu import _launch, _platform
 from torch_tpu.tpu.distributed import _mesh
+from torchtpu._trial.jobs import free_port
 
 pytestmark = pytest.mark.not_strict
 
@@ -65,6 +66,26 @@ def test_a_job_spans_two_hosts(two_hosts, tmp_path):
     ]
     run_all(commands, GLOO_SOCKET_IFNAME="wire")
     check_losses(tmp_path)
+
+
+LAST_COLLECTIVE = """
+import sys, torch, torch.distributed as dist
+
+dist.init_process_group("tpu_dist")
+# Another thread that wants the GIL now gets it only while the interpreter shuts down.
+sys.setswitchinterval(1)
+for device in sys.argv[1:]:
+    ones = lambda: torch.ones(1 << 17, device=device)
+    dist.all_reduce(ones())
+    dist.all_gather([ones(), ones()], ones())
+"""
+
+
+@pytest.mark.parametrize("devices", ["tpu cpu", "cpu tpu"])
+def test_ranks_end_cleanly_right_after_a_collective(devices, tmp_path):
+    (script := tmp_path / "job.py").write_text(LAST_COLLECTIVE)
+    launch = ["--nproc-per-node=2", f"--master-port={free_port()}"]
+    run_all([[*TORCHRUN, *launch, script, *devices.split()]], GLOO_SOCKET_IFNAME="lo")
 
 
 def test_a_worker_has_the_device_of_its_local_rank(run_script):

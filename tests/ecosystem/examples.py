@@ -18,6 +18,7 @@ def output_of(folder, name, *words, ranks=None, before=(), on_cpu=False, **varia
         "torch.distributed.run",
         f"--nproc-per-node={ranks}",
         f"--master-port={free_port()}",
+        *([Path(__file__).with_name("gloo_rank.py")] if on_cpu else []),
     ]
     command = [
         *before,
