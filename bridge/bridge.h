@@ -55,6 +55,9 @@ c10::Allocator *device_allocator();
 c10::Allocator *pinned_allocator();
 bool is_pinned(const void *address);
 
+// Keeps the pinned memory at this address from being freed. Empty if it is not pinned.
+TtLoan lend_pinned(const void *address);
+
 // Takes over the caller's ownership.
 c10::Storage adopt_storage(TtStorage *storage);
 TtStorage *core_storage(const c10::Storage &storage);

@@ -334,19 +334,19 @@ class Call {
     const std::vector<int64_t> ranks = ranks_of(request);
     const auto transfer =
         carrier_ == TT_CARRIER_HOST ? std::make_shared<Transfer>(peers_, request) : nullptr;
-    const TtCollective collective{
-        .kind = request.kind,
-        .reduction = request.reduction,
-        .ranks = ranks.data(),
-        .rank_count = static_cast<int>(ranks.size()),
-        .root = request.kind == TT_BROADCAST ? request.peer : 0,
-        .call = request.call(),
-        .dtype = core_dtype(request.dtype),
-        .axis_count = static_cast<int>(request.sizes.size()),
-        .sizes = request.sizes.data(),
-        .input = real.defined() ? &operand : nullptr,
-        .transfer = transfer.get(),
-        .in_backward = torch::autograd::get_current_graph_task_id() != -1};
+    const TtCollective collective{.kind = request.kind,
+                                  .reduction = request.reduction,
+                                  .ranks = ranks.data(),
+                                  .rank_count = static_cast<int>(ranks.size()),
+                                  .root = request.kind == TT_BROADCAST ? request.peer : 0,
+                                  .call = request.call(),
+                                  .dtype = core_dtype(request.dtype),
+                                  .axis_count = static_cast<int>(request.sizes.size()),
+                                  .sizes = request.sizes.data(),
+                                  .input = real.defined() ? &operand : nullptr,
+                                  .transfer = transfer.get(),
+                                  .in_backward = torch::autograd::get_current_graph_task_id() != -1,
+                                  .timeout_milliseconds = timeout_.count()};
     TtStorage *storage = nullptr;
     TtStatus status = tt_collective(&collective, &storage);
     const c10::DimVector sizes = request.output_sizes(peers_.size());

@@ -61,7 +61,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   bool initialized() override { return tt_is_open(); }
 
   // The plugin gets each buffer back as soon as it dies, and there is one queue.
-  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void emptyCache(c10::MempoolId_t /*pool*/) override { tt_forget_temporaries(); }
   void recordStream(const c10::DataPtr & /*data*/, c10::Stream /*stream*/) override {}
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
@@ -82,13 +82,13 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     ensure_open();
     TtDeviceInfo info;
     check(tt_device_info(&info));
-    const int64_t used = reserved_bytes(memory_of(index)).current;
+    const int64_t used =
+        std::max(reserved_bytes(memory_of(index)).current, tt_device_bytes_in_use());
     return {std::max<int64_t>(info.memory_bytes - used, 0), info.memory_bytes};
   }
 };
 
-// Ordinary memory that remembers it was pinned: a transfer is done with the host's bytes by the
-// time it returns.
+// Ordinary memory that can outlive its tensor, for as long as an upload reads it.
 class PinnedAllocator final : public at::HostAllocator {
  public:
   static PinnedAllocator &instance() {
@@ -100,7 +100,7 @@ class PinnedAllocator final : public at::HostAllocator {
     void *data = c10::alloc_cpu(bytes);
     if (data != nullptr) {
       const std::scoped_lock lock(mutex_);
-      blocks_[static_cast<const char *>(data)] = bytes;
+      blocks_[static_cast<const char *>(data)] = {bytes, 1};
       stats_.allocations.increase(1);
       stats_.allocated_bytes.increase(bytes);
     }
@@ -109,10 +109,15 @@ class PinnedAllocator final : public at::HostAllocator {
 
   bool contains(const char *address) {
     const std::scoped_lock lock(mutex_);
-    auto block = blocks_.upper_bound(address);
-    if (block == blocks_.begin()) return false;
-    --block;
-    return address < block->first + block->second;
+    return block_at(address) != blocks_.end();
+  }
+
+  TtLoan lend(const char *address) {
+    const std::scoped_lock lock(mutex_);
+    const auto block = block_at(address);
+    if (block == blocks_.end()) return {};
+    block->second.holders++;
+    return {release, const_cast<char *>(block->first)};
   }
 
   void copy_data(void *target, const void *source, size_t bytes) const override {
@@ -146,17 +151,32 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
  private:
+  struct Block {
+    size_t bytes;
+    int holders;  // its storage, and the uploads from it
+  };
+  using Blocks = std::map<const char *, Block>;
+
+  Blocks::iterator block_at(const char *address) {
+    auto block = blocks_.upper_bound(address);
+    if (block == blocks_.begin()) return blocks_.end();
+    --block;
+    return address < block->first + block->second.bytes ? block : blocks_.end();
+  }
+
   static void release(void *data) {
     PinnedAllocator &self = instance();
     const std::scoped_lock lock(self.mutex_);
+    const auto block = self.blocks_.find(static_cast<const char *>(data));
+    if (--block->second.holders > 0) return;
     self.stats_.allocations.decrease(1);
-    self.stats_.allocated_bytes.decrease(
-        self.blocks_.extract(static_cast<const char *>(data)).mapped());
+    self.stats_.allocated_bytes.decrease(block->second.bytes);
+    self.blocks_.erase(block);
     c10::free_cpu(data);
   }
 
   std::mutex mutex_;
-  std::map<const char *, size_t> blocks_;
+  Blocks blocks_;
   at::HostStats stats_;
 };
 
@@ -176,6 +196,10 @@ c10::Allocator *pinned_allocator() { return &PinnedAllocator::instance(); }
 
 bool is_pinned(const void *address) {
   return PinnedAllocator::instance().contains(static_cast<const char *>(address));
+}
+
+TtLoan lend_pinned(const void *address) {
+  return PinnedAllocator::instance().lend(static_cast<const char *>(address));
 }
 
 c10::Storage adopt_storage(TtStorage *storage) {

@@ -111,29 +111,44 @@ void copy_on_device(const at::Tensor &target, const at::Tensor &source) {
   }
 }
 
-c10::Storage host_storage(size_t bytes) {
-  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), true);
+c10::Storage host_storage(size_t bytes, c10::Allocator *allocator = c10::GetCPUAllocator()) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, allocator, true);
 }
 
-void upload_whole(const at::Tensor &target, const at::Tensor &source) {
-  if (source.is_cpu() && are_stored_alike(target, source)) {
-    write_storage(target.storage(), target, source.const_data_ptr());
-    return;
+// The device may read pinned memory after this has returned.
+void write_without_waiting(const at::Tensor &target, const void *data) {
+  const StorageType type(target);
+  check_patiently([&] {
+    return tt_storage_write_later(core_storage(target.storage()), type.dtype, type.rank(),
+                                  type.sizes.data(), data, lend_pinned(data));
+  });
+}
+
+void upload_whole(const at::Tensor &target, const at::Tensor &source, bool non_blocking) {
+  const bool is_late =
+      non_blocking && target.numel() > 0 && source.is_cpu() && is_pinned(source.const_data_ptr());
+  at::Tensor bytes = source;
+  if (!source.is_cpu() || !are_stored_alike(target, source)) {
+    c10::Allocator *allocator = is_late ? pinned_allocator() : c10::GetCPUAllocator();
+    bytes = view_over(host_storage(target.nbytes(), allocator), target);
+    at::native::copy_(bytes, source);
   }
-  at::Tensor staged = view_over(host_storage(target.nbytes()), target);
-  at::native::copy_(staged, source);
-  write_storage(target.storage(), target, staged.const_data_ptr());
+  if (is_late) {
+    write_without_waiting(target, bytes.const_data_ptr());
+  } else {
+    write_storage(target.storage(), target, bytes.const_data_ptr());
+  }
 }
 
-void upload(const at::Tensor &target, const at::Tensor &source) {
+void upload(const at::Tensor &target, const at::Tensor &source, bool non_blocking) {
   if (covers_storage(target)) {
-    upload_whole(target, source);
+    upload_whole(target, source, non_blocking);
   } else if (source.is_cpu() && source.dim() == 0) {
     copy_by_rule(target, source);
   } else {
     const at::Tensor whole = at::detail::empty_generic(
         source.sizes(), device_allocator(), kDeviceKeys, target.scalar_type(), std::nullopt);
-    upload_whole(whole, source);
+    upload_whole(whole, source, non_blocking);
     copy_by_rule(target, whole);
   }
 }
@@ -157,7 +172,7 @@ void download(at::Tensor &target, const at::Tensor &source) {
   }
 }
 
-at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool /*non_blocking*/) {
+at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool non_blocking) {
   TORCH_CHECK(self.defined() && source.defined(), "copy_: a tensor is undefined");
   TORCH_CHECK(!self._is_zerotensor(),
               "ZeroTensors are immutable. Please materialize the tensor using `.clone()`, if you "
@@ -167,7 +182,7 @@ at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool /*non_blockin
   } else if (is_on_device(source)) {
     copy_on_device(self, source);
   } else {
-    upload(self, source);
+    upload(self, source, non_blocking);
   }
   return self;
 }

@@ -106,6 +106,7 @@ typedef struct TtOptions {
   const char *plugin_path; /* a PJRT plugin */
   bool is_libtpu;          /* the plugin drives a TPU that is on this machine */
   TtCache *cache;          /* NULL for none; it must outlive the device */
+  int gpu;                 /* which one a GPU plugin opens, among those that CUDA shows */
 } TtOptions;
 
 /* Opens the device. After a failure it may be called again; after a success it does nothing. */
@@ -127,13 +128,18 @@ typedef struct TtDeviceInfo {
 TT_API TtStatus tt_device_info(TtDeviceInfo *out_info);
 
 typedef struct TtChips {
-  int count;
+  int count;        /* of devices; each has its own entry on the PCI bus */
   const char *name; /* "v5e", "v6e" and so on; NULL when there is none */
   int devices_per_chip;
 } TtChips;
 
-/* Looks for TPUs in a sysfs folder of PCI devices, the machine's own if NULL. Opens nothing. */
-TT_API TtChips tt_find_chips(const char *pci_folder);
+/* The TPUs in a sysfs folder of PCI devices that have a file in a folder like /dev. NULL is the
+ * machine's own folder. Opens nothing. */
+TT_API TtChips tt_find_chips(const char *pci_folder, const char *device_folder);
+
+/* Makes that function give these chips, without looking. A count of zero undoes it. Call it before
+ * other threads use the core. */
+TT_API void tt_declare_chips(const char *name, int chip_count);
 
 /* ---- Modes and cuts ---- */
 
@@ -221,6 +227,12 @@ typedef struct TtMemory {
 
 TT_API void tt_memory(TtMemory *out_memory);
 TT_API void tt_reset_memory_peaks(void);
+
+/* What the device itself says is in use, with its padding and code, plus the temporaries of the
+ * largest program that ran since tt_forget_temporaries. Zero on the CPU plugin. */
+TT_API int64_t tt_device_bytes_in_use(void);
+TT_API void tt_forget_temporaries(void);
+
 TT_API void tt_reset_memory_totals(void);
 
 enum {
@@ -268,6 +280,18 @@ TT_API void tt_storage_share(TtStorage *target, const TtStorage *source);
 /* Replaces the whole value with row-major host data, which is copied before this returns. */
 TT_API TtStatus tt_storage_write(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
                                  const void *data);
+
+/* Host memory that is lent to the core. `release` is called once, on any thread and perhaps with
+ * the core's lock held. */
+typedef struct TtLoan {
+  void (*release)(void *context);
+  void *context;
+} TtLoan;
+
+/* The same, but the device may copy the data after this has returned. The data must not change
+ * until the next plain write, read or tt_synchronize. The loan is released after a failure too. */
+TT_API TtStatus tt_storage_write_later(TtStorage *storage, TtDType dtype, int rank,
+                                       const int64_t *sizes, const void *data, TtLoan loan);
 
 /* Copies all tt_storage_bytes to the host. Cuts if they are pending, waits, and reports failed
  * device checks. */

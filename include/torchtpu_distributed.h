@@ -37,12 +37,17 @@ typedef struct TtPlace {
   int64_t id;
   int64_t coordinates[4]; /* a TPU's chip, and then its core */
   int coordinate_count;
+  int slice_size; /* how many devices the plugin knows of, in all processes */
 } TtPlace;
 
 TT_API TtStatus tt_device_place(TtPlace *out_place);
 
 /* Copies the description. The device must be open. */
 TT_API TtStatus tt_world_join(const TtWorld *world);
+
+/* Tells of a way in which all ranks are split into groups of `group_size`, such as the rows of a
+ * mesh, so that those groups run one program. `ranks` lists one group after another. */
+TT_API TtStatus tt_world_add_groups(const int64_t *ranks, int group_size);
 
 /* Launches pending collectives first, and leaves even if they fail. */
 TT_API TtStatus tt_world_leave(void);
@@ -95,6 +100,7 @@ typedef struct TtCollective {
 
   TtTransfer *transfer; /* for TT_CARRIER_HOST */
   bool in_backward;
+  int64_t timeout_milliseconds; /* for the devices to finish it; zero is no limit */
 } TtCollective;
 
 /* Records a collective, and gives a new storage with its row-major output. A transfer has been

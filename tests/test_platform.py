@@ -11,11 +11,13 @@ pytestmark = pytest.mark.not_strict
 
 GOOGLE = 0x1AE0
 V5E, V6E, V7 = (GOOGLE, 0x0063), (GOOGLE, 0x006F), (GOOGLE, 0x0076)
+V3, V4, V8I, V8T = (GOOGLE, 0x0027), (GOOGLE, 0x005E), (GOOGLE, 0x0083), (GOOGLE, 0x007C)
 NOT_TPUS = [(GOOGLE, 0x0042), (0x8086, 0x0063)]  # Google's network card, and another vendor's chip
 
 
 @pytest.fixture
-def machine(monkeypatch, mock_pci):
+def machine(monkeypatch, mock_pci, tmp_path):
+    monkeypatch.setattr(_platform, "DEVICE_FOLDER", tmp_path / "dev")
     for name in ("TORCH_TPU_PLATFORM", "TORCH_TPU_PLUGIN", "TPU_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
     return lambda *devices: monkeypatch.setattr(_platform, "PCI_FOLDER", mock_pci(*devices))
@@ -76,7 +78,7 @@ def test_the_cuda_plugin_is_found_in_its_package(machine, monkeypatch, tmp_path)
     machine()
     monkeypatch.setenv("TORCH_TPU_PLATFORM", "cuda")
     monkeypatch.setattr(_platform, "_CUDA_PACKAGES", ("mock_plugins.cuda",))
-    with pytest.raises(RuntimeError, match="no CUDA plugin"):
+    with pytest.raises(RuntimeError, match=r"no CUDA plugin.*jax\[cuda13\]"):
         _platform.choose_plugin()
     plugin = tmp_path / "mock_plugins/cuda/xla_cuda_plugin.so"
     plugin.parent.mkdir(parents=True)
@@ -90,17 +92,66 @@ def test_the_cuda_plugin_is_found_in_its_package(machine, monkeypatch, tmp_path)
     [
         ([V5E] * 8, "TPU v5e", 8, 16, "2,4,1"),
         ([V6E], "TPU v6e", 1, 32, "1,1,1"),
-        ([V7] * 4, "TPU v7", 8, 96, "2,2,1,2"),
+        ([V7] * 8, "TPU v7", 8, 96, "2,2,1,2"),
+        ([V8I] * 4, "TPU v8i", 4, 143, "2,1,1,2"),
+        ([V8T] * 4, "TPU v8t", 4, 215, "2,2,1"),
     ],
 )
 def test_hardware_facts(machine, chips, name, devices, gibibytes, topology):
     machine(*chips)
     assert hardware.get_tpu_device_name() == name
     assert hardware.get_tpu_device_count() == devices
-    assert hardware.get_hbm_bytes_per_device() == gibibytes << 30
+    assert hardware.get_hbm_bytes_per_device() >> 30 == gibibytes
     assert hardware.get_tpu_topology() == topology
     with pytest.raises(ValueError, match="3 devices"):
         hardware.get_tpu_topology(world_size=3)
+
+
+def add_device_files(*names):
+    for name in names:
+        (path := _platform.DEVICE_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+@pytest.mark.parametrize(
+    ("chip", "files", "count"),
+    [
+        (V6E, ["vfio/vfio", "vfio/11", "vfio/13", "vfio/99"], 2),
+        (V6E, ["vfio/devices/vfio2"], 1),
+        (V6E, [], 0),
+        (V4, ["accel0", "accel1", "accel2"], 3),
+        (V3, [f"accel{index}" for index in range(8)], 4),
+    ],
+)
+def test_a_container_has_only_the_chips_whose_files_it_was_given(machine, chip, files, count):
+    machine(*[chip] * 4)
+    for index, entry in enumerate(sorted(_platform.PCI_FOLDER.iterdir())):
+        (entry / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{10 + index}")
+        (entry / f"vfio-dev/vfio{index}").mkdir(parents=True)
+    add_device_files(*files)
+    assert hardware.get_tpu_device_count() == count
+
+
+@pytest.mark.parametrize(
+    ("text", "chips"),
+    [
+        ("4 x v6e", (4, "v6e", 1)),
+        (" '4\N{MULTIPLICATION SIGN}TPU v7'\r", (8, "tpu7x", 2)),
+        ("2*tpu7x", (4, "tpu7x", 2)),
+        ("V9X", (1, "v9x", 1)),
+    ],
+)
+def test_chips_that_were_not_found_can_be_named(machine, monkeypatch, libtpu, text, chips):
+    machine()
+    monkeypatch.setenv("TORCH_TPU_CHIPS", text)
+    assert _platform.find_chips() == chips
+    assert _platform.choose_plugin() == (libtpu, True)
+    for wrong in ("4", "0 x v6e", "v6e-8"):
+        monkeypatch.setenv("TORCH_TPU_CHIPS", wrong)
+        with pytest.raises(ValueError, match="TORCH_TPU_CHIPS cannot be .*4 x v6e"):
+            _platform.choose_plugin()
+    monkeypatch.delenv("TORCH_TPU_CHIPS")
+    assert not _platform.find_chips().number
 
 
 def test_the_device_works_once_each_fault_is_corrected(run_script, mock_pci, tmp_path):

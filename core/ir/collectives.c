@@ -1,5 +1,7 @@
 #include "ir/collectives.h"
 
+#include <string.h>
+
 #include "ir/rewrite.h"
 
 Value ir_collective(Builder *b, Prim prim, Prim combiner, Value x, Group group) {
@@ -7,24 +9,31 @@ Value ir_collective(Builder *b, Prim prim, Prim combiner, Value x, Group group) 
   Value operands[] = {x, blocks ? ir_combiner(b, combiner, dtype_of(b, x)) : 0};
   return emit(b, (Draft){prim, operands, 1 + blocks,
                          LISTS(DIMS(group.size), DIMS((int64_t)group.identity), DIMS(group.size),
-                               DIMS(1), DIMS(0), DIMS(0))});
-}
-
-/* Each list of a collective is its length and one number, in words that the builder owns. */
-static void set_number(const Node *node, int list, int64_t number) {
-  ((int64_t *)node->words)[2 * list + 1] = number;
+                               DIMS(0))});
 }
 
 void ir_place_collective(Builder *b, Placement placement) {
-  for (int at = b->nodes.count - 1; at > 0 && !b->error; at--) {
-    const Node *node = &b->nodes.items[at];
-    if (!is_collective(node->prim)) continue;
-    set_number(node, COLLECTIVE_REPLICAS, placement.replicas);
-    set_number(node, COLLECTIVE_STRIDE, placement.stride);
-    set_number(node, COLLECTIVE_ORDINAL, placement.ordinal);
-    set_number(node, COLLECTIVE_SOURCE, placement.source);
-    return;
-  }
+  int at = b->nodes.count - 1;
+  while (at > 0 && !is_collective(b->nodes.items[at].prim)) at--;
+  if (b->error || at <= 0) return;
+  Node *node = &b->nodes.items[at];
+  /* Each list is its length and then its numbers. */
+  const int64_t head[] = {1,
+                          node_number(node, COLLECTIVE_SIZE),
+                          1,
+                          node_number(node, COLLECTIVE_GROUP),
+                          1,
+                          placement.replicas,
+                          1,
+                          placement.ordinal,
+                          placement.member_count};
+  size_t member_bytes = (size_t)placement.member_count * sizeof(int64_t);
+  int64_t *words = builder_scratch(b, sizeof head + member_bytes);
+  if (!words) return;
+  memcpy(words, head, sizeof head);
+  memcpy(words + COUNT_OF(head), placement.members, member_bytes);
+  node->words = words;
+  node->word_count = COUNT_OF(head) + placement.member_count;
 }
 
 int graph_replica_count(const Graph *graph) {

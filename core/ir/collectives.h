@@ -14,11 +14,12 @@ typedef struct Group {
  * gives the first rank's value to the second. Equal collectives are never merged. */
 Value ir_collective(Builder *b, Prim prim, Prim combiner, Value x, Group group);
 
-/* A program runs on `replicas` devices, and the members of each group lie `stride` apart. The
+/* A program runs on `replicas` devices, and `members` lists those of one group after another. The
  * ordinal is printed, so that programs which drop different collectives never read alike. */
 typedef struct Placement {
-  int replicas, stride, ordinal;
-  int source; /* of a PERMUTE, whose target is `stride` further on */
+  int replicas, ordinal;
+  const int64_t *members; /* for a PERMUTE, its source and its target */
+  int member_count;
 } Placement;
 
 /* Applies to the collective that was emitted last. Until then it spans just its group. */

@@ -43,6 +43,12 @@ int64_t node_number(const Node *node, int position) {
   return *list ? list[1] : 0;
 }
 
+const int64_t *collective_members(const Node *collective, int64_t *out_count) {
+  const int64_t *list = find_list(collective, COLLECTIVE_MEMBERS);
+  *out_count = *list;
+  return list + 1;
+}
+
 const char *call_symbol(const Node *call) {
   int results = (int)node_number(call, CALL_RESULT_COUNT);
   return (const char *)(find_list(call, CALL_FIRST_TYPE + 2 * results) + 1);

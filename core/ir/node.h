@@ -40,9 +40,8 @@ enum {
   COLLECTIVE_SIZE,
   COLLECTIVE_GROUP,
   COLLECTIVE_REPLICAS,
-  COLLECTIVE_STRIDE,
   COLLECTIVE_ORDINAL,
-  COLLECTIVE_SOURCE
+  COLLECTIVE_MEMBERS /* too long for Dims */
 };
 enum { SOLVE_IS_LEFT, SOLVE_IS_LOWER, SOLVE_HAS_UNIT_DIAGONAL };
 
@@ -125,9 +124,10 @@ int64_t term_count(const Node *nodes, const Node *product); /* summed into each 
 
 /* Whether its words hold more than short lists. */
 static inline bool holds_data(const Node *node) {
-  return node->prim == PRIM_CONSTANT || node->prim == PRIM_CALL;
+  return node->prim == PRIM_CONSTANT || node->prim == PRIM_CALL || is_collective(node->prim);
 }
 
+const int64_t *collective_members(const Node *collective, int64_t *out_count);
 const char *call_symbol(const Node *call);
 const char *call_definitions(const Node *call);
 

@@ -196,14 +196,14 @@ static void put_comparison_type(Printer *p, const Node *node) {
 }
 
 static void put_replica_groups(Printer *p, const Node *node) {
-  int64_t size = node_number(node, COLLECTIVE_SIZE), stride = node_number(node, COLLECTIVE_STRIDE);
-  int64_t groups = node->prim == PRIM_PERMUTE ? 1 : node_number(node, COLLECTIVE_REPLICAS) / size;
-  int64_t first = node_number(node, COLLECTIVE_SOURCE);
+  int64_t size = node_number(node, COLLECTIVE_SIZE), count = 0;
+  const int64_t *members = collective_members(node, &count);
+  int64_t groups = count ? count / size : 1;
   for (int64_t group = 0; group < groups; group++) {
     put(p, group ? "], [" : "dense<[[");
     for (int64_t i = 0; i < size; i++) {
       put_comma(p, i);
-      put_int(p, first + (group / stride * size + i) * stride + group % stride);
+      put_int(p, count ? members[group * size + i] : i);
     }
   }
   put(p, "]]> : ");

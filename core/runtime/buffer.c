@@ -64,6 +64,11 @@ TtStatus fence_wait(Device *device, Fence *fence) {
   return status;
 }
 
+TtStatus fence_failure(Device *device, Fence *fence) {
+  PJRT_ARGS(Event_Error, args, .event = fence);
+  return PJRT_CALL(device->api, Event_Error, &args);
+}
+
 void fence_release(Device *device, Fence *fence) {
   if (fence) PJRT_DESTROY(device->api, Event, event, fence);
 }
@@ -83,8 +88,10 @@ static TtStatus check_size(const Device *device, DType dtype, int rank, const in
   return bytes <= limit ? NULL : device_out_of_memory(bytes, device->info.memory_bytes);
 }
 
-TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
-                       const void *data, Buffer **out_buffer) {
+static TtStatus upload(Device *device, DType dtype, int rank, const int64_t *sizes,
+                       const void *data, PJRT_HostBufferSemantics semantics, Buffer **out_buffer,
+                       Fence **out_copied) {
+  *out_copied = NULL;
   if (device->drops_data && !hollow_keeps(dtype, dims_product(dims_from(sizes, rank)))) {
     *out_buffer = hollow_buffer;
     return NULL;
@@ -92,15 +99,43 @@ TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *siz
   TRY(check_size(device, dtype, rank, sizes));
   PJRT_ARGS(Client_BufferFromHostBuffer, args, .client = device->client, .data = data ? data : "",
             .type = element_types[dtype], .dims = sizes, .num_dims = (size_t)rank,
-            .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
-            .device = device->handle);
+            .host_buffer_semantics = semantics, .device = device->handle);
   int64_t start = span_begin();
   TRY(PJRT_CALL(device->api, Client_BufferFromHostBuffer, &args));
   if (start)
     span_end(TT_SPAN_UPLOAD, start, dims_product(dims_from(sizes, rank)) * dtype_bytes(dtype));
-  fence_release(device, args.done_with_host_buffer);
+  *out_copied = args.done_with_host_buffer;
   *out_buffer = args.buffer;
   return NULL;
+}
+
+TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
+                       const void *data, Buffer **out_buffer) {
+  Fence *copied = NULL;
+  TRY(upload(device, dtype, rank, sizes, data, PJRT_HostBufferSemantics_kImmutableOnlyDuringCall,
+             out_buffer, &copied));
+  fence_release(device, copied);
+  return NULL;
+}
+
+bool device_uploads_at_once(const Device *device) { return device->has_raw_pointers; }
+
+TtStatus buffer_create_later(Device *device, DType dtype, int rank, const int64_t *sizes,
+                             const void *data, Buffer **out_buffer, Fence **out_copied) {
+  *out_copied = NULL;
+  if (device_uploads_at_once(device))
+    return buffer_create(device, dtype, rank, sizes, data, out_buffer);
+  return upload(device, dtype, rank, sizes, data,
+                PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes, out_buffer, out_copied);
+}
+
+Fence *buffer_fence(Device *device, Buffer *buffer) {
+  if (buffer == hollow_buffer) return NULL;
+  PJRT_ARGS(Buffer_ReadyEvent, args, .buffer = buffer);
+  TtStatus status = PJRT_CALL(device->api, Buffer_ReadyEvent, &args);
+  Fence *fence = status ? NULL : args.event;
+  tt_status_free(status); /* any use of the buffer fails in the same way */
+  return fence;
 }
 
 static TtStatus wait_for_buffer(Device *device, Buffer *buffer) {

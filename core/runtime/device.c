@@ -10,44 +10,56 @@
 #include "runtime/replicas.h"
 
 static TtStatus create_client(Device *device, const PJRT_NamedValue *options, size_t count) {
-  PJRT_ARGS(Client_Create, args, .create_options = options, .num_options = count);
-  TRY(PJRT_CALL(device->api, Client_Create, &args));
-  device->client = args.client;
-  return NULL;
+  return plugin_create_client(device->api, options, count, &device->client);
 }
 
 static TtStatus create_tpu_client(Device *device) {
   /* By default libtpu lets one launch be in flight, so the host could not run ahead. */
-  PJRT_NamedValue options[] = {named_int("max_inflight_computations", 32),
+  PJRT_NamedValue options[] = {named_int("max_inflight_computations", MOST_LAUNCHES_IN_FLIGHT),
                                named_string("ml_framework_name", "torchtpu")};
   return create_client(device, options, COUNT_OF(options));
 }
 
-/* Nothing tells a plugin's platform before it has a client, but each refuses the others' options by
- * name. Unless told otherwise the CPU plugin makes four devices, and the CUDA plugin takes most of
- * the GPU's memory at once, which leaves none for a second process. */
-static TtStatus create_other_client(Device *device) {
-  PJRT_NamedValue choices[] = {named_int("cpu_device_count", 1), named_bool("preallocate", false)};
-  for (int i = 0; i < COUNT_OF(choices); i++) {
-    TtStatus status = create_client(device, &choices[i], 1);
-    if (!strstr(tt_status_message(status), choices[i].name)) return status;
-    tt_status_free(status);
+/* Gives false if the plugin refuses one of the options by name. */
+static bool try_client(Device *device, const PJRT_NamedValue *options, size_t count,
+                       TtStatus *out_status) {
+  *out_status = create_client(device, options, count);
+  for (size_t i = 0; i < count; i++) {
+    if (!strstr(tt_status_message(*out_status), options[i].name)) continue;
+    tt_status_free(*out_status);
+    return false;
   }
+  return true;
+}
+
+/* Nothing tells a plugin's platform before it has a client, but each refuses the others' options by
+ * name. Unless told otherwise the CPU plugin makes four devices. The CUDA plugin opens every GPU,
+ * takes three quarters of its memory at once, and never uses the rest. */
+static TtStatus create_other_client(Device *device, int64_t gpu) {
+  PJRT_NamedValue for_cpu = named_int("cpu_device_count", 1);
+  PJRT_NamedValue for_gpu[] = {named_ints("visible_devices", &gpu, 1),
+                               named_bool("preallocate", false),
+                               named_float("memory_fraction", 0.95F)};
+  TtStatus status = NULL;
+  if (try_client(device, &for_cpu, 1, &status) ||
+      try_client(device, for_gpu, COUNT_OF(for_gpu), &status))
+    return status;
   return create_client(device, NULL, 0);
 }
 
-static TtStatus start_plugin(Device *device, const char *path, bool drives_tpu) {
-  TRY(plugin_load(path, &device->api));
-  return status_prefix(drives_tpu ? create_tpu_client(device) : create_other_client(device),
-                       "the PJRT plugin '%s' could not open its device", path);
+static TtStatus start_plugin(Device *device, const TtOptions *options, bool drives_tpu) {
+  TRY(plugin_load(options->plugin_path, &device->api));
+  return status_prefix(
+      drives_tpu ? create_tpu_client(device) : create_other_client(device, options->gpu),
+      "the PJRT plugin '%s' could not open its device", options->plugin_path);
 }
 
 /* XLA reads its log level once, as it starts. We take the variable back afterwards, so that it
  * silences neither other libraries nor child processes. Failures reach us as errors anyway. */
-static TtStatus start_plugin_quietly(Device *device, const char *path, bool drives_tpu) {
+static TtStatus start_plugin_quietly(Device *device, const TtOptions *options, bool drives_tpu) {
   static const char log_level[] = "TF_CPP_MIN_LOG_LEVEL";
   bool is_ours = !getenv(log_level) && setenv(log_level, "3", 0) == 0;
-  TtStatus status = start_plugin(device, path, drives_tpu);
+  TtStatus status = start_plugin(device, options, drives_tpu);
   if (is_ours) unsetenv(log_level);
   return status;
 }
@@ -99,18 +111,27 @@ static int64_t memory_limit(const Device *device) {
   return device->is_cpu ? host_memory_bytes() : 0;
 }
 
+int64_t device_bytes_in_use(Device *device) {
+  PJRT_ARGS(Device_MemoryStats, stats, .device = device->handle);
+  tt_status_free(PJRT_CALL(device->api, Device_MemoryStats, &stats));
+  return stats.bytes_in_use + device->most_temporary_bytes;
+}
+
+void device_forget_temporaries(Device *device) { device->most_temporary_bytes = 0; }
+
 static TtStatus open_device(Device *device, const TtOptions *options) {
   bool is_libtpu;
   TRY(plugin_inspect(options->plugin_path, &is_libtpu));
   /* With no chip, libtpu would look for one on the network, and hang. */
-  if (is_libtpu && !tt_find_chips(NULL).count)
+  if (is_libtpu && !tt_find_chips(NULL, NULL).count)
     return status_create(TT_RUNTIME_ERROR,
                          "the PJRT plugin '%s' is libtpu, but this machine has no TPU on its PCI "
                          "bus; without one, libtpu can only compile for an offline target",
                          options->plugin_path);
-  TRY(start_plugin_quietly(device, options->plugin_path, is_libtpu || options->is_libtpu));
+  bool drives_tpu = is_libtpu || options->is_libtpu;
+  TRY(start_plugin_quietly(device, options, drives_tpu));
   TRY(describe_platform(device));
-  const char *flags = getenv(is_libtpu ? "LIBTPU_INIT_ARGS" : "XLA_FLAGS");
+  const char *flags = getenv(drives_tpu ? "LIBTPU_INIT_ARGS" : "XLA_FLAGS");
   if (flags) TRY(keep_string(device, flags, strlen(flags), &device->flags));
   TRY(take_first_device(device));
   device->info.memory_bytes = memory_limit(device);
@@ -143,7 +164,9 @@ TtStatus device_place(const Device *device, TtPlace *out_place) {
   TRY(PJRT_CALL(device->api, Device_GetDescription, &about));
   PJRT_ARGS(DeviceDescription_Attributes, all, .device_description = about.device_description);
   TRY(PJRT_CALL(device->api, DeviceDescription_Attributes, &all));
-  *out_place = (TtPlace){device->id};
+  PJRT_ARGS(Client_Devices, slice, .client = device->client);
+  TRY(PJRT_CALL(device->api, Client_Devices, &slice));
+  *out_place = (TtPlace){device->id, .slice_size = (int)slice.num_devices};
   for (const PJRT_NamedValue *each = all.attributes; each != all.attributes + all.num_attributes;
        each++) {
     Bytes name = {each->name, each->name_size};

@@ -19,6 +19,7 @@ struct Device {
   bool is_cpu;           /* XLA's CPU compiler makes the programs */
   bool has_raw_pointers; /* buffers are row-major host memory that we may read in place */
   atomic_bool drops_data;
+  _Atomic int64_t most_temporary_bytes; /* of the programs that were launched */
   TtDeviceInfo info;
   const char *flags; /* XLA_FLAGS or LIBTPU_INIT_ARGS, as the plugin read it; may be NULL */
   Arena strings;

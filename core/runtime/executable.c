@@ -25,6 +25,7 @@ struct Executable {
   TtStatus failure;
   Origin origin;
   double seconds;
+  int64_t temporary_bytes; /* zero on the CPU plugin */
 };
 
 Executable *executable_retain(Executable *executable) {
@@ -50,17 +51,31 @@ void executable_release(Executable *executable) {
     pool_abandon(&executable->task);
 }
 
+static TtStatus read_memory(const Executable *executable,
+                            PJRT_Executable_GetCompiledMemoryStats_Args *stats) {
+  const PJRT_Api *api = executable->api;
+  PJRT_ARGS(LoadedExecutable_GetExecutable, unloaded, .loaded_executable = executable->loaded);
+  TRY(PJRT_CALL(api, LoadedExecutable_GetExecutable, &unloaded));
+  stats->executable = unloaded.executable;
+  TtStatus status = PJRT_CALL(api, Executable_GetCompiledMemoryStats, stats);
+  PJRT_DESTROY(api, Executable, executable, unloaded.executable);
+  return status;
+}
+
 /* Linux grants more memory than it has, and kills the process that then uses it. So we refuse a
  * program that cannot fit, as the TPU compiler does, before a launch consumes its donations. */
-static TtStatus check_fit(const Device *device, PJRT_LoadedExecutable *loaded) {
-  PJRT_ARGS(LoadedExecutable_GetExecutable, unloaded, .loaded_executable = loaded);
-  TRY(PJRT_CALL(device->api, LoadedExecutable_GetExecutable, &unloaded));
-  PJRT_ARGS(Executable_GetCompiledMemoryStats, stats, .executable = unloaded.executable);
-  TtStatus status = PJRT_CALL(device->api, Executable_GetCompiledMemoryStats, &stats);
-  PJRT_DESTROY(device->api, Executable, executable, unloaded.executable);
-  TRY(status);
-  int64_t needed = plugin_peak_bytes(&stats), total = device->info.memory_bytes;
+static TtStatus check_fit(const Executable *executable) {
+  PJRT_ARGS(Executable_GetCompiledMemoryStats, stats, .executable = NULL);
+  TRY(read_memory(executable, &stats));
+  int64_t needed = plugin_peak_bytes(&stats), total = executable->device->info.memory_bytes;
   return needed <= total ? NULL : device_out_of_memory((double)needed, total);
+}
+
+/* A plugin need not give these figures. */
+static void note_temporaries(Executable *executable) {
+  PJRT_ARGS(Executable_GetCompiledMemoryStats, stats, .executable = NULL);
+  tt_status_free(read_memory(executable, &stats));
+  executable->temporary_bytes = stats.temp_size_in_bytes;
 }
 
 static void make(Task *task) {
@@ -69,7 +84,8 @@ static void make(Task *task) {
   int64_t start = host_nanoseconds();
   TtStatus status =
       compiler_load(device, executable->text, &executable->loaded, &executable->origin);
-  if (!status && device->has_raw_pointers) status = check_fit(device, executable->loaded);
+  if (!status && device->has_raw_pointers) status = check_fit(executable);
+  if (!status && !device->has_raw_pointers) note_temporaries(executable);
   executable->failure = status;
   executable->seconds = 1e-9 * (double)(host_nanoseconds() - start);
   memory_free(executable->text);
@@ -161,13 +177,20 @@ void device_clear_executables(Device *device) {
 
 TtStatus executable_launch(Executable *executable, Buffer *const *inputs, int input_count,
                            Buffer **out_outputs, Fence **out_done) {
-  PJRT_ExecuteOptions options = {.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE};
+  return executable_launch_with_peers(executable, 0, inputs, input_count, out_outputs, out_done);
+}
+
+TtStatus executable_launch_with_peers(Executable *executable, int id, Buffer *const *inputs,
+                                      int input_count, Buffer **out_outputs, Fence **out_done) {
+  PJRT_ExecuteOptions options = {.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE, .launch_id = id};
   /* The executable knows its device. Naming it here would copy the compile options each time. */
   PJRT_ARGS(LoadedExecutable_Execute, args, .executable = executable->loaded, .options = &options,
             .argument_lists = &inputs, .num_devices = 1, .num_args = (size_t)input_count,
             .output_lists = &out_outputs, .device_complete_events = out_done);
   int64_t start = span_begin();
   TRY(PJRT_CALL(executable->api, LoadedExecutable_Execute, &args));
+  if (executable->temporary_bytes > executable->device->most_temporary_bytes)
+    executable->device->most_temporary_bytes = executable->temporary_bytes;
   if (start && out_done) tracer_watch_launch(executable->api, *out_done, start);
   return NULL;
 }

@@ -1,6 +1,5 @@
 /* Compiling for a TPU that is not here, with libtpu and no client. */
 #include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -76,14 +75,9 @@ static TtStatus load_libtpu(const char *path, const Target *target, const PJRT_A
   TRY(plugin_inspect(path, &is_libtpu));
   if (!is_libtpu) return status_create(TT_RUNTIME_ERROR, "'%s' is not libtpu", path);
   /* A real TPU may be opened later, and needs the machine's own settings. */
-  if (!tt_find_chips(NULL).count) TRY(isolate_libtpu(target));
+  if (!tt_find_chips(NULL, NULL).count) TRY(isolate_libtpu(target));
   offline.process = getpid();
-  /* libtpu takes this signal to print a stack trace, and a job would lose its own handler. */
-  struct sigaction on_termination;
-  sigaction(SIGTERM, NULL, &on_termination);
-  TtStatus status = plugin_load(path, out_api);
-  sigaction(SIGTERM, &on_termination, NULL);
-  return status;
+  return plugin_load(path, out_api);
 }
 
 static TtStatus read_kind(Topology *topology) {
@@ -140,7 +134,7 @@ static TtStatus compile(const Topology *topology, const char *text,
                          target->device_count == 1 ? "" : "s");
   Compiler compiler = options_compiler_for(topology->kind);
   TtStatus status = compile_as(compiler, topology, text, out_executable);
-  if (options_may_have_overflowed(compiler, text, status)) {
+  if (options_may_be_at_fault(compiler, text, status)) {
     tt_status_free(status);
     status = compile_as(COMPILER_OTHER, topology, text, out_executable);
   }

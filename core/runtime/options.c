@@ -11,6 +11,7 @@ typedef enum Scope {
   ON_CPU,
   ON_MEASURED_CPU,
   SMALL_ON_MEASURED_CPU,
+  LIGHT_ON_TPU,
   ON_V5E_SLICE,
   ON_V6E_SLICE
 } Scope;
@@ -42,6 +43,8 @@ static const struct Override {
     /* These two take a third off the time to compile a small program, but slow a large one. */
     {"xla_cpu_use_fusion_emitters", SMALL_ON_MEASURED_CPU, AS_BOOL, false},
     {"xla_cpu_parallel_codegen_split_count", SMALL_ON_MEASURED_CPU, AS_INT, 1},
+    /* Looking up a profile for a program that runs once costs more than it can save. */
+    {"xla_tpu_autofdo", LIGHT_ON_TPU, AS_BOOL, false},
     /* These run collectives beside computation. Each chip refuses the other's way. */
     {"xla_tpu_enable_async_collective_fusion", ON_V5E_SLICE, AS_BOOL, true},
     {"xla_tpu_enable_async_collective_fusion_fuse_all_gather", ON_V5E_SLICE, AS_BOOL, true},
@@ -57,27 +60,32 @@ static const struct Override {
 
 Compiler options_compiler_for(const char *kind) {
   if (!strcmp(kind, "TPU v5 lite") || !strcmp(kind, "TPU v5e")) return COMPILER_V5E;
-  return !strcmp(kind, "TPU v6 lite") || !strcmp(kind, "TPU v6e") ? COMPILER_V6E : COMPILER_OTHER;
+  if (!strcmp(kind, "TPU v6 lite") || !strcmp(kind, "TPU v6e")) return COMPILER_V6E;
+  return strncmp(kind, "TPU", strlen("TPU")) ? COMPILER_OTHER : COMPILER_TPU;
 }
 
 /* Where a flag only tunes, the user's stands. */
 static bool applies(const struct Override *override, Scope scope, const char *flags) {
   if (override->scope > ON_CPU && flags && strstr(flags, override->name)) return false;
-  if (scope < ON_V5E_SLICE || override->scope == EVERYWHERE) return override->scope <= scope;
+  if (scope < LIGHT_ON_TPU || override->scope == EVERYWHERE) return override->scope <= scope;
   return override->scope == scope;
 }
 
 static Scope scope_of(Compiler compiler, const char *text) {
   if (compiler == COMPILER_V5E && options_replica_count(text) > 1) return ON_V5E_SLICE;
   if (compiler == COMPILER_V6E && options_replica_count(text) > 1) return ON_V6E_SLICE;
-  if (compiler != COMPILER_MEASURED_CPU) return compiler == COMPILER_CPU ? ON_CPU : EVERYWHERE;
+  if (compiler == COMPILER_OTHER) return EVERYWHERE;
+  if (compiler == COMPILER_CPU) return ON_CPU;
   size_t size = strlen(text), tail = strlen(LIGHT_COMMENT);
   bool is_light = size >= tail && !strcmp(text + size - tail, LIGHT_COMMENT);
+  if (compiler != COMPILER_MEASURED_CPU) return is_light ? LIGHT_ON_TPU : EVERYWHERE;
   return is_light ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
-bool options_may_have_overflowed(Compiler compiler, const char *text, TtStatus failure) {
-  return tt_status_code(failure) == TT_OUT_OF_MEMORY && scope_of(compiler, text) >= ON_V5E_SLICE;
+bool options_may_be_at_fault(Compiler compiler, const char *text, TtStatus failure) {
+  Scope scope = failure ? scope_of(compiler, text) : EVERYWHERE;
+  return scope == LIGHT_ON_TPU ||
+         (scope >= ON_V5E_SLICE && tt_status_code(failure) == TT_OUT_OF_MEMORY);
 }
 
 /* ---- Protobuf's wire format ---- */
@@ -135,13 +143,15 @@ static Text device_assignment(int own_device, const char *text) {
   return assignment;
 }
 
-static Text build_options(int own_device, const char *text) {
+static Text build_options(Scope scope, int own_device, const char *text) {
+  enum { OPTIMIZATION_LEVEL = 24, EFFORT_O1 = 19 };
   enum { DEVICE_ORDINAL = 1, NUM_REPLICAS = 4, NUM_PARTITIONS = 5, DEVICE_ASSIGNMENT = 9 };
   Text options = {0};
   put_number(&options, DEVICE_ORDINAL, -1); /* unset: the assignment decides */
   put_number(&options, NUM_REPLICAS, options_replica_count(text));
   put_number(&options, NUM_PARTITIONS, 1);
   put_message(&options, DEVICE_ASSIGNMENT, device_assignment(own_device, text));
+  if (scope == LIGHT_ON_TPU) put_number(&options, OPTIMIZATION_LEVEL, EFFORT_O1);
   return options;
 }
 
@@ -161,7 +171,7 @@ TtStatus options_encode(Compiler compiler, const char *flags, int own_device, co
     return status_create(TT_VALUE_ERROR, "a program is for 1 to %d ranks", MOST_REPLICAS);
   Scope scope = scope_of(compiler, text);
   Text options = {0};
-  put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(own_device, text));
+  put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(scope, own_device, text));
   for (int i = 0; i < COUNT_OF(overrides); i++)
     if (applies(&overrides[i], scope, flags))
       put_message(&options, ENV_OPTION_OVERRIDES, override_entry(&overrides[i]));

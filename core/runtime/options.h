@@ -6,6 +6,7 @@
 
 typedef enum Compiler {
   COMPILER_OTHER,
+  COMPILER_TPU, /* one that is neither of the next two */
   COMPILER_V5E,
   COMPILER_V6E,
   COMPILER_CPU,
@@ -33,11 +34,13 @@ int options_replica_count(const char *text);
 TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
                         CompileOptions *out_options);
 
-/* Collectives that run beside computation hold their results for longer. So after this failure, the
- * text may still fit with the options of COMPILER_OTHER. */
-bool options_may_have_overflowed(Compiler compiler, const char *text, TtStatus failure);
+/* Whether the text may still compile with the options of COMPILER_OTHER. Collectives that run
+ * beside computation hold their results for longer, and a libtpu may lack the options for less
+ * effort. */
+bool options_may_be_at_fault(Compiler compiler, const char *text, TtStatus failure);
 
-/* Ends a module that is quicker to compile with the CPU's older emitters, and as quick to run. */
+/* Ends a module that gets less of the compiler's effort: on the CPU one that the older emitters
+ * make as quick to run, and on a TPU one that runs only once. */
 #define LIGHT_COMMENT "// light\n"
 
 #endif

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -157,10 +158,24 @@ static TtStatus initialize_once(const PJRT_Api *api) {
 TtStatus plugin_load(const char *path, const PJRT_Api **out_api) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&lock);
+  struct sigaction on_termination;
+  sigaction(SIGTERM, NULL, &on_termination);
   TtStatus status = open_library(path, out_api);
   if (!status) status = initialize_once(*out_api);
+  sigaction(SIGTERM, &on_termination, NULL);
   pthread_mutex_unlock(&lock);
   return with_path(status, path);
+}
+
+TtStatus plugin_create_client(const PJRT_Api *api, const PJRT_NamedValue *options, size_t count,
+                              PJRT_Client **out_client) {
+  PJRT_ARGS(Client_Create, args, .create_options = options, .num_options = count);
+  struct sigaction on_termination;
+  sigaction(SIGTERM, NULL, &on_termination);
+  TtStatus status = PJRT_CALL(api, Client_Create, &args);
+  sigaction(SIGTERM, &on_termination, NULL);
+  if (!status) *out_client = args.client;
+  return status;
 }
 
 /* ---- Arguments ---- */
@@ -188,6 +203,12 @@ PJRT_NamedValue named_bool(const char *name, bool value) {
 PJRT_NamedValue named_int(const char *name, int64_t value) {
   PJRT_NamedValue option = named(name, PJRT_NamedValue_kInt64, 1);
   option.int64_value = value;
+  return option;
+}
+
+PJRT_NamedValue named_float(const char *name, float value) {
+  PJRT_NamedValue option = named(name, PJRT_NamedValue_kFloat, 1);
+  option.float_value = value;
   return option;
 }
 

@@ -30,14 +30,18 @@ TtStatus plugin_lacks(const char *function);
  * code, since libtpu needs its environment first. */
 TtStatus plugin_inspect(const char *path, bool *out_is_libtpu);
 
-/* Loads a plugin, checks its version and initializes it, once in a process. It is never unloaded.
- */
+/* The first loads a plugin, checks its version and initializes it, once in a process. It is never
+ * unloaded. Both keep the process's handler of SIGTERM, which may save a checkpoint when the
+ * machine is preempted: libtpu would replace it with one that prints a stack trace. */
 TtStatus plugin_load(const char *path, const PJRT_Api **out_api);
+TtStatus plugin_create_client(const PJRT_Api *api, const PJRT_NamedValue *options, size_t count,
+                              PJRT_Client **out_client);
 
 /* Options for a client or a topology. They point at their arguments. */
 PJRT_NamedValue named_string(const char *name, const char *value);
 PJRT_NamedValue named_bool(const char *name, bool value);
 PJRT_NamedValue named_int(const char *name, int64_t value);
+PJRT_NamedValue named_float(const char *name, float value);
 PJRT_NamedValue named_ints(const char *name, const int64_t *values, size_t count);
 
 /* StableHLO text as PJRT takes it. Points at the text. */

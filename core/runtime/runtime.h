@@ -13,14 +13,31 @@ typedef struct PJRT_Buffer Buffer;
 typedef struct PJRT_Event Fence;
 typedef struct Executable Executable;
 
+/* A launch beyond this many unfinished ones may block inside the plugin. */
+enum { MOST_LAUNCHES_IN_FLIGHT = 32 };
+
 TtStatus device_create(const TtOptions *options, Device **out_device);
 void device_release(Device *device);
 const TtDeviceInfo *device_info(const Device *device);
 bool device_has_disk_cache(const Device *device);
 
+/* See tt_device_bytes_in_use. */
+int64_t device_bytes_in_use(Device *device);
+void device_forget_temporaries(Device *device);
+
 /* The data is row-major, and is not needed after the call. */
 TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
                        const void *data, Buffer **out_buffer);
+
+/* The same, but the data is needed until `out_copied` is ready. That is NULL if it is not. */
+TtStatus buffer_create_later(Device *device, DType dtype, int rank, const int64_t *sizes,
+                             const void *data, Buffer **out_buffer, Fence **out_copied);
+
+/* A fence for the upload or the launch that fills the buffer. NULL if none can be had. */
+Fence *buffer_fence(Device *device, Buffer *buffer);
+
+/* Whether an upload has reached the device by the time that buffer_create returns. */
+bool device_uploads_at_once(const Device *device);
 
 /* From then on buffer_create gives `hollow_buffer`, which reads as zeros and cannot be launched on,
  * for all but what hollow_keeps. */
@@ -59,10 +76,16 @@ void device_clear_executables(Device *device);
  * survived. */
 TtStatus executable_launch(Executable *executable, Buffer *const *inputs, int input_count,
                            Buffer **out_outputs, Fence **out_done);
+
+/* The same for a program that other devices run too. Each gives the same id, which is not zero, so
+ * that the plugin can tell when they launch in different orders. */
+TtStatus executable_launch_with_peers(Executable *executable, int id, Buffer *const *inputs,
+                                      int input_count, Buffer **out_outputs, Fence **out_done);
 bool buffer_is_alive(Device *device, Buffer *buffer);
 
 bool fence_is_ready(Device *device, Fence *fence);
-TtStatus fence_wait(Device *device, Fence *fence); /* reports the failure of its launch */
+TtStatus fence_wait(Device *device, Fence *fence);    /* reports the failure of its launch */
+TtStatus fence_failure(Device *device, Fence *fence); /* the same, for one that is ready */
 void fence_release(Device *device, Fence *fence);
 
 #endif

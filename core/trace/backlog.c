@@ -6,7 +6,7 @@
 #include "trace/compiles.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
-#include "trace/launch.h"
+#include "trace/in_flight.h"
 #include "trace/repad.h"
 
 enum {
@@ -60,7 +60,8 @@ bool backlog_admits(const Batch *batch, const Plan *plan) {
     const Cell *cell = batch->inputs.items[i];
     if (cell->transfer) return false;
     /* An exact launch would replace the buffer that an earlier one is still to read. */
-    if (must_repad(batch, i) && (!cell->buffer || (!batch->bounds && cell->undo_references)))
+    if (must_repad(batch, i) &&
+        (!cell_is_computed(cell) || (!batch->bounds && cell->undo_references)))
       return false;
   }
   return true;
@@ -98,6 +99,7 @@ static TtStatus fill_parameter(const Batch *batch, int parameter, Slot *slot) {
     case PARAMETER_FAULT: return NULL;
     default: slot->cell = hold(batch->inputs.items[parameter]);
   }
+  TRY(repad_upload(slot->cell, batch_input_shape(batch, parameter)));
   if (!must_repad(batch, parameter)) return NULL;
   if (!batch->bounds) return repad_to_exact(slot->cell);
   return repad_copy(slot->cell, batch_input_shape(batch, parameter), &slot->buffer);
@@ -161,7 +163,7 @@ static TtStatus execute(const Launch *launch) {
   for (int i = 0; i < inputs; i++) TRY(find_argument(&launch->slots[i], &buffers.items[i]));
   Fence *fence = NULL;
   TRY(executable_launch(launch->executable, buffers.items, inputs, buffers.items + inputs, &fence));
-  launches_track(fence);
+  in_flight_add_launch(fence, 0);
   for (int i = 0; i < slot_count(launch); i++) {
     Cell *cell = launch->slots[i].cell;
     if (i < inputs && program->donations[i] != NOT_DONATED) cell_empty(cell);

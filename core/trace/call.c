@@ -153,7 +153,7 @@ static void settle_overwritten(Caller *caller, const Fragment *fragment) {
     if (!old) continue;
     old->undo_references--;
     TtStorage *storage = written_storage(caller, &fragment->outputs.items[i]);
-    if (storage->cell->loss && old->buffer)
+    if (storage->cell->loss && cell_is_computed(old))
       storage_assign(storage, old);
     else
       cell_release(old);
@@ -162,7 +162,7 @@ static void settle_overwritten(Caller *caller, const Fragment *fragment) {
 
 static bool overwrites_computed(const Caller *caller, const Fragment *fragment) {
   for (int i = 0; i < fragment->outputs.count; i++)
-    if (caller->overwritten.items[i] && caller->overwritten.items[i]->buffer) return true;
+    if (caller->overwritten.items[i] && cell_is_computed(caller->overwritten.items[i])) return true;
   return false;
 }
 

@@ -23,7 +23,20 @@ int64_t cell_buffer_bytes(const Cell *cell) {
   return cell->padded ? dims_product(*cell->padded) * dtype_bytes(cell->type.dtype) : cell->bytes;
 }
 
+void cell_keep_on_host(Cell *cell, void *copy) {
+  cell->host_copy = copy;
+  engine.host_copy_bytes += cell->bytes;
+}
+
+void *cell_take_host_copy(Cell *cell) {
+  void *copy = cell->host_copy;
+  cell->host_copy = NULL;
+  if (copy) engine.host_copy_bytes -= cell->bytes;
+  return copy;
+}
+
 void cell_empty(Cell *cell) {
+  if (cell->host_copy) memory_free(cell_take_host_copy(cell));
   if (cell->buffer) {
     gauge_remove(&engine.memory.buffer_bytes, cell_buffer_bytes(cell));
     buffer_release(engine.device, cell->buffer);

@@ -15,6 +15,11 @@ typedef struct Cell {
   TtStatus loss;               /* why it has no value */
   struct TtTransfer *transfer; /* which brings it from other ranks */
 
+  /* Of an upload that may need padding: see repad.h. It stands in for the buffer until the first
+   * launch, and stays while the buffer is padded. */
+  void *host_copy;
+  bool is_upload;
+
   int position; /* among its recording's outputs */
   int64_t bytes;
   Dims *padded; /* the buffer's shape, where that is larger than the value's */
@@ -35,6 +40,13 @@ static inline Cell *cell_retain(Cell *cell) {
   if (cell) cell->references++;
   return cell;
 }
+
+static inline bool cell_is_computed(const Cell *cell) { return cell->buffer || cell->host_copy; }
+
+/* Both count towards engine.host_copy_bytes. The first takes over the memory, and the second gives
+ * it back. */
+void cell_keep_on_host(Cell *cell, void *copy);
+void *cell_take_host_copy(Cell *cell);
 
 Dims cell_buffer_shape(const Cell *cell);
 int64_t cell_buffer_bytes(const Cell *cell);

@@ -125,9 +125,9 @@ static TtStatus confer(int count, uint64_t fingerprint, Verdict *out_verdict) {
   for (int i = next_collective(0, count); i < count; i = next_collective(i + 1, count)) {
     const Collective *collective = collective_at(i);
     if (!mine.collective_count++) mine.first_call = collective->call;
-    mine.calls_hash = hash_combine(
-        hash_combine(mine.calls_hash, (uint64_t)team_placement(&team, collective).stride),
-        hash_bytes(&collective->call, sizeof collective->call));
+    mine.calls_hash =
+        hash_combine(hash_combine(mine.calls_hash, team_hash_groups(&team, collective)),
+                     hash_bytes(&collective->call, sizeof collective->call));
   }
   if (!VECTOR_RESERVE(&offers, team.ranks.count)) return status_no_memory();
   TRY(world_exchange(&team, &mine, sizeof mine, offers.items, mine.first_call.text));

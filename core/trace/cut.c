@@ -5,9 +5,11 @@
 #include "trace/collectives.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
+#include "trace/in_flight.h"
 #include "trace/launch.h"
 #include "trace/loops.h"
 #include "trace/one_off.h"
+#include "trace/spent.h"
 #include "trace/tracing.h"
 
 enum {
@@ -130,7 +132,7 @@ TtStatus cut_all(TtCut reason) {
 static TtStatus cut_and_pace(int count, TtCut reason) {
   if (!count) return NULL;
   TRY(cut_first(count, reason));
-  return launches_wait(MOST_STEPS_IN_FLIGHT);
+  return in_flight_wait(MOST_STEPS_IN_FLIGHT);
 }
 
 /* A second backward pass with no cut since the first means gradient accumulation, or an update
@@ -170,7 +172,10 @@ static TtStatus cut_loop(void) {
 }
 
 static TtStatus wait_for_all(void) {
-  TtStatus status = status_first(backlog_take_failure(), launches_wait(0));
+  TtStatus status = backlog_take_failure();
+  status = status_first(status, in_flight_wait(0));
+  if (!in_flight_is_empty()) return status; /* it timed out */
+  spent_release();
   engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
   return status_first(status, faults_report(faults_take()));
 }
@@ -230,7 +235,7 @@ TtStatus tt_poll(bool *out_idle) {
   if (!tt_is_open()) return NULL;
   TRY(engine_enter());
   TtStatus status = cut_all(TT_CUT_SYNC);
-  *out_idle = launches_are_done();
+  *out_idle = in_flight_is_empty();
   engine_unlock();
   return status;
 }

@@ -8,8 +8,8 @@
 
 #include "trace/compiles.h"
 #include "trace/cut.h"
+#include "trace/in_flight.h"
 #include "trace/kin.h"
-#include "trace/launch.h"
 
 Engine engine = {.mode = TT_MODE_FUSED, .epoch = 1};
 
@@ -89,7 +89,7 @@ static void after_fork_in_child(void) {
 static void before_exit(void) {
   if (is_forked || pthread_mutex_trylock(&mutex) != 0) return;
   compiles_settle_all();
-  tt_status_free(launches_wait(0));
+  tt_status_free(in_flight_wait(0));
   pthread_mutex_unlock(&mutex);
 }
 
@@ -191,6 +191,14 @@ void tt_memory(TtMemory *out_memory) {
   engine_lock();
   *out_memory = engine.memory;
   engine_unlock();
+}
+
+int64_t tt_device_bytes_in_use(void) {
+  return is_open && !is_forked ? device_bytes_in_use(engine.device) : 0;
+}
+
+void tt_forget_temporaries(void) {
+  if (is_open) device_forget_temporaries(engine.device);
 }
 
 static TtGauge *const gauges[] = {&engine.memory.storages, &engine.memory.storage_bytes,

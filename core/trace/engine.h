@@ -18,6 +18,7 @@ typedef struct Engine {
   uint64_t stamp; /* a new one marks the objects that a walk has seen */
   TtStats stats;
   TtMemory memory;
+  int64_t host_copy_bytes; /* see Cell */
 } Engine;
 
 extern Engine engine;

@@ -2,6 +2,7 @@
 
 #include "base/map.h"
 #include "trace/engine.h"
+#include "trace/in_flight.h"
 
 /* Messages hold sizes, so there is no end to them. */
 enum { MOST_MESSAGES = 1 << 16 };
@@ -38,7 +39,8 @@ Buffer *faults_take(void) {
 TtStatus faults_report(Buffer *word) {
   if (!word) return NULL;
   uint32_t id = 0;
-  TtStatus status = buffer_read(engine.device, word, &id, sizeof id);
+  TtStatus status = in_flight_await_peers(word, false);
+  if (!status) status = buffer_read(engine.device, word, &id, sizeof id);
   buffer_release(engine.device, word);
   if (status || !id) return status;
   void **place = map_find(&messages, &id, sizeof id);

@@ -8,20 +8,18 @@
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/hollow.h"
+#include "trace/in_flight.h"
 #include "trace/plans.h"
 #include "trace/profile.h"
 #include "trace/repad.h"
 #include "trace/spent.h"
 #include "trace/world.h"
 
-enum { TRACKED_LAUNCHES = 3 };
-
 static Batch batch;
 static Plan *chosen; /* for the batch; NULL if it has nothing to compute */
 static VECTOR(Buffer *) buffers;
-static VECTOR(Buffer *) repadded;       /* copies of inputs, for this launch only */
-static VECTOR(Dims *) output_shapes;    /* of a bounded launch; NULL where exact */
-static Fence *fences[TRACKED_LAUNCHES]; /* newest first */
+static VECTOR(Buffer *) repadded;    /* copies of inputs, for this launch only */
+static VECTOR(Dims *) output_shapes; /* of a bounded launch; NULL where exact */
 
 static TtStatus upload_scalars(Upload *upload, DType dtype, const void *scalars, int64_t count,
                                Buffer **out_buffer) {
@@ -41,6 +39,7 @@ static TtStatus upload_scalars(Upload *upload, DType dtype, const void *scalars,
 static TtStatus find_input(int input, Buffer **out_buffer) {
   Cell *cell = batch.inputs.items[input];
   TRY(cell_await(cell));
+  if (cell->host_copy) TRY(repad_upload(cell, batch_input_shape(&batch, input)));
   if (!batch.bounds) TRY(repad_to_exact(cell));
   *out_buffer = cell->buffer;
   if (!batch.bounds || dims_equal(batch_input_shape(&batch, input), cell_buffer_shape(cell)))
@@ -92,12 +91,6 @@ static void lose_taken_inputs(const TtProgram *program, TtStatus failure) {
   }
 }
 
-void launches_track(Fence *fence) {
-  if (fences[TRACKED_LAUNCHES - 1]) fence_release(engine.device, fences[TRACKED_LAUNCHES - 1]);
-  for (int i = TRACKED_LAUNCHES - 1; i > 0; i--) fences[i] = fences[i - 1];
-  fences[0] = fence;
-}
-
 /* Donated bytes leave the count before the outputs that took them over enter it. */
 static void distribute(const Plan *plan, Buffer **outputs) {
   spent_release();
@@ -133,8 +126,7 @@ static TtStatus start(const Plan *plan, Buffer **out_outputs, Fence **out_done) 
   const TtProgram *program = plan->program;
   if (engine.is_hollow) return hollow_launch(program, buffers.items, out_outputs);
   if (batch.team)
-    return world_launch(program, batch.team, plan->executable, buffers.items, out_outputs,
-                        out_done);
+    return world_launch(program, &batch, plan->executable, buffers.items, out_outputs, out_done);
   return executable_launch(plan->executable, buffers.items, program->parameter_count, out_outputs,
                            out_done);
 }
@@ -157,7 +149,7 @@ static TtStatus execute(Plan *plan, unsigned flags) {
     return status;
   }
   engine.stats.launches++;
-  launches_track(fence);
+  in_flight_add_launch(fence, batch.team ? world_timeout_milliseconds() : 0);
   captures_add(program, &batch);
   distribute(plan, outputs);
   return NULL;
@@ -245,17 +237,3 @@ void launch_show_alone(const Team *team) {
   tt_status_free(status);
   tt_program_release(program);
 }
-
-TtStatus launches_wait(int most_in_flight) {
-  TtStatus status = NULL;
-  for (int i = TRACKED_LAUNCHES - 1; i >= most_in_flight; i--) {
-    if (!fences[i]) continue;
-    status = status_first(status, fence_wait(engine.device, fences[i]));
-    fence_release(engine.device, fences[i]);
-    fences[i] = NULL;
-  }
-  if (!most_in_flight) spent_release();
-  return status;
-}
-
-bool launches_are_done(void) { return !fences[0] || fence_is_ready(engine.device, fences[0]); }

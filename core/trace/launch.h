@@ -18,9 +18,6 @@ typedef enum LaunchFlags {
 /* The same for one record. The flags are any of those above. */
 TtStatus launch_one(unsigned flags);
 
-/* Takes over the fence of a launch that has just been made. */
-void launches_track(Fence *fence);
-
 /* The same in two steps, for records that a team runs together. The first gives the program's
  * fingerprint, or zero if there is none, and the second may follow if nothing has changed since. */
 uint64_t launch_propose(int count, const Team *team);
@@ -31,9 +28,5 @@ TtStatus launch_alone(const Team *team);
 
 /* Gives that program to any open capture, and launches nothing. */
 void launch_show_alone(const Team *team);
-
-/* Waits until at most this many launches, 0 to 2, are unfinished. */
-TtStatus launches_wait(int most_in_flight);
-bool launches_are_done(void);
 
 #endif

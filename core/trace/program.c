@@ -3,10 +3,12 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "base/text.h"
 #include "base/timeline.h"
 #include "ir/collectives.h"
 #include "ir/padding.h"
 #include "ir/variants.h"
+#include "runtime/options.h"
 #include "runtime/tracer.h"
 #include "torchtpu_check.h"
 #include "trace/engine.h"
@@ -109,12 +111,6 @@ static void protect_recomputation(Assembly *assembly, Cursor first) {
   for (int i = 0; i < count; i++) *places[i] = values[count + i];
 }
 
-static void place_collective(Assembly *assembly, const Collective *collective) {
-  Placement placement = team_placement(assembly->batch->team, collective);
-  placement.ordinal = assembly->collective_count++;
-  ir_place_collective(assembly->b, placement);
-}
-
 /* FSDP gathers its weights again for backward. XLA would merge the two, and so hold every layer's
  * whole weights at once. So a second gather passes a barrier, with the newest value still in use.
  */
@@ -154,7 +150,9 @@ static void emit_records(Assembly *assembly) {
     const Value *passed = recording_emit(recording, at, assembly->b, assembly->values, supply,
                                          assembly->batch->bounds ? inline_padded : NULL, assembly);
     if (!passed) return;
-    if (fragment->collective) place_collective(assembly, fragment->collective);
+    if (fragment->collective)
+      team_place_collective(assembly->batch->team, fragment->collective,
+                            assembly->collective_count++, assembly->b);
     for (int i = 0; i < fragment->checks.count; i++)
       emit_check(assembly, &fragment->checks.items[i], passed[i]);
   }
@@ -253,6 +251,7 @@ TtStatus program_create(const Batch *batch, const bool *wishes, TtProgram **out_
   TtProgram *program = memory_zeroed(sizeof *program + 2 * most * sizeof(int));
   if (!program) return status_no_memory();
   program->references = 1;
+  program->runs_once = batch->is_one_off;
   program->parameters = (int *)(program + 1);
   program->donations = program->parameters + most;
   /* Each fragment's dots carry the precision that they were recorded with. */
@@ -280,18 +279,27 @@ static Backend device_backend(void) {
   return strcmp(device_info(engine.device)->platform, "tpu") == 0 ? BACKEND_TPU : BACKEND_OTHER;
 }
 
+static TtStatus print_for(Backend backend, const TtProgram *program, const char *const *names,
+                          char **out_text) {
+  TRY(graph_print_named(program->graph, backend, program->donations, names, out_text));
+  if (backend != BACKEND_TPU || !program->runs_once) return NULL;
+  Text text = {0};
+  text_format(&text, "%s%s", *out_text, LIGHT_COMMENT);
+  memory_free(*out_text);
+  return text_finish(&text, out_text);
+}
+
 TtStatus program_print(const TtProgram *program, char **out_text) {
   int64_t start = span_begin();
-  TRY(graph_print_named(program->graph, device_backend(), program->donations,
-                        device_has_tracer(engine.device) ? program->names : NULL, out_text));
+  TRY(print_for(device_backend(), program, device_has_tracer(engine.device) ? program->names : NULL,
+                out_text));
   span_end(TT_SPAN_PRINT, start, start ? (int64_t)strlen(*out_text) : 0);
   return NULL;
 }
 
 TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text) {
   if (target) TRY(tt_check_target(target));
-  return graph_print_named(program->graph, target ? BACKEND_TPU : device_backend(),
-                           program->donations, program->names, out_text);
+  return print_for(target ? BACKEND_TPU : device_backend(), program, program->names, out_text);
 }
 
 TtStatus tt_program_text_at(const TtProgram *program, TtPrecision precision, char **out_text) {

@@ -17,6 +17,7 @@ struct TtProgram {
   int parameter_count, output_count;
   int *parameters;
   int *donations;
+  bool runs_once; /* as far as we can tell, so it is not worth a long compile */
 
   /* For each record, if it was made during a profile. */
   const char **names;

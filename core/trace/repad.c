@@ -4,16 +4,25 @@
 
 #include "ops/geometry.h"
 #include "trace/engine.h"
+#include "trace/in_flight.h"
+
+enum { MOST_HOST_COPY_BYTES = 1 << 30 };
+
+/* For each dtype, a bit for each rank of which an upload had to be read back. */
+static uint64_t padded_ranks[TT_DTYPE_COUNT];
 
 typedef struct Array {
   char *data;
   Dims strides; /* in bytes */
 } Array;
 
+static Dims strides_in_bytes(Dims shape, DType dtype) {
+  return strides_for_format(dims_append(shape, dtype_bytes(dtype)), TT_CONTIGUOUS);
+}
+
 static Array array_create(Dims shape, DType dtype) {
-  Dims with_bytes = dims_append(shape, dtype_bytes(dtype));
-  return (Array){memory_allocate((size_t)dims_product(with_bytes)),
-                 strides_for_format(with_bytes, TT_CONTIGUOUS)};
+  return (Array){memory_allocate((size_t)(dims_product(shape) * dtype_bytes(dtype))),
+                 strides_in_bytes(shape, dtype)};
 }
 
 /* Runs are as long as the axes that both arrays have alike allow. */
@@ -30,31 +39,78 @@ static void copy_corner(const ValueType *type, int axis, const Array *to, char *
     copy_corner(type, axis + 1, to, target + i * target_stride, from, source + i * source_stride);
 }
 
+bool repad_is_likely(const Cell *cell) {
+  return padded_ranks[cell->type.dtype] >> cell->type.rank & 1 && !engine.is_hollow &&
+         cell->bytes <= MOST_HOST_COPY_BYTES - engine.host_copy_bytes;
+}
+
+/* Takes over the data, unless it fails. */
+static TtStatus upload_owned(DType dtype, Dims shape, void *data, Buffer **out_buffer) {
+  Fence *copied = NULL;
+  TRY(buffer_create_later(engine.device, dtype, shape.count, shape.at, data, out_buffer, &copied));
+  in_flight_add_upload(*out_buffer, copied, (TtLoan){memory_free, data});
+  return NULL;
+}
+
+static TtStatus upload_corner(const Cell *cell, const Array *from, Dims shape,
+                              Buffer **out_buffer) {
+  DType dtype = cell->type.dtype;
+  Array to = array_create(shape, dtype);
+  if (!to.data) return status_no_memory();
+  memset(to.data, dtype == TT_BOOL ? 1 : 0xff, (size_t)(dims_product(shape) * dtype_bytes(dtype)));
+  copy_corner(&cell->type, 0, &to, to.data, from, from->data);
+  TtStatus status = upload_owned(dtype, shape, to.data, out_buffer);
+  if (status) memory_free(to.data);
+  return status;
+}
+
+static Dims exact_shape(const Cell *cell) { return dims_from(cell->sizes, cell->type.rank); }
+
 TtStatus repad_copy(const Cell *cell, Dims shape, Buffer **out_buffer) {
   if (cell->buffer == hollow_buffer) {
     *out_buffer = hollow_buffer;
     return NULL;
   }
   DType dtype = cell->type.dtype;
-  Array from = array_create(cell_buffer_shape(cell), dtype), to = array_create(shape, dtype);
-  TtStatus status = from.data && to.data ? NULL : status_no_memory();
-  if (!status) {
+  if (cell->host_copy)
+    return upload_corner(cell,
+                         &(Array){cell->host_copy, strides_in_bytes(exact_shape(cell), dtype)},
+                         shape, out_buffer);
+  if (cell->is_upload) padded_ranks[dtype] |= (uint64_t)1 << cell->type.rank;
+  Array from = array_create(cell_buffer_shape(cell), dtype);
+  if (!from.data) return status_no_memory();
+  TtStatus status = in_flight_await_peers(cell->buffer, false);
+  if (!status)
     status = buffer_read(engine.device, cell->buffer, from.data, (size_t)cell_buffer_bytes(cell));
-    memset(to.data, dtype == TT_BOOL ? 1 : 0xff,
-           (size_t)(dims_product(shape) * dtype_bytes(dtype)));
-    if (!status) copy_corner(&cell->type, 0, &to, to.data, &from, from.data);
-    if (!status)
-      status = buffer_create(engine.device, dtype, shape.count, shape.at, to.data, out_buffer);
-  }
+  if (!status) status = upload_corner(cell, &from, shape, out_buffer);
   memory_free(from.data);
-  memory_free(to.data);
   return status;
 }
 
+TtStatus repad_upload(Cell *cell, Dims shape) {
+  if (cell->buffer || !cell->host_copy) return NULL;
+  Buffer *buffer = NULL;
+  if (dims_equal(shape, exact_shape(cell))) {
+    TRY(upload_owned(cell->type.dtype, shape, cell->host_copy, &buffer));
+    cell_take_host_copy(cell);
+    cell_fill(cell, buffer, NULL);
+    return NULL;
+  }
+  Dims *padded = memory_allocate(sizeof shape);
+  TtStatus status = padded ? repad_copy(cell, shape, &buffer) : status_no_memory();
+  if (status) {
+    memory_free(padded);
+    return status;
+  }
+  *padded = shape;
+  cell_fill(cell, buffer, padded);
+  return NULL;
+}
+
 TtStatus repad_to_exact(Cell *cell) {
-  if (!cell->padded) return NULL;
+  if (!cell->padded) return cell->host_copy ? repad_upload(cell, exact_shape(cell)) : NULL;
   Buffer *exact = NULL;
-  TRY(repad_copy(cell, dims_from(cell->sizes, cell->type.rank), &exact));
+  TRY(repad_copy(cell, exact_shape(cell), &exact));
   cell_empty(cell);
   cell_fill(cell, exact, NULL);
   return NULL;

@@ -7,6 +7,7 @@
 #include "trace/cut.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
+#include "trace/in_flight.h"
 #include "trace/repad.h"
 #include "trace/tracing.h"
 
@@ -111,39 +112,87 @@ void tt_storage_share(TtStorage *target, const TtStorage *source) {
   engine_unlock();
 }
 
-/* Runs without the lock, so that a large transfer holds up no other thread. */
-static TtStatus upload(TtStorage *storage, ValueType type, const void *data) {
-  Cell *cell = cell_create(type);
-  if (!cell) return status_no_memory();
-  Buffer *buffer = NULL;
-  TtStatus status = buffer_create(engine.device, type.dtype, type.rank, type.sizes, data, &buffer);
+/* New data for a storage. The loan is empty unless the data may be copied after the call. */
+typedef struct Write {
+  ValueType type;
+  const void *data;
+  TtLoan loan;
+} Write;
+
+/* Both unlock while they copy, so that a large upload holds up no other thread. */
+static TtStatus copy_on_host(Cell *cell, const Write *write) {
+  engine_unlock();
+  void *copy = memory_allocate((size_t)cell->bytes);
+  if (copy) memcpy(copy, write->data, (size_t)cell->bytes);
   engine_lock();
+  if (!copy) return status_no_memory();
+  cell_keep_on_host(cell, copy);
+  return NULL;
+}
+
+static TtStatus copy_to_device(Cell *cell, Write *write) {
+  ValueType type = write->type;
+  Buffer *buffer = NULL;
+  Fence *copied = NULL;
+  engine_unlock();
+  TtStatus status =
+      write->loan.release
+          ? buffer_create_later(engine.device, type.dtype, type.rank, type.sizes, write->data,
+                                &buffer, &copied)
+          : buffer_create(engine.device, type.dtype, type.rank, type.sizes, write->data, &buffer);
+  engine_lock();
+  TRY(status);
+  cell_fill(cell, buffer, NULL);
+  in_flight_add_upload(buffer, copied, write->loan);
+  write->loan.release = NULL;
+  return NULL;
+}
+
+static TtStatus upload(TtStorage *storage, Write *write) {
+  /* On CUDA a plain copy waits for the earlier ones, and programs then reuse their memory. */
+  if (!write->loan.release) in_flight_return_loans();
+  Cell *cell = cell_create(write->type);
+  if (!cell) return status_no_memory();
+  cell->is_upload = true;
+  TtStatus status = repad_is_likely(cell) ? copy_on_host(cell, write) : copy_to_device(cell, write);
   if (status) {
     engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
     cell_release(cell);
-  } else {
-    if (log_wants(TT_LOG_WORK))
-      log_event(TT_LOG_WORK, "upload %s%s", dtype_name(type.dtype),
-                dims_text(cell_buffer_shape(cell)).text);
-    cell_fill(cell, buffer, NULL);
-    storage_assign(storage, cell);
-    if (!engine.pending.records.count) storage->epoch = engine.epoch - 1; /* as weights are */
-    status = cut_after_upload(cell->bytes);
+    return status;
   }
+  if (log_wants(TT_LOG_WORK))
+    log_event(TT_LOG_WORK, "upload %s%s", dtype_name(cell->type.dtype),
+              dims_text(cell_buffer_shape(cell)).text);
+  storage_assign(storage, cell);
+  if (!engine.pending.records.count) storage->epoch = engine.epoch - 1; /* as weights are */
+  return cut_after_upload(cell->bytes);
+}
+
+static TtStatus write_storage(TtStorage *storage, Write *write) {
+  TtTrace *trace = trace_current();
+  TRY(engine_enter());
+  TtStatus status = NULL;
+  if (trace)
+    status = trace_literal(trace, storage, write->type, write->data);
+  else if (storage->bytes)
+    status = upload(storage, write);
   engine_unlock();
+  return status;
+}
+
+TtStatus tt_storage_write_later(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
+                                const void *data, TtLoan loan) {
+  int64_t count = storage->bytes / dtype_bytes(dtype);
+  Write write = {{dtype, rank, sizes}, data, loan};
+  if (rank >= TT_MAX_RANK) write.type = (ValueType){dtype, 1, &count};
+  TtStatus status = write_storage(storage, &write);
+  if (write.loan.release) write.loan.release(write.loan.context);
   return status;
 }
 
 TtStatus tt_storage_write(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
                           const void *data) {
-  ValueType type = {dtype, rank, sizes};
-  int64_t count = storage->bytes / dtype_bytes(dtype);
-  if (rank >= TT_MAX_RANK) type = (ValueType){dtype, 1, &count};
-  TtTrace *trace = trace_current();
-  TRY(engine_enter());
-  TtStatus status = trace ? trace_literal(trace, storage, type, data) : NULL;
-  engine_unlock();
-  return trace || !storage->bytes ? status : upload(storage, type, data);
+  return tt_storage_write_later(storage, dtype, rank, sizes, data, (TtLoan){0});
 }
 
 static TtStatus download(const Cell *cell, void *out_data, size_t bytes) {
@@ -168,17 +217,36 @@ static TtStatus compute(Cell *cell) {
   if (!cell) return NULL;
   TRY(cell_await(cell));
   if (cell->loss) return cell_loss(cell);
+  if (cell->host_copy) return NULL;
   return cell->buffer ? repad_to_exact(cell) : trace_escape_error();
+}
+
+static TtStatus read_from_device(const Cell *cell, void *out_data, size_t bytes) {
+  TRY(in_flight_await_peers(cell ? cell->buffer : NULL, true));
+  engine_unlock();
+  TtStatus status = download(cell, out_data, bytes);
+  engine_lock();
+  if (status) in_flight_forget(status);
+  return status;
+}
+
+static void read_from_host(const Cell *cell, void *out_data, size_t bytes) {
+  size_t held = (size_t)cell->bytes < bytes ? (size_t)cell->bytes : bytes;
+  if (held) memcpy(out_data, cell->host_copy, held);
+  if (held < bytes) memset((char *)out_data + held, 0, bytes - held);
 }
 
 TtStatus cell_read(Cell *cell, void *out_data, int64_t bytes) {
   TRY(compute(cell));
+  in_flight_return_loans();
   /* The reference keeps another thread from donating the buffer meanwhile. */
   cell_retain(cell);
   Buffer *flag = faults_take();
-  engine_unlock();
-  TtStatus status = download(cell, out_data, (size_t)bytes);
-  engine_lock();
+  TtStatus status = NULL;
+  if (cell && cell->host_copy)
+    read_from_host(cell, out_data, (size_t)bytes);
+  else
+    status = read_from_device(cell, out_data, (size_t)bytes);
   cell_release(cell);
   status = status_first(faults_report(flag), status);
   engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
@@ -196,8 +264,9 @@ TtStatus tt_storage_retype(TtStorage *storage, TtDType dtype, int rank, const in
   TRY(engine_enter());
   const Cell *cell = storage->cell;
   int64_t bytes = dims_product(dims_append(dims_from(sizes, rank), dtype_bytes(dtype)));
-  bool is_raw = cell && cell->buffer && cell->type.dtype == TT_U8 && cell->type.rank == 1 &&
-                cell->bytes == bytes && storage->bytes == bytes && !trace_current();
+  bool is_raw = cell && cell_is_computed(cell) && cell->type.dtype == TT_U8 &&
+                cell->type.rank == 1 && cell->bytes == bytes && storage->bytes == bytes &&
+                !trace_current();
   engine_unlock();
   if (!is_raw || rank >= TT_MAX_RANK || (dtype == TT_U8 && rank == 1)) return NULL;
   uint8_t *data = memory_allocate((size_t)bytes);
@@ -205,7 +274,7 @@ TtStatus tt_storage_retype(TtStorage *storage, TtDType dtype, int rank, const in
   TtStatus status = tt_storage_read(storage, data);
   bool is_valid = !status;
   for (int64_t i = 0; is_valid && dtype == TT_BOOL && i < bytes; i++) is_valid = data[i] <= 1;
-  if (is_valid) status = upload(storage, (ValueType){dtype, rank, sizes}, data);
+  if (is_valid) status = tt_storage_write(storage, dtype, rank, sizes, data);
   memory_free(data);
   return status;
 }

@@ -25,7 +25,10 @@ bool team_of_mesh(Team *team, const Record *records, int count);
 
 int team_place(const Team *team, int64_t rank); /* or -1 */
 
-/* Where the collective's group is among the replicas of the team's program. */
-Placement team_placement(const Team *team, const Collective *collective);
+/* Says which replicas of the team's program run the collective that was emitted last. */
+void team_place_collective(const Team *team, const Collective *collective, int ordinal, Builder *b);
+
+/* Equal on ranks whose programs would name the same groups for it. */
+uint64_t team_hash_groups(const Team *team, const Collective *collective);
 
 #endif

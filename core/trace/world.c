@@ -12,6 +12,7 @@
 #include "trace/collectives.h"
 #include "trace/cut.h"
 #include "trace/engine.h"
+#include "trace/groups.h"
 #include "trace/plans.h"
 #include "trace/storage.h"
 #include "trace/tracing.h"
@@ -22,6 +23,7 @@ static VECTOR(int64_t) device_ids;
 static Device *replicas; /* kept for good, since executables outlive a world */
 static int replica_count;
 static atomic_int promises;
+static int64_t timeout_milliseconds;
 static _Thread_local TtTransfer *current_transfer;
 
 /* ---- Joining ---- */
@@ -72,6 +74,13 @@ TtStatus tt_world_join(const TtWorld *wanted) {
   return status;
 }
 
+TtStatus tt_world_add_groups(const int64_t *ranks, int group_size) {
+  TRY(engine_enter());
+  TtStatus status = groups_add(ranks, group_size);
+  engine_unlock();
+  return status;
+}
+
 static TtStatus flush(void) { return cut_first(collectives_end(), TT_CUT_COLLECTIVE); }
 
 TtStatus tt_world_leave(void) {
@@ -80,6 +89,7 @@ TtStatus tt_world_leave(void) {
   while (collectives_end()) status = status_first(status, flush());
   world = (TtWorld){0};
   collectives_forget();
+  groups_forget();
   plans_forget_teams();
   engine_unlock();
   return status;
@@ -141,6 +151,8 @@ TtStatus tt_collective(const TtCollective *collective, TtStorage **out_storage) 
   TRY(engine_enter());
   TtStatus status = check_collective(collective);
   bool must_stage = !status && !is_staged(collective);
+  if (!collectives_end() || collective->timeout_milliseconds > timeout_milliseconds)
+    timeout_milliseconds = collective->timeout_milliseconds;
   bool is_root =
       collective->ranks[collective->root] == world.rank || world.carrier == TT_CARRIER_NONE;
   engine_unlock();
@@ -230,10 +242,28 @@ static TtStatus gather_inputs(const void *team, const void *mine, size_t bytes, 
   return world_exchange(team, mine, bytes, out_all, "the inputs of a program");
 }
 
-TtStatus world_launch(const TtProgram *program, const Team *team, Executable *executable,
+int64_t world_timeout_milliseconds(void) {
+  return world.carrier == TT_CARRIER_DEVICE ? timeout_milliseconds : 0;
+}
+
+/* From the calls alone, which the ranks have compared. A count of launches would differ between the
+ * groups that share a program. */
+static int launch_id(const Batch *batch) {
+  uint64_t hash = 0;
+  for (int i = 0; i < batch->end.record; i++) {
+    const Collective *collective = batch->recording->records.items[i].fragment->collective;
+    if (collective)
+      hash = hash_combine(hash, hash_bytes(&collective->call, sizeof collective->call));
+  }
+  return (int)(hash % INT32_MAX) + 1;
+}
+
+TtStatus world_launch(const TtProgram *program, const Batch *batch, Executable *executable,
                       Buffer *const *inputs, Buffer **out_outputs, Fence **out_done) {
+  const Team *team = batch->team;
   if (!runs_on_replicas(program))
-    return executable_launch(executable, inputs, program->parameter_count, out_outputs, out_done);
+    return executable_launch_with_peers(executable, launch_id(batch), inputs,
+                                        program->parameter_count, out_outputs, out_done);
   Replicated launch = {.home = engine.device,
                        .replicas = replicas,
                        .executable = executable,

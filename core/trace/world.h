@@ -19,7 +19,10 @@ TtStatus world_fingerprint(const TtProgram *program, uint64_t *out_fingerprint);
 /* The three steps of a program that a team runs. */
 TtStatus world_print(const TtProgram *program, const Team *team, char **out_text);
 Device *world_device(const TtProgram *program); /* the one to compile for */
-TtStatus world_launch(const TtProgram *program, const Team *team, Executable *executable,
+TtStatus world_launch(const TtProgram *program, const Batch *batch, Executable *executable,
                       Buffer *const *inputs, Buffer **out_outputs, Fence **out_done);
+
+/* The longest that any pending collective may take on the devices. Zero is no limit. */
+int64_t world_timeout_milliseconds(void);
 
 #endif

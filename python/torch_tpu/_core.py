@@ -34,7 +34,12 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
 
 
 class _Options(ctypes.Structure):
-    _fields_ = (("plugin_path", c_char_p), ("is_libtpu", c_bool), ("cache", c_void_p))
+    _fields_ = (
+        ("plugin_path", c_char_p),
+        ("is_libtpu", c_bool),
+        ("cache", c_void_p),
+        ("gpu", c_int),
+    )
 
 
 class _CacheOptions(ctypes.Structure):
@@ -60,7 +65,12 @@ class _DeviceInfo(ctypes.Structure):
 
 
 class _Place(ctypes.Structure):
-    _fields_ = (("id", c_int64), ("coordinates", c_int64 * 4), ("coordinate_count", c_int))
+    _fields_ = (
+        ("id", c_int64),
+        ("coordinates", c_int64 * 4),
+        ("coordinate_count", c_int),
+        ("slice_size", c_int),
+    )
 
 
 class _Chips(ctypes.Structure):
@@ -132,7 +142,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_open": (_STATUS, POINTER(_Options)),
     "tt_is_forked": (c_bool,),
     "tt_device_info": (_STATUS, POINTER(_DeviceInfo)),
-    "tt_find_chips": (_Chips, c_char_p),
+    "tt_find_chips": (_Chips, c_char_p, c_char_p),
+    "tt_declare_chips": (None, c_char_p, c_int),
     "tt_set_mode": (_STATUS, c_int),
     "tt_set_check_nans": (_STATUS, c_bool),
     "tt_set_bounding": (None, c_int),
@@ -161,6 +172,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_program_text": (_STATUS, c_void_p, c_char_p, _OUT_HANDLE),
     "tt_compile_for": (_STATUS, c_char_p, c_char_p, c_char_p, POINTER(_Estimate)),
     "tt_device_place": (_STATUS, POINTER(_Place)),
+    "tt_world_add_groups": (_STATUS, POINTER(c_int64), c_int),
     "tt_collectives_flush": (_STATUS,),
     "tt_promise_agreement": (None, c_int),
     "tt_check_target": (_STATUS, c_char_p),
@@ -198,7 +210,7 @@ class CacheUsage(NamedTuple):
 class Chips(NamedTuple):
     """The TPUs of a machine."""
 
-    number: int
+    number: int  # of devices
     name: str | None
     devices_per_chip: int
 
@@ -269,10 +281,10 @@ def cache_usage(cache: int) -> CacheUsage:
     return CacheUsage(usage.entries, usage.bytes, usage.is_writable)
 
 
-def open_device(plugin: Path, is_libtpu: bool, cache: int | None) -> None:
+def open_device(plugin: Path, is_libtpu: bool, cache: int | None, gpu: int) -> None:
     """Takes over the cache."""
     try:
-        check("tt_open", byref(_Options(os.fsencode(plugin), is_libtpu, cache)))
+        check("tt_open", byref(_Options(os.fsencode(plugin), is_libtpu, cache, gpu)))
     except Exception:
         call("tt_cache_release", cache)
         raise
@@ -294,15 +306,21 @@ def device_info() -> DeviceInfo:
     )
 
 
-def device_place() -> tuple[int, list[int]]:
-    """The device's id and coordinates within its slice."""
+def device_place() -> tuple[int, list[int], int]:
+    """The device's id and coordinates within its slice, and how many devices that has."""
     place = _Place()
     check("tt_device_place", byref(place))
-    return place.id, place.coordinates[: place.coordinate_count]
+    return place.id, place.coordinates[: place.coordinate_count], place.slice_size
 
 
-def find_chips(pci_folder: Path | None) -> Chips:
-    chips = call("tt_find_chips", os.fsencode(pci_folder) if pci_folder else None)
+def add_groups(groups: torch.Tensor) -> None:
+    """Each row is a group, and together they hold every rank."""
+    ranks = (c_int64 * groups.numel())(*groups.flatten().tolist())
+    check("tt_world_add_groups", ranks, groups.shape[1])
+
+
+def find_chips(pci_folder: Path, device_folder: Path) -> Chips:
+    chips = call("tt_find_chips", os.fsencode(pci_folder), os.fsencode(device_folder))
     return Chips(chips.count, _decode(chips.name) or None, chips.devices_per_chip)
 
 

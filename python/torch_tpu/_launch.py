@@ -11,7 +11,7 @@ _PORTS = range(1, 1 << 16)
 _SHAPE = r"[0-9]{1,9}(\s*[,x*\N{MULTIPLICATION SIGN}]\s*[0-9]{1,9}){0,3},?"
 _FLAT_CHIPS = ("v5e", "v6e")
 # Ranks launch programs of their own between those that they share, which this check would refuse.
-_LAUNCH_BARRIER_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
+_LAUNCH_BARRIER = "xla_tpu_use_enhanced_launch_barrier"
 
 _job: tuple[int, int] | None = None
 
@@ -25,13 +25,29 @@ def describe_job(rank: int, world_size: int) -> None:
 
 
 def prepare_libtpu() -> None:
-    rank, world_size = _job or (_number("RANK") or 0, _number("WORLD_SIZE") or 1)
-    os.environ.update(worker_variables(rank, world_size))
+    os.environ.update(worker_variables(*_rank_and_world_size()))
+
+
+def advice_on_a_slow_start() -> str:
+    world_size = _rank_and_world_size()[1]
+    if world_size == 1:
+        return "Another process may hold the chip: TPU_VISIBLE_DEVICES chooses another."
+    return (
+        f"All {world_size} ranks must start, and reach each other at TPU_PROCESS_ADDRESSES. If "
+        "they have, libtpu's handshake may be stuck. On a network that you trust, adding "
+        "--slicebuilder_use_insecure_grpc=true to LIBTPU_INIT_ARGS skips it, and with it all "
+        "authentication between the ranks."
+    )
+
+
+def own_gpu() -> int:
+    """Ranks share GPUs only where the host has too few."""
+    gpus = _platform.count_gpus()
+    return (_number("LOCAL_RANK") or 0) % gpus if gpus > 1 else 0
 
 
 def host_device_count() -> int:
-    chips = _platform.find_chips()
-    return chips.number * chips.devices_per_chip
+    return _platform.find_chips().number
 
 
 def job_variables(hosts: int | None, per_host: int | None) -> dict[str, str]:
@@ -50,9 +66,17 @@ def job_variables(hosts: int | None, per_host: int | None) -> dict[str, str]:
 
 
 def worker_variables(rank: int, world_size: int) -> dict[str, str]:
-    """Nothing for a job of one process, or for one whose launcher has set libtpu up itself."""
-    if world_size == 1 or _settings.read("TPU_PROCESS_ADDRESSES"):
-        return {}
+    """Gives this process one device, so that the host's others stay free."""
+    # A job has one slice, and libtpu would wait for the others that MEGASCALE_* tells of.
+    variables = {
+        "SKIP_MEGASCALE_PJRT_CLIENT": _settings.read("SKIP_MEGASCALE_PJRT_CLIENT") or "true"
+    }
+    if world_size == 1:
+        return variables | _variables_alone()
+    variables["LIBTPU_INIT_ARGS"] = _flags_of_a_worker(rank)
+    # Kubernetes sets this variable too, but for one process on each host.
+    if len(_items("TPU_PROCESS_ADDRESSES")) == world_size and len(_visible_devices()) == 1:
+        return variables  # the launcher has set libtpu up
     per_host = (
         _number("LOCAL_WORLD_SIZE")
         or _number("TORCH_TPU_DEVICES_PER_HOST")
@@ -60,21 +84,55 @@ def worker_variables(rank: int, world_size: int) -> dict[str, str]:
     )
     local_rank = _number("LOCAL_RANK")
     device = _own_device(rank % per_host if local_rank is None else local_rank)
-    topology, addresses = _topology(world_size, per_host), _addresses(world_size, per_host)
+    variables |= _shape_variables(device, _topology(world_size, per_host))
+    return variables | _address_variables(rank, _addresses(world_size, per_host))
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    return _job or (_number("RANK") or 0, _number("WORLD_SIZE") or 1)
+
+
+def _variables_alone() -> dict[str, str]:
+    device = _own_device(_number("LOCAL_RANK") or 0)
+    axes = 4 if _platform.find_chips().devices_per_chip > 1 else 3
+    variables = _shape_variables(device, ",".join("1" * axes))
+    if not _items("TPU_PROCESS_ADDRESSES"):
+        return variables
+    port = _first_port() + (int(device) if re.fullmatch("[0-9]{1,3}", device) else 0)
+    return variables | _address_variables(0, [f"localhost:{port}"])
+
+
+def _shape_variables(device: str, topology: str) -> dict[str, str]:
     one_chip = re.sub(r"\d+", "1", topology)
-    flags = os.environ.get("LIBTPU_INIT_ARGS", "").replace("${RANK}", str(rank))
-    if _LAUNCH_BARRIER_FLAG not in flags:
-        flags = f"{flags} {_LAUNCH_BARRIER_FLAG}=false".strip()
     return {
         **dict.fromkeys(("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"), device),
         **dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"), one_chip),
         **dict.fromkeys(("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"), topology),
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+
+
+def _address_variables(rank: int, addresses: list[str]) -> dict[str, str]:
+    return {
         "TPU_PROCESS_ADDRESSES": ",".join(addresses),
         "TPU_PROCESS_PORT": addresses[rank].rpartition(":")[2],
         "CLOUD_TPU_TASK_ID": str(rank),
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        "LIBTPU_INIT_ARGS": flags,
     }
+
+
+def _flags_of_a_worker(rank: int) -> str:
+    flags = os.environ.get("LIBTPU_INIT_ARGS", "").replace("${RANK}", str(rank))
+    barrier = re.compile(rf"(?<!\S)--?{_LAUNCH_BARRIER}(=\S*)?(?!\S)")
+    if any(value.lower() not in ("=false", "=0") for value in barrier.findall(flags)):
+        _settings.say(
+            f"turning off --{_LAUNCH_BARRIER} in LIBTPU_INIT_ARGS, since it hangs jobs of several "
+            "ranks. Importing JAX turns it on."
+        )
+    return f"{barrier.sub('', flags).strip()} --{_LAUNCH_BARRIER}=false".strip()
+
+
+def _first_port() -> int:
+    return _number("TORCH_TPU_BASE_PORT") or _FIRST_PORT
 
 
 def _number(variable: str) -> int | None:
@@ -88,11 +146,18 @@ def _items(variable: str) -> list[str]:
     return re.findall(r"[^,;\s\"']+", _settings.read(variable))
 
 
+def _chosen_devices() -> list[str]:
+    return _items("TPU_VISIBLE_DEVICES") or _items("TPU_VISIBLE_CHIPS")
+
+
+def _visible_devices() -> list[str]:
+    return _chosen_devices() or [str(index) for index in range(host_device_count())]
+
+
 def _own_device(local_rank: int) -> str:
-    visible = _items("TPU_VISIBLE_DEVICES") or _items("TPU_VISIBLE_CHIPS")
-    if len(visible) == 1:  # the launcher has chosen for this worker
+    visible = _visible_devices()
+    if len(visible) == 1 and _chosen_devices():  # the launcher has chosen for this worker
         return visible[0]
-    visible = visible or [str(index) for index in range(host_device_count())]
     if local_rank >= len(visible):
         raise ValueError(
             f"Local rank {local_rank} has no device: this host shows {len(visible)}. Start at most "
@@ -127,12 +192,13 @@ def _usual_topology(world_size: int, is_one_host: bool) -> list[int]:
     """Slices double along one axis after another."""
     chips = _platform.find_chips()
     count, rest = divmod(world_size, chips.devices_per_chip)
-    if rest or count.bit_count() != 1:
+    if rest or count.bit_count() != 1 or (chips.name == "v8i" and not is_one_host):
         raise ValueError(
             f"No usual slice of {chips.name} has {world_size} devices. Change the number of "
             "processes, or give the slice's shape in TORCH_TPU_TOPOLOGY."
         )
     axes = 2 if chips.name in _FLAT_CHIPS or (is_one_host and count <= 4) else 3
+    axes = 1 if chips.name == "v8i" else axes
     doublings = count.bit_length() - 1
     sizes = [1 << ((doublings + axis) // axes) for axis in range(axes)] + [1] * (3 - axes)
     return [*sizes, chips.devices_per_chip] if chips.devices_per_chip > 1 else sizes
@@ -170,7 +236,7 @@ def _addresses(world_size: int, per_host: int) -> list[str]:
             f"TPU_WORKER_HOSTNAMES lists {len(hosts)} hosts. List them there in the order of their "
             "node ranks, or set TORCH_TPU_SLICEBUILDER_ADDRESSES."
         )
-    first = _number("TORCH_TPU_BASE_PORT") or _FIRST_PORT
+    first = _first_port()
     if first + per_host - 1 not in _PORTS:
         raise ValueError(f"TORCH_TPU_BASE_PORT is {first}, which leaves no {per_host} ports.")
     return [f"{host}:{first + index}" for host in hosts for index in range(per_host)]

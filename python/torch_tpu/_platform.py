@@ -1,13 +1,19 @@
 """Chooses the PJRT plugin that runs the programs. Nothing here loads one."""
 
 import importlib.util
+import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from torch_tpu import _core, _settings
 
-# Where to look for TPUs. None is the machine's own PCI bus.
-PCI_FOLDER: Path | None = None
+# Where to look for chips, and for the files that give this process access to them.
+PCI_FOLDER = Path("/sys/bus/pci/devices")
+DEVICE_FOLDER = Path("/dev")
+
+# That of the newest libtpu that has compiled our programs, 0.0.55.
+NEWEST_TESTED_API = (0, 120)
 
 _CUDA_PACKAGES = (
     "xla_plugins.xla_cuda13_pjrt",
@@ -23,7 +29,16 @@ class Plugin(NamedTuple):
 
 
 def find_chips() -> _core.Chips:
-    return _core.find_chips(PCI_FOLDER)
+    name, count = _settings.declared_chips() or ("", 0)
+    _core.call("tt_declare_chips", name.encode(), count)
+    return _core.find_chips(PCI_FOLDER, DEVICE_FOLDER)
+
+
+def count_gpus() -> int:
+    """NVIDIA's, as far as CUDA shows them to this process."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return len(re.findall(r"[^,\s]+", _settings.read("CUDA_VISIBLE_DEVICES")))
+    return len(list(DEVICE_FOLDER.glob("nvidia[0-9]*")))
 
 
 def choose_plugin() -> Plugin:
@@ -36,7 +51,8 @@ def choose_plugin() -> Plugin:
         if not chips.number:
             raise RuntimeError(
                 f"{'TORCH_TPU_PLATFORM' if platform == 'tpu' else 'TORCH_TPU_PLUGIN'} asks for a "
-                "TPU, but this machine has no TPU. Unset it to run on XLA's CPU plugin."
+                "TPU, but this machine has no TPU. Unset it to run on XLA's CPU plugin. If there "
+                "is one that was not found, name it in TORCH_TPU_CHIPS, as in 4 x v6e."
             )
         return Plugin(path or _libtpu_for(chips), is_libtpu=True)
     if path:
@@ -82,8 +98,8 @@ def _cuda_plugin() -> Path:
         if path := _find_in_package(package, "xla_*.so"):
             return path
     raise RuntimeError(
-        "TORCH_TPU_PLATFORM is cuda, but no CUDA plugin for PJRT is installed. Install "
-        "jax-cuda12-pjrt or jax-cuda13-pjrt, or name a plugin in TORCH_TPU_PLUGIN."
+        "TORCH_TPU_PLATFORM is cuda, but no CUDA plugin for PJRT is installed. Run: pip install "
+        "'jax[cuda13]', which also brings NVIDIA's libraries, or name a plugin in TORCH_TPU_PLUGIN."
     )
 
 

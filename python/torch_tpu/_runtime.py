@@ -10,6 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _C, _core, _disk_cache, _launch, _location, _platform, _recompiles, _settings
 
+_SLOW_START_SECONDS = 30.0
+
 _lock = threading.RLock()
 _is_configured = False
 _is_open = False
@@ -57,11 +59,32 @@ def open_device() -> None:
         plugin = _platform.choose_plugin()
         if plugin.is_libtpu:
             _launch.prepare_libtpu()
-        _core.open_device(*plugin, _disk_cache.open_for_device())
+        notice = threading.Timer(_SLOW_START_SECONDS, _explain_slow_start, [plugin])
+        notice.start()
+        try:
+            _core.open_device(*plugin, _disk_cache.open_for_device(), _launch.own_gpu())
+        finally:
+            notice.cancel()
+            notice.join()
         register_optimizer_step_post_hook(_end_step)
         _is_open = True
-        if _core.device_info().platform == "cpu" and _settings.platform() != "cpu":
-            _settings.say('the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
+        _describe_plugin(_core.device_info())
+
+
+def _explain_slow_start(plugin: _platform.Plugin) -> None:
+    advice = _launch.advice_on_a_slow_start() if plugin.is_libtpu else ""
+    _settings.say(f"still waiting for {plugin.path.name} to open its device. {advice}".strip())
+
+
+def _describe_plugin(info: _core.DeviceInfo) -> None:
+    if info.platform == "cpu" and _settings.platform() != "cpu":
+        _settings.say('the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
+    if info.api_version > _platform.NEWEST_TESTED_API:
+        major, minor = info.api_version
+        _settings.say(
+            f"the plugin has PJRT API {major}.{minor}, which is newer than any that torchtpu was "
+            "tested with. If it refuses programs, install libtpu 0.0.55 or an older plugin."
+        )
 
 
 def keep_forward_tracebacks() -> None:

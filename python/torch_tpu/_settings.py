@@ -18,6 +18,11 @@ _TRUTH = {
 
 _URL = re.compile(r"[a-z][a-z0-9+]*(::|://)", re.IGNORECASE)
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes)?", re.IGNORECASE)
+_CHIPS = re.compile(
+    r"(?:([1-9][0-9]{0,3})\s*[x*\N{MULTIPLICATION SIGN}]?\s*)?"
+    r"(?:tpu[\s-]*(?=v))?((?:v|tpu)[0-9][a-z0-9]{0,9})"
+)
+_CHIP_ALIASES = {"v5litepod": "v5e", "v7": "tpu7x", "v7x": "tpu7x"}
 
 MODES = ("debug", "strict", "fused")  # in the order of TtMode
 BOUNDINGS = ("auto", "eager", "off", "stock")  # in the order of TtBounding
@@ -85,6 +90,18 @@ def libtpu() -> Path | None:
     return _path("TPU_LIBRARY_PATH")
 
 
+def declared_chips() -> tuple[str, int] | None:
+    """The name and number of the machine's chips, where the user gives them."""
+    text = read("TORCH_TPU_CHIPS")
+    if not text:
+        return None
+    if not (parts := _CHIPS.fullmatch(text.lower())):
+        raise ValueError(
+            f"TORCH_TPU_CHIPS cannot be {text!r}. Give the chips' number and name, as in 4 x v6e."
+        )
+    return _CHIP_ALIASES.get(parts[2], parts[2]), int(parts[1] or 1)
+
+
 def profile_folder() -> Path | None:
     return _path("TORCH_TPU_PROFILER_OUTPUT_DIR")
 
@@ -95,7 +112,8 @@ def profile_session() -> str:
 
 def names_a_platform() -> bool:
     """Whether the user has said where to run, rightly or wrongly."""
-    return _fold(read("TORCH_TPU_PLATFORM")) not in ("", "auto") or plugin() is not None
+    is_named = _fold(read("TORCH_TPU_PLATFORM")) not in ("", "auto")
+    return is_named or plugin() is not None or bool(read("TORCH_TPU_CHIPS"))
 
 
 def eager_mode() -> str:
@@ -162,6 +180,7 @@ def validate() -> None:
     """Raises ValueError for the first variable that has a wrong value."""
     for setting in (
         platform,
+        declared_chips,
         eager_mode,
         bounding,
         collectives,

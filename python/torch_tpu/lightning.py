@@ -37,8 +37,7 @@ class TPUAccelerator(Accelerator):  # type: ignore[misc]
 
     @staticmethod
     def auto_device_count() -> int:
-        chips = _platform.find_chips()
-        return max(chips.number * chips.devices_per_chip, tpu.device_count())
+        return max(_platform.find_chips().number, tpu.device_count())
 
     @staticmethod
     def is_available() -> bool:

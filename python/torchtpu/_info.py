@@ -92,7 +92,10 @@ def _probe() -> Iterator[Finding]:
     yield "autoload", "on" if was_autoloaded else "off here: a script must `import torch_tpu`"
     yield "bridge", _C.__file__
     chips = _platform.find_chips()
-    yield "TPU chips", f"{chips.number} x {chips.name}" if chips.number else "none"
+    yield (
+        "TPU chips",
+        f"{chips.number / chips.devices_per_chip:g} x {chips.name}" if chips.number else "none",
+    )
     yield "plugin", str(_platform.choose_plugin().path)
 
     device = tpu.get_device_properties()

@@ -96,8 +96,7 @@ class Worker(WorkerBase):
         tpu.reset_peak_memory_stats()
         limits = self.stepper.limits
         _choosing.rehearse(self.stepper.rehearse(limits.tokens, limits.requests), self._logprobs)
-        share = tpu.mem_get_info()[1] * self.cache_config.gpu_memory_utilization
-        return int(share) - tpu.max_memory_allocated()
+        return steps.bytes_for_cache(self.cache_config.gpu_memory_utilization)
 
     def update_max_model_len(self, length: int) -> None:
         self.model_config.max_model_len = length

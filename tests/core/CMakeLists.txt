@@ -1,8 +1,14 @@
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 
+add_library(tracing_plugin SHARED tracing_plugin.c)
+# It has a private copy of the core, for reading and writing the compiler's options.
+add_library(strict_plugin SHARED strict_plugin.c strict_chip.c strict_slice.c)
+target_link_libraries(strict_plugin PRIVATE torchtpu_objects)
+target_link_options(strict_plugin PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/strict_plugin.exports)
+
 foreach(plugin strict_plugin tracing_plugin)
-  add_library(${plugin} SHARED ${plugin}.c)
   target_compile_definitions(${plugin} PRIVATE _DEFAULT_SOURCE)
   target_compile_options(${plugin} PRIVATE -Wshadow -Wno-missing-field-initializers)
   target_include_directories(${plugin}

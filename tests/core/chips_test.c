@@ -15,16 +15,14 @@ static void test_each_generation(void) {
   static const struct {
     const char *id, *name;
     int devices;
-  } cases[] = {{"0x005e\n", "v4", 1},
-               {"0x0062\n", "v5p", 1},
-               {"0x0063\n", "v5e", 1},
-               {"0x006f\n", "v6e", 1},
-               {"0x0076\n", "tpu7x", 2}};
+  } cases[] = {{"0x005e\n", "v4", 1},  {"0x0062\n", "v5p", 1},   {"0x0063\n", "v5e", 1},
+               {"0x006f\n", "v6e", 1}, {"0x0076\n", "tpu7x", 2}, {"0x0027\n", "v3", 1},
+               {"0x007c\n", "v8t", 1}, {"0x0083\n", "v8i", 2}};
   for (int i = 0; i < COUNT_OF(cases); i++) {
     Scratch scratch;
     const char *bus = scratch_create(&scratch);
     add_card(&scratch, "0000:00:04.0", "0x1ae0\n", cases[i].id);
-    TtChips chips = tt_find_chips(bus);
+    TtChips chips = tt_find_chips(bus, bus);
     CHECK(chips.count == 1 && strcmp(chips.name, cases[i].name) == 0);
     CHECK(chips.devices_per_chip == cases[i].devices);
     scratch_remove(&scratch);
@@ -41,14 +39,14 @@ static void test_an_untidy_bus(void) {
   add_card(&scratch, "garbage", "0x1ae0\n", "0x006f and more\n");
   scratch_folder(&scratch, add_card(&scratch, "unreadable", NULL, "0x006f\n"), "vendor");
   scratch_file(&scratch, bus, "plain-file", "", 0);
-  TtChips chips = tt_find_chips(bus);
+  TtChips chips = tt_find_chips(bus, bus);
   CHECK(chips.count == 0 && chips.name == NULL);
   add_card(&scratch, "blanks", "  0x1ae0 \r\n", "\t0x006f\n\n");
   add_card(&scratch, "capitals", "0X1AE0", "0x006F");
-  chips = tt_find_chips(bus);
+  chips = tt_find_chips(bus, bus);
   CHECK(chips.count == 2 && strcmp(chips.name, "v6e") == 0);
   scratch_remove(&scratch);
-  CHECK(tt_find_chips(bus).count == 0);
+  CHECK(tt_find_chips(bus, bus).count == 0);
 }
 
 static void test_target_names(void) {

@@ -170,7 +170,7 @@ static void test_libtpu_takes_the_arguments_of_our_header(void) {
 
 int main(void) {
   enum { SKIPPED = 77 };
-  if (access(LIBTPU_PATH, R_OK) != 0 || tt_find_chips(NULL).count) return SKIPPED;
+  if (access(LIBTPU_PATH, R_OK) != 0 || tt_find_chips(NULL, NULL).count) return SKIPPED;
   CHECK(signal(SIGINT, SIG_IGN) != SIG_ERR);
   setenv("XLA_FLAGS", "--a_flag_for_another_plugin", 1);
   test_each_generation();

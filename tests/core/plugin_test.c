@@ -39,7 +39,7 @@ static void test_wrong_versions(void) {
 }
 
 static void test_libtpu_is_not_loaded_without_a_tpu(void) {
-  if (tt_find_chips(NULL).count) return;
+  if (tt_find_chips(NULL, NULL).count) return;
   CHECK_FAILS(try_opening(FALSE_LIBTPU_PATH, false), TT_RUNTIME_ERROR, "has no TPU");
   CHECK_FAILS(try_opening(FALSE_LIBTPU_PATH, true), TT_RUNTIME_ERROR, "has no TPU");
 }

@@ -18,7 +18,8 @@ from torchtpu._trial.jobs import free_port
 
 pytestmark = pytest.mark.not_strict
 
-GOOGLE, V5P, V6E = 0x1AE0, 0x0062, 0x006F
+GOOGLE, V5P, V6E, V7, V8I = 0x1AE0, 0x0062, 0x006F, 0x0076, 0x0083
+BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 ROOT = Path(__file__).parents[2]
 
@@ -131,7 +132,52 @@ def test_libtpus_variables_on_one_host(host):
     addresses = variables["TPU_PROCESS_ADDRESSES"].split(",")
     assert len(set(addresses)) == 8
     assert addresses[5] == f"localhost:{variables['TPU_PROCESS_PORT']}"
-    assert _launch.worker_variables(0, 1) == {}
+    assert variables["SKIP_MEGASCALE_PJRT_CLIENT"] == "true"
+    assert "insecure" not in variables["LIBTPU_INIT_ARGS"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "visible", "device", "bounds"),
+    [(V6E, "", "0", "1,1,1"), (V6E, "3", "3", "1,1,1"), (V7, "2,5", "2", "1,1,1,1")],
+)
+def test_one_process_takes_one_device(host, chip, visible, device, bounds):
+    host(chip, 8, TPU_VISIBLE_DEVICES=visible)
+    variables = _launch.worker_variables(0, 1)
+    assert variables["TPU_VISIBLE_DEVICES"] == variables["TPU_VISIBLE_CHIPS"] == device
+    assert variables["TPU_PROCESS_BOUNDS"] == variables["TPU_CHIPS_PER_PROCESS_BOUNDS"] == bounds
+    assert variables["ALLOW_MULTIPLE_LIBTPU_LOAD"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("chip", "count", "bounds"), [(V7, 8, "2,2,1,2"), (V8I, 4, "2,1,1,2"), (V8I, 8, "4,1,1,2")]
+)
+def test_each_entry_of_a_chip_with_two_devices_is_one_rank(host, chip, count, bounds):
+    host(chip, count)
+    assert _launch.host_device_count() == count
+    assert _launch.job_variables(None, None)["TORCH_TPU_TOPOLOGY"] == bounds
+
+
+def test_addresses_that_are_for_whole_hosts_are_replaced(host):
+    host(V7, 8, LOCAL_RANK="5", TPU_PROCESS_ADDRESSES="pod-0:8471")
+    variables = _launch.worker_variables(5, 8)
+    assert variables["TPU_VISIBLE_DEVICES"] == "5"
+    assert variables["TPU_PROCESS_ADDRESSES"].count("localhost") == 8
+    assert _launch.worker_variables(0, 1)["TPU_PROCESS_ADDRESSES"] == "localhost:8075"
+
+
+def test_a_launcher_that_set_up_each_rank_is_left_alone(host, monkeypatch):
+    host(V6E, 4, TPU_PROCESS_ADDRESSES="a:1,a:2")
+    assert "TPU_VISIBLE_DEVICES" in _launch.worker_variables(1, 2)
+    monkeypatch.setenv("TPU_VISIBLE_CHIPS", "1")
+    assert not [name for name in _launch.worker_variables(1, 2) if name.startswith("TPU_")]
+
+
+@pytest.mark.parametrize(("given", "is_told"), [("=true", True), ("", True), ("=false", False)])
+def test_the_launch_barrier_that_jax_turns_on_is_turned_off(host, capsys, given, is_told):
+    host(V6E, 4, LIBTPU_INIT_ARGS=f"--first=1 {BARRIER}{given} --last=2")
+    flags = _launch.worker_variables(1, 4)["LIBTPU_INIT_ARGS"]
+    assert flags.split() == ["--first=1", "--last=2", f"{BARRIER}=false"]
+    assert ("turning off" in capsys.readouterr().err) == is_told
 
 
 def test_libtpus_variables_on_many_hosts(host):

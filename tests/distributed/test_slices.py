@@ -1,5 +1,6 @@
 """The programs of distributed training, compiled for TPU slices with libtpu."""
 
+import json
 import re
 
 import pytest
@@ -7,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_tpu.tpu.distributed import rehearse, spmd_safe
+from torch_tpu.tpu.distributed import _backend, _mesh, rehearse, spmd_safe
 from torch_tpu.tpu.programs import compile_text_for
 
 pytestmark = pytest.mark.not_strict
@@ -99,6 +100,60 @@ def test_fsdp_gathers_again_for_backward_and_a_subgroup_is_written_for_the_world
     assert len(shards) == len(set(shards)) == 2 * 6 - 1  # the first weight passes no gradient on
     assert f"-> tensor<{WIDTH}x{WIDTH}xbf16> // collective" in text  # and never packed
     assert "replica_groups = dense<[[0, 2, 4, 6], [1, 3, 5, 7]]>" in text
+
+
+def places_on_hosts_of_four():
+    """A slice of 4 x 4 chips, whose ranks go through one host of 2 x 2 after another."""
+    return [
+        (rank // 4 % 2 * 2 + rank % 2, rank // 8 * 2 + rank // 2 % 2, 0, 0) for rank in range(16)
+    ]
+
+
+def scattered_places():
+    order = torch.randperm(16, generator=torch.Generator().manual_seed(0))
+    return [places_on_hosts_of_four()[index] for index in order]
+
+
+def groups_in(text):
+    lists = re.findall(r"replica_groups = dense<(.*?)>", text)
+    return [sorted(map(sorted, json.loads(groups))) for groups in lists]
+
+
+@pytest.mark.parametrize("places", [places_on_hosts_of_four(), scattered_places()])
+def test_a_mesh_of_any_layout_is_one_program_that_is_the_same_on_all_ranks(places, monkeypatch):
+    devices = [_backend.RankDevice(*each) for each in enumerate(places)]
+    monkeypatch.setattr(_backend, "rank_devices", lambda: devices)
+
+    @spmd_safe
+    def program_text(mesh):
+        with torch.tpu.capture() as programs:
+            dist.all_reduce(x := torch.ones(2).to("tpu"), group=mesh.get_group(0))
+            dist.all_reduce(x, group=mesh.get_group(1))
+        (program,) = programs
+        return program.stablehlo("v5e-16")
+
+    texts = set()
+    for rank in (0, 6, 13):
+        with rehearse(16, rank):
+            ranks = _mesh.topology_aware_mesh((4, 4))
+            texts.add(program_text(DeviceMesh("tpu", ranks)))
+    (text,) = texts
+    assert "num_replicas = 16 " in text
+    assert groups_in(text) == [sorted(map(sorted, axis.tolist())) for axis in (ranks.T, ranks)]
+
+
+@pytest.mark.parametrize(
+    ("members", "groups"),
+    [
+        ([0, 1, 4, 5], [[0, 1, 4, 5], [2, 3, 6, 7]]),
+        ([1, 4], [[0, 2], [1, 4], [3, 5], [6, 7]]),
+        ([1, 2, 4], [[0, 1, 2]]),  # no world of 8 splits in threes
+    ],
+)
+def test_any_group_that_divides_the_world_is_written_for_the_world(members, groups):
+    with rehearse(8, rank=4), torch.tpu.capture() as programs:
+        dist.all_reduce(torch.ones(2).to("tpu"), group=dist.new_group(members))
+    assert groups_in(programs[0].stablehlo("v5e-8")) == [groups]
 
 
 @pytest.mark.long

@@ -52,7 +52,10 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    """Free and total bytes. On the CPU plugin the total is the host's."""
+    """Free and total bytes. On the CPU plugin the total is the host's.
+
+    Free is what the device reports, less the temporaries of the largest program since empty_cache.
+    """
     return torch.accelerator.get_memory_info(check_device(device))
 
 

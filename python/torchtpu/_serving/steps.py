@@ -27,6 +27,14 @@ def prepare_worker(local_rank: int, local_size: int) -> None:
     warnings.simplefilter("ignore", RecompileWarning)
 
 
+def bytes_for_cache(share: float) -> int:
+    """What the steps since the peak was reset leave of this share of the device's memory."""
+    tpu.synchronize()
+    free, total = tpu.mem_get_info()
+    passing_bytes = tpu.max_memory_allocated() - tpu.memory_allocated()
+    return int(total * share) - (total - free) - passing_bytes
+
+
 def statistics() -> dict[str, Any]:
     return {**tpu.stats(), "bytes": tpu.memory_allocated()}
 

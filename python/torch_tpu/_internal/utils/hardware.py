@@ -7,23 +7,24 @@ from torch_tpu.tpu import devices
 
 
 class _Model(NamedTuple):
-    gibibytes_per_device: int
+    bytes_per_device: int
     topologies: dict[int, str]  # by the number of devices on one host
 
 
 _MODELS = {
-    "TPU v4": _Model(32, {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}),
-    "TPU v5p": _Model(95, {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,2,2"}),
-    "TPU v5e": _Model(16, {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}),
-    "TPU v6e": _Model(32, {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}),
-    "TPU v7": _Model(96, {2: "1,1,1,2", 4: "1,2,1,2", 8: "2,2,1,2"}),
+    "TPU v4": _Model(32 << 30, {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}),
+    "TPU v5p": _Model(95 << 30, {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,2,2"}),
+    "TPU v5e": _Model(16 << 30, {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}),
+    "TPU v6e": _Model(32 << 30, {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}),
+    "TPU v7": _Model(96 << 30, {2: "1,1,1,2", 4: "1,2,1,2", 8: "2,2,1,2"}),
+    "TPU v8t": _Model(231 * 10**9, {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}),
+    "TPU v8i": _Model(309 * 10**9 // 2, {2: "1,1,1,2", 4: "2,1,1,2", 8: "4,1,1,2"}),
 }
 
 
 def get_tpu_device_count() -> int:
     """The machine's real TPU devices: none on the CPU plugin."""
-    chips = _platform.find_chips()
-    return chips.number * chips.devices_per_chip
+    return _platform.find_chips().number
 
 
 def get_tpu_device_name() -> str:
@@ -32,7 +33,7 @@ def get_tpu_device_name() -> str:
 
 def get_hbm_bytes_per_device() -> int:
     if model := _MODELS.get(devices.tpu_name() or ""):
-        return model.gibibytes_per_device << 30
+        return model.bytes_per_device
     return devices.get_device_properties().total_memory
 
 

@@ -97,7 +97,7 @@ def _exchange_devices(store: Store, rank: int, size: int, carrier: _Carrier) -> 
     if carrier is _Carrier.NONE:
         return [RankDevice(index, ()) for index in range(size)]
     is_tpu = _core.device_info().platform == "tpu"
-    own = _core.device_place() if is_tpu else (rank, [])
+    own = _core.device_place() if is_tpu else (rank, [], size)
     key = f"device{_settings.read('TORCHELASTIC_RESTART_COUNT')}/"
     store.set(f"{key}{rank}", json.dumps([carrier, *own]))
     entries = [json.loads(store.get(f"{key}{index}")) for index in range(size)]
@@ -105,7 +105,29 @@ def _exchange_devices(store: Store, rank: int, size: int, carrier: _Carrier) -> 
         raise RuntimeError(
             f"Rank {rank} and ranks {others} differ in their platform or in TORCH_TPU_COLLECTIVES."
         )
-    return [RankDevice(*entry[1:]) for entry in entries]
+    devices = [RankDevice(*entry[1:3]) for entry in entries]
+    if carrier is _Carrier.DEVICE:
+        _check_slice(devices, [entry[3] for entry in entries])
+    return devices
+
+
+def _check_slice(devices: list[RankDevice], slice_sizes: list[int]) -> None:
+    """Every rank raises alike. A wrong launch would otherwise fail at the first collective."""
+    advice = (
+        "Start one process for each device of the slice, and call init_process_group before the "
+        "device's first use unless the launcher sets RANK and WORLD_SIZE."
+    )
+    owners: dict[int, int] = {}
+    for rank, (device, slice_size) in enumerate(zip(devices, slice_sizes, strict=True)):
+        if slice_size != len(devices):
+            raise RuntimeError(
+                f"The job has {len(devices)} ranks, but libtpu gave rank {rank} a slice of "
+                f"{slice_size} device{'s' * (slice_size != 1)}. {advice}"
+            )
+        if owners.setdefault(device.id, rank) != rank:
+            raise RuntimeError(
+                f"Ranks {owners[device.id]} and {rank} both have device {device.id}. {advice}"
+            )
 
 
 def compiles_collectives() -> bool:

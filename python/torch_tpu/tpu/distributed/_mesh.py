@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_tpu import _core
 from torch_tpu.tpu.distributed import _backend
 
 
@@ -19,7 +20,8 @@ def topology_aware_mesh(
 ) -> Tensor:
     """The ranks, in this shape, for DeviceMesh. Put the axis that communicates most last.
 
-    With `contiguous_submeshes`, or without a TPU, ranks stay in order, so each host's are together.
+    Call it on every rank. With `contiguous_submeshes`, or without a TPU, ranks stay in order, so
+    each host's are together.
     """
     devices = _backend.rank_devices()
     if dcn_mesh_shape is not None and math.prod(dcn_mesh_shape) != 1:
@@ -29,7 +31,18 @@ def topology_aware_mesh(
     if contiguous_submeshes or not devices[0].coordinates:
         return torch.arange(len(devices), device="cpu").view(tuple(mesh_shape))
     places = [device.coordinates for device in devices]
-    return arrange(places, mesh_shape, allow_split_physical_axes)
+    mesh = arrange(places, mesh_shape, allow_split_physical_axes)
+    _declare_groups(mesh)
+    return mesh
+
+
+def _declare_groups(mesh: Tensor) -> None:
+    """Tells the core the groups along each set of axes, since a rank joins only its own."""
+    for count in range(1, mesh.dim()):
+        for axes in itertools.combinations(range(mesh.dim()), count):
+            groups = mesh.movedim(axes, tuple(range(-count, 0))).flatten(-count).flatten(0, -2)
+            _core.add_groups(groups)
+            _core.add_groups(groups.sort().values)  # as new_group orders them
 
 
 def arrange(places: Sequence[Sequence[int]], shape: Sequence[int], may_split: bool) -> Tensor:
