@@ -34,6 +34,15 @@ def pytest_runtest_call(item):
         raise
 
 
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("libtpu" in str(report.longrepr[2]) for report in skipped):
+        terminalreporter.write_line(
+            f"{count} of the skipped tests need libtpu, so no TPU compiler saw their programs.",
+            yellow=True,
+        )
+
+
 @pytest.fixture(scope="session")
 def compiled_texts():
     return set()

@@ -38,13 +38,14 @@ def _run_one(rank, size, store, backend, timeout, function, arguments):
     return result
 
 
-def _serve(rank, connection, cache):
+def _serve(rank, connection, cache, settings):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo",
         TORCH_TPU_PLATFORM="cpu",
         TORCH_TPU_CACHE_DIR=cache,
         TORCH_TPU_FALLBACK="error",
     )
+    os.environ.update(settings)
     faulthandler.enable()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
@@ -59,7 +60,8 @@ def _serve(rank, connection, cache):
 
 
 class Ranks:
-    def __init__(self, folder, cache):
+    def __init__(self, folder, cache, settings_of=lambda rank: {}):
+        self._settings_of = settings_of
         self._stores = (folder / f"store{number}" for number in itertools.count())
         self._cache = str(cache)
         self._workers = []
@@ -68,7 +70,8 @@ class Ranks:
         """Returns each rank's result, which must be plain data. A rank that dies gives DIED."""
         for rank in range(len(self._workers), size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, theirs, self._cache), daemon=True)
+            start = rank, theirs, self._cache, self._settings_of(rank)
+            process = _context.Process(target=_serve, args=start, daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))

@@ -1,0 +1,36 @@
+"""The settings under which the strict plugin poses as a chip. See core/strict_plugin.h."""
+
+import ctypes
+import os
+import shlex
+import sys
+
+from torch_tpu import _core, _platform
+
+STRICT_PLUGIN = _core.LIBRARY_PATH.with_name("libstrict_plugin.so")
+_CHIPS_PER_HOST = {"v4": 4, "v5e": 8, "v5p": 4, "v6e": 8, "tpu7x": 4}
+
+
+def posing_as(chip):
+    is_tpu = chip in _CHIPS_PER_HOST
+    return {
+        "TORCH_TPU_PLATFORM": "tpu" if is_tpu else "cuda",
+        "TORCH_TPU_CHIPS": f"{_CHIPS_PER_HOST[chip]}x{chip}" if is_tpu else "",
+        "TORCH_TPU_PLUGIN": str(STRICT_PLUGIN),
+        "STRICT_PLUGIN_INNER": str(_platform.cpu_plugin()),
+        "STRICT_PLUGIN_CHIP": chip,
+        # A real libtpu that a test loads, to compile with, must not go looking for these chips.
+        "TPU_SKIP_MDS_QUERY": "1",
+    }
+
+
+def is_posing():
+    return bool(os.environ.get("STRICT_PLUGIN_CHIP"))
+
+
+def controls():
+    return ctypes.CDLL(str(STRICT_PLUGIN))
+
+
+if __name__ == "__main__":
+    print(shlex.join(f"{name}={value}" for name, value in posing_as(sys.argv[1]).items()))
