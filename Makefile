@@ -3,6 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
+CHIPS ?= v6e tpu7x
+# The newest JAX needs a newer Python than we do.
+NEWEST_PYTHON ?= $(firstword $(shell for python in python3.14 python3.13 python3.12 \
+	$(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python); do \
+	$$python -c 'import ensurepip' 2>/dev/null && echo $$python; done) $(PYTHON))
 
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -14,12 +19,13 @@ LINK_CHECKOUT := $(PIP_INSTALL) --no-build-isolation --config-settings wheel.cma
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTORCHTPU_TESTS=ON \
 	-DTORCHTPU_WERROR=$(WERROR) -DPython_EXECUTABLE="$(abspath $(BIN))/python"
 PYTEST := $(BIN)/python -m pytest
+TPU_PROGRAMS := build/tpu-programs
 
 C_SOURCES = $(shell find bench bridge core examples tests -name '*.c' -o -name '*.cpp')
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
-.PHONY: build demo test test-strict test-long test-install sanitize sanitize-threads fuzz lint format bench \
+.PHONY: build demo test test-strict test-posed verify-programs test-long test-install sanitize sanitize-threads fuzz lint format bench \
 	bench-serve vllm-environment sglang-environment ecosystem architectures \
 	conformance random-programs clean
 .NOTPARALLEL:
@@ -41,6 +47,22 @@ test-strict: build $(VENV)/.extra-dev
 	TORCH_TPU_PLUGIN="$(CURDIR)/python/torch_tpu/libstrict_plugin.so" \
 		STRICT_PLUGIN_INNER="$(abspath $(CPU_PLUGIN))" \
 		$(PYTEST) --numprocesses $(JOBS) -m "not (not_strict or slow or install or long)" $(ARGS)
+
+# The same, with the plugin posing as each of these chips.
+test-posed: build $(VENV)/.extra-dev
+	rm -rf $(TPU_PROGRAMS) && mkdir -p $(TPU_PROGRAMS)
+	set -e; for chip in $(CHIPS); do \
+		STRICT_PLUGIN_PROGRAMS="$(CURDIR)/$(TPU_PROGRAMS)" $(BIN)/python -m tests.posing $$chip \
+			$(PYTEST) --numprocesses $(JOBS) \
+			-m "not (not_posed or not_strict or slow or install or long)" $(ARGS); \
+	done
+
+# It reads what test-posed has left. JAX is not pinned here, so that a change in StableHLO shows.
+verify-programs: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.tpu_programs.write $(TPU_PROGRAMS)
+	$(NEWEST_PYTHON) -m venv build/newest-jax
+	build/newest-jax/bin/python -m pip install --quiet --disable-pip-version-check --upgrade jax
+	build/newest-jax/bin/python tests/tpu_programs/verify.py $(TPU_PROGRAMS)
 
 test-long: build $(VENV)/.extra-dev
 	$(PYTEST) -m long --ignore tests/ecosystem $(ARGS)

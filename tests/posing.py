@@ -1,8 +1,10 @@
-"""The settings under which the strict plugin poses as a chip. See core/strict_plugin.h."""
+"""The settings under which the strict plugin poses as a chip. See core/strict_plugin.h.
+
+python -m tests.posing CHIP COMMAND... runs a command under them.
+"""
 
 import ctypes
 import os
-import shlex
 import sys
 
 from torch_tpu import _core, _platform
@@ -33,4 +35,4 @@ def controls():
 
 
 if __name__ == "__main__":
-    print(shlex.join(f"{name}={value}" for name, value in posing_as(sys.argv[1]).items()))
+    os.execvpe(sys.argv[2], sys.argv[2:], os.environ | posing_as(sys.argv[1]))
