@@ -31,8 +31,8 @@ c10::CachingAllocator::StatArray statistic(const TtGauge &gauge) {
 // PyTorch's users count on reserved >= allocated, but a storage has no buffer until it is computed.
 TtGauge reserved_bytes(const TtMemory &memory) {
   TtGauge reserved = memory.storage_bytes;
-  reserved.current = std::max(reserved.current, memory.buffer_bytes.current);
-  reserved.peak = std::max(reserved.peak, memory.buffer_bytes.peak);
+  reserved.current = std::max(reserved.current, memory.buffer_bytes.current) + memory.pooled_bytes;
+  reserved.peak = std::max({reserved.peak, memory.buffer_bytes.peak, reserved.current});
   reserved.added += reserved.current - memory.storage_bytes.current;
   return reserved;
 }
@@ -60,8 +60,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 
   bool initialized() override { return tt_is_open(); }
 
-  // The plugin gets each buffer back as soon as it dies, and there is one queue.
-  void emptyCache(c10::MempoolId_t /*pool*/) override { tt_forget_temporaries(); }
+  void emptyCache(c10::MempoolId_t /*pool*/) override { tt_empty_cache(); }
+
+  // There is one queue.
   void recordStream(const c10::DataPtr & /*data*/, c10::Stream /*stream*/) override {}
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {

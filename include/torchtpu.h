@@ -196,6 +196,10 @@ TT_API TtStatus tt_end_step(void);       /* launches pending work; cheap when th
 TT_API TtStatus tt_synchronize(void);    /* launches, waits, and reports failed device checks */
 TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has finished */
 
+/* Whether this thread's last tt_end_step ran out of memory, and so put back the values that the
+ * optimizer had updated. */
+TT_API bool tt_step_was_undone(void);
+
 /* Waits for the compiles that are under way, as a process should before it ends. Does nothing
  * before tt_open. */
 TT_API TtStatus tt_finish_compiles(void);
@@ -222,6 +226,7 @@ typedef struct TtMemory {
   TtGauge storages;      /* how many are alive */
   TtGauge storage_bytes; /* their sizes, whether computed yet or not */
   TtGauge buffer_bytes;  /* what the device really holds for them and for pending work */
+  int64_t pooled_bytes;  /* kept idle for later launches */
   int64_t out_of_memory_errors;
 } TtMemory;
 
@@ -229,9 +234,11 @@ TT_API void tt_memory(TtMemory *out_memory);
 TT_API void tt_reset_memory_peaks(void);
 
 /* What the device itself says is in use, with its padding and code, plus the temporaries of the
- * largest program that ran since tt_forget_temporaries. Zero on the CPU plugin. */
+ * largest program that ran since tt_empty_cache. Zero on the CPU plugin. */
 TT_API int64_t tt_device_bytes_in_use(void);
-TT_API void tt_forget_temporaries(void);
+
+/* Waits for the launches that were made, and gives idle memory back. */
+TT_API void tt_empty_cache(void);
 
 TT_API void tt_reset_memory_totals(void);
 

@@ -1,6 +1,7 @@
 #include "base/status.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "base/memory.h"
 
@@ -16,6 +17,10 @@ TtStatus status_no_memory(void) {
   if (!bytes) return &no_memory;
   return status_create(TT_OUT_OF_MEMORY, "%s: tried to allocate %zu bytes", no_memory.message,
                        bytes);
+}
+
+bool status_is_no_memory(TtStatus status) {
+  return status && strstr(status->message, no_memory.message);
 }
 
 TtStatus status_create_v(TtCode code, const char *format, va_list arguments) {

@@ -117,7 +117,22 @@ int64_t device_bytes_in_use(Device *device) {
   return stats.bytes_in_use + device->most_temporary_bytes;
 }
 
-void device_forget_temporaries(Device *device) { device->most_temporary_bytes = 0; }
+void device_empty_cache(Device *device) {
+  device->most_temporary_bytes = 0;
+  if (device->has_raw_pointers) recycler_drain();
+}
+
+int64_t device_pooled_bytes(const Device *device) {
+  return device->has_raw_pointers ? (int64_t)recycler_idle_bytes() : 0;
+}
+
+bool device_has_room(const Device *device, int64_t held_bytes, int64_t bytes) {
+  if (device->has_raw_pointers)
+    return bytes <= device->info.memory_bytes - held_bytes && host_can_map(bytes);
+  PJRT_ARGS(Device_MemoryStats, stats, .device = device->handle);
+  tt_status_free(PJRT_CALL(device->api, Device_MemoryStats, &stats));
+  return !stats.bytes_limit_is_set || bytes <= stats.bytes_limit - stats.bytes_in_use;
+}
 
 static TtStatus open_device(Device *device, const TtOptions *options) {
   bool is_libtpu;
@@ -218,6 +233,6 @@ bool device_has_disk_cache(const Device *device) { return device->disk != NULL; 
 
 TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes) {
   return status_create(TT_OUT_OF_MEMORY,
-                       "out of memory: tried to allocate %.2f GiB, and the device has %.2f GiB",
+                       DEVICE_IS_FULL " It tried to allocate %.2f GiB, and has %.2f GiB in all",
                        wanted_bytes / 0x1p30, (double)total_bytes / 0x1p30);
 }

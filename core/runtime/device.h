@@ -36,6 +36,4 @@ TtStatus device_probe_raw_pointers(Device *device);
 
 PJRT_LoadedExecutable *executable_loaded(const Executable *executable);
 
-TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes);
-
 #endif

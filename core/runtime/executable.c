@@ -25,6 +25,7 @@ struct Executable {
   TtStatus failure;
   Origin origin;
   double seconds;
+  int64_t working_bytes;
   int64_t temporary_bytes; /* zero on the CPU plugin */
 };
 
@@ -62,21 +63,24 @@ static TtStatus read_memory(const Executable *executable,
   return status;
 }
 
-/* Linux grants more memory than it has, and kills the process that then uses it. So we refuse a
- * program that cannot fit, as the TPU compiler does, before a launch consumes its donations. */
-static TtStatus check_fit(const Executable *executable) {
+/* Linux grants more memory than it has, and kills the process that then uses it. So there we refuse
+ * a program that cannot fit, as the TPU compiler does. Other plugins need not give the figures. */
+static TtStatus measure(Executable *executable) {
+  const Device *device = executable->device;
   PJRT_ARGS(Executable_GetCompiledMemoryStats, stats, .executable = NULL);
-  TRY(read_memory(executable, &stats));
-  int64_t needed = plugin_peak_bytes(&stats), total = executable->device->info.memory_bytes;
-  return needed <= total ? NULL : device_out_of_memory((double)needed, total);
+  TtStatus status = read_memory(executable, &stats);
+  executable->working_bytes =
+      stats.output_size_in_bytes - stats.alias_size_in_bytes + stats.temp_size_in_bytes;
+  if (!device->has_raw_pointers) {
+    executable->temporary_bytes = stats.temp_size_in_bytes;
+    tt_status_free(status);
+    return NULL;
+  }
+  int64_t needed = plugin_peak_bytes(&stats), total = device->info.memory_bytes;
+  return status || needed <= total ? status : device_out_of_memory((double)needed, total);
 }
 
-/* A plugin need not give these figures. */
-static void note_temporaries(Executable *executable) {
-  PJRT_ARGS(Executable_GetCompiledMemoryStats, stats, .executable = NULL);
-  tt_status_free(read_memory(executable, &stats));
-  executable->temporary_bytes = stats.temp_size_in_bytes;
-}
+int64_t executable_working_bytes(const Executable *executable) { return executable->working_bytes; }
 
 static void make(Task *task) {
   Executable *executable = (Executable *)task;
@@ -84,8 +88,7 @@ static void make(Task *task) {
   int64_t start = host_nanoseconds();
   TtStatus status =
       compiler_load(device, executable->text, &executable->loaded, &executable->origin);
-  if (!status && device->has_raw_pointers) status = check_fit(executable);
-  if (!status && !device->has_raw_pointers) note_temporaries(executable);
+  if (!status) status = measure(executable);
   executable->failure = status;
   executable->seconds = 1e-9 * (double)(host_nanoseconds() - start);
   memory_free(executable->text);

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -27,6 +28,12 @@ int64_t host_memory_bytes(void) {
   for (int i = 0; i < COUNT_OF(limit_files); i++)
     if (host_read_number(limit_files[i], &limit) && limit > 0 && limit < bytes) bytes = limit;
   return bytes;
+}
+
+bool host_can_map(int64_t bytes) {
+  void *trial =
+      mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return trial != MAP_FAILED && munmap(trial, (size_t)bytes) == 0;
 }
 
 int64_t host_nanoseconds(void) {

@@ -11,6 +11,9 @@ bool host_read_number(const char *path, int64_t *out_number);
 /* The memory that this process may use: the machine's, or its container's if that is less. */
 int64_t host_memory_bytes(void);
 
+/* Whether the kernel would grant that many more bytes, within the process's limits. */
+bool host_can_map(int64_t bytes);
+
 /* From a clock that never jumps. */
 int64_t host_nanoseconds(void);
 

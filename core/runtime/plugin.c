@@ -18,7 +18,6 @@
 enum { OLDEST_API_MINOR = 54 };
 
 static TtCode code_of(PJRT_Error_Code code) {
-  if (code == PJRT_Error_Code_RESOURCE_EXHAUSTED) return TT_OUT_OF_MEMORY;
   return code == PJRT_Error_Code_UNIMPLEMENTED ? TT_NOT_IMPLEMENTED : TT_RUNTIME_ERROR;
 }
 
@@ -37,9 +36,10 @@ TtStatus plugin_status(const PJRT_Api *api, PJRT_Error *error) {
   TtStatus status = status_create(code_of(code.code), "%.*s", length, message.message);
   destroy_error(api, error);
   /* The CPU plugin passes a failed allocation on as an internal error of the launch. */
-  if (tt_status_code(status) == TT_RUNTIME_ERROR &&
+  if (code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
       strstr(tt_status_message(status), "Out of memory")) {
-    TtStatus exhausted = status_create(TT_OUT_OF_MEMORY, "%s", tt_status_message(status));
+    TtStatus exhausted =
+        status_create(TT_OUT_OF_MEMORY, DEVICE_IS_FULL " %s", tt_status_message(status));
     tt_status_free(status);
     return exhausted;
   }

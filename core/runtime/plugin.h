@@ -22,6 +22,9 @@
     tt_status_free(PJRT_CALL((api), Type##_Destroy, &destroyed)); \
   } while (0)
 
+/* Batch-size finders know the error by its last words. */
+#define DEVICE_IS_FULL "The device is out of memory."
+
 /* Consumes the error. NULL stays NULL. */
 TtStatus plugin_status(const PJRT_Api *api, PJRT_Error *error);
 TtStatus plugin_lacks(const char *function);

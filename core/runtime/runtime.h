@@ -23,7 +23,12 @@ bool device_has_disk_cache(const Device *device);
 
 /* See tt_device_bytes_in_use. */
 int64_t device_bytes_in_use(Device *device);
-void device_forget_temporaries(Device *device);
+void device_empty_cache(Device *device);
+int64_t device_pooled_bytes(const Device *device); /* kept idle for later launches */
+
+/* Whether that many more bytes can be had, beside the buffers that are held. True if unknown. */
+bool device_has_room(const Device *device, int64_t held_bytes, int64_t bytes);
+TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes);
 
 /* The data is row-major, and is not needed after the call. */
 TtStatus buffer_create(Device *device, DType dtype, int rank, const int64_t *sizes,
@@ -66,6 +71,8 @@ Origin executable_origin(const Executable *executable, double *out_seconds);
 /* Requests and awaits. */
 TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
                            Origin *out_origin);
+int64_t executable_working_bytes(
+    const Executable *executable); /* beside its inputs; zero if unknown */
 Executable *executable_retain(Executable *executable);
 void executable_release(Executable *executable);
 TtStatus executable_count_outputs(const Executable *executable, int64_t *out_count);

@@ -142,7 +142,9 @@ static void assign_outputs(Caller *caller, const Fragment *fragment, const Recor
     Cell *old = storage ? storage->cell : NULL;
     if (old) old->undo_references++;
     caller->overwritten.items[i] = old;
-    if (storage) storage->cell = cell_retain(cells[i]);
+    if (!storage) continue;
+    storage->cell = cell_retain(cells[i]);
+    storage->cell->written_to = storage->address;
   }
 }
 

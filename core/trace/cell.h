@@ -20,7 +20,8 @@ typedef struct Cell {
   void *host_copy;
   bool is_upload;
 
-  int position; /* among its recording's outputs */
+  uint64_t written_to; /* the address of the storage that an in-place op made it for, or zero */
+  int position;        /* among its recording's outputs */
   int64_t bytes;
   Dims *padded; /* the buffer's shape, where that is larger than the value's */
 

@@ -9,6 +9,7 @@
 #include "trace/launch.h"
 #include "trace/loops.h"
 #include "trace/one_off.h"
+#include "trace/recovery.h"
 #include "trace/spent.h"
 #include "trace/tracing.h"
 
@@ -23,8 +24,6 @@ enum {
   FIRST_HEAD_START = 512,
   /* Each step in flight holds its outputs, so running further ahead only costs memory. */
   MOST_STEPS_IN_FLIGHT = 2,
-  /* A failed program is halved until its faulty op is found, but not without end. */
-  MOST_SALVAGE_FAILURES = 24,
 };
 
 /* Pending work keeps its inputs alive, such as the batches of a loop that reads nothing. */
@@ -44,49 +43,6 @@ const char *tt_cut_label(TtCut cut) {
 
 static bool is_interruption(TtStatus status) { return tt_status_code(status) == TT_INTERRUPTED; }
 
-/* Drops the records that need a lost value. */
-static void spread_losses(Recording *pending) {
-  for (Cursor at = {0}, next; at.record < pending->records.count; at = next) {
-    next = cursor_next(pending, at);
-    for (int i = at.input; i < next.input; i++)
-      if (pending->inputs.items[i]->loss)
-        recording_lose(pending, at, pending->inputs.items[i]->loss);
-  }
-  recording_compact(pending);
-}
-
-/* Runs as much as it can of the pending work, whose first `count` records failed together. Returns
- * the first failure that it traced to one op, or else the original. */
-static TtStatus salvage(int count, TtStatus original) {
-  Recording *pending = &engine.pending;
-  TtStatus traced = NULL, failure = status_copy(original);
-  for (int failures = 1; pending->records.count; failures += failure != NULL) {
-    if (failures > MOST_SALVAGE_FAILURES) {
-      recording_deinitialize(pending, original);
-      break;
-    }
-    if (failure && count == 1) {
-      failure = status_prefix(failure, "%s", pending->records.items[0].fragment->description);
-      recording_lose(pending, (Cursor){0}, failure);
-      traced = status_first(traced, failure);
-      count = MOST_PENDING_OPS;
-    } else if (failure) {
-      tt_status_free(failure);
-      count -= count / 2;
-    }
-    spread_losses(pending);
-    if (count > pending->records.count) count = pending->records.count;
-    bool is_final = false;
-    failure = count ? collectives_launch(count, &is_final) : NULL;
-    if (is_interruption(failure)) break;
-    if (!is_final) continue;
-    traced = status_first(traced, failure);
-    failure = NULL;
-  }
-  tt_status_free(failure);
-  return status_first(traced, original);
-}
-
 static TtStatus launch_in_turn(int one_off, int count, unsigned flags, bool *out_is_final) {
   for (int i = 0; i < one_off; i++) TRY(one_off_launch());
   count -= one_off;
@@ -98,7 +54,8 @@ static TtStatus launch_in_turn(int one_off, int count, unsigned flags, bool *out
 static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
   if (!count) return NULL;
   int optimizer_start = reason == TT_CUT_STEP && backward_end ? backward_end : count;
-  int one_off = one_off_bring_forward(count, optimizer_start);
+  int update_count = reason == TT_CUT_STEP ? count - backward_end : 0;
+  int one_off = one_off_bring_forward(count, optimizer_start, &update_count);
   engine.stats.cuts[reason]++;
   /* The habits of a loop must outlast its cuts, and the cuts inside a step do not end it. */
   bool ends_step = reason != TT_CUT_LOOP && reason != TT_CUT_COLLECTIVE && reason != TT_CUT_AHEAD;
@@ -116,8 +73,8 @@ static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
   backward_end = 0;
   if (is_interruption(status)) return status;
   engine.memory.out_of_memory_errors += tt_status_code(status) == TT_OUT_OF_MEMORY;
-  if (!is_final) return salvage(count, status);
-  spread_losses(&engine.pending);
+  if (!is_final) return recovery_salvage(count, update_count, status);
+  recovery_spread_losses();
   return status;
 }
 
@@ -212,10 +169,16 @@ TtStatus cut_after_upload(int64_t bytes) {
   return cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
 }
 
+static _Thread_local bool was_step_undone;
+
+bool tt_step_was_undone(void) { return was_step_undone; }
+
 TtStatus tt_end_step(void) {
   if (!tt_is_open() || tt_is_forked() || trace_current()) return NULL;
   engine_lock();
+  int64_t undo_count = recovery_undo_count();
   TtStatus status = cut_and_pace(engine.pending.records.count, TT_CUT_STEP);
+  was_step_undone = recovery_undo_count() > undo_count;
   if (!status) status = backlog_run();
   engine_unlock();
   return status;

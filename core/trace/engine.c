@@ -1,6 +1,7 @@
 /* Opening the device, the lock, the modes, statistics and the log. */
 #include "trace/engine.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 #include "trace/cut.h"
 #include "trace/in_flight.h"
 #include "trace/kin.h"
+#include "trace/spent.h"
 
 Engine engine = {.mode = TT_MODE_FUSED, .epoch = 1};
 
@@ -190,6 +192,7 @@ void tt_reset_stats(void) {
 void tt_memory(TtMemory *out_memory) {
   engine_lock();
   *out_memory = engine.memory;
+  if (is_open && !is_forked) out_memory->pooled_bytes = device_pooled_bytes(engine.device);
   engine_unlock();
 }
 
@@ -197,8 +200,15 @@ int64_t tt_device_bytes_in_use(void) {
   return is_open && !is_forked ? device_bytes_in_use(engine.device) : 0;
 }
 
-void tt_forget_temporaries(void) {
-  if (is_open) device_forget_temporaries(engine.device);
+/* Finished launches are what gives memory back to the pool, and glibc keeps smaller blocks. */
+void tt_empty_cache(void) {
+  if (!is_open || is_forked) return;
+  engine_lock();
+  tt_status_free(in_flight_finish()); /* the next wait times out too */
+  if (in_flight_is_empty()) spent_release();
+  device_empty_cache(engine.device);
+  engine_unlock();
+  if (engine_is_on_cpu()) malloc_trim(0);
 }
 
 static TtGauge *const gauges[] = {&engine.memory.storages, &engine.memory.storage_bytes,

@@ -156,6 +156,11 @@ TtStatus in_flight_wait(int most_launches) {
   return status_first(failure, timeout);
 }
 
+TtStatus in_flight_finish(void) {
+  while (count) TRY(wait_for_oldest(NULL));
+  return NULL;
+}
+
 bool in_flight_is_empty(void) {
   retire_finished();
   return !count;

@@ -17,7 +17,8 @@ void in_flight_add_upload(Buffer *buffer, Fence *copied, TtLoan loan);
 /* Waits until at most this many launches are unfinished, and for the uploads before them. Gives the
  * first failure since the last call. */
 TtStatus in_flight_wait(int most_launches);
-bool in_flight_is_empty(void); /* does not wait */
+TtStatus in_flight_finish(void); /* waits for all, and gives only a timeout */
+bool in_flight_is_empty(void);   /* does not wait */
 
 /* Waits until the device has copied all the host memory that it was lent. */
 void in_flight_return_loans(void);

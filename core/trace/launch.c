@@ -12,6 +12,7 @@
 #include "trace/plans.h"
 #include "trace/profile.h"
 #include "trace/repad.h"
+#include "trace/room.h"
 #include "trace/spent.h"
 #include "trace/world.h"
 
@@ -141,6 +142,7 @@ static TtStatus execute(Plan *plan, unsigned flags) {
   for (int i = 0; i < program->parameter_count; i++)
     TRY(find_argument(plan, program->parameters[i], &buffers.items[i]));
   if (batch.bounds) TRY(prepare_output_shapes(plan));
+  if (!engine.is_hollow) TRY(room_check(plan->executable));
   Buffer **outputs = buffers.items + program->parameter_count;
   Fence *fence = NULL;
   TtStatus status = start(plan, outputs, &fence);

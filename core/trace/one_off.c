@@ -158,7 +158,7 @@ static int choose(const Search *search, bool *out_chosen) {
   return chosen_count;
 }
 
-int one_off_bring_forward(int count, int optimizer_start) {
+int one_off_bring_forward(int count, int optimizer_start, int *last_count) {
   Recording *pending = &engine.pending;
   if (count < 2 || !is_promising(pending, count, optimizer_start)) return 0;
   int chosen_count = 0;
@@ -173,6 +173,7 @@ int one_off_bring_forward(int count, int optimizer_start) {
     chosen_count = choose(&search, chosen);
   }
   if (chosen_count && !recording_bring_forward(pending, chosen)) chosen_count = 0;
+  for (int i = count - *last_count; chosen_count && i < count; i++) *last_count -= chosen[i];
   memory_free(search.facts);
   memory_free(search.cursors);
   memory_free(chosen);

@@ -9,8 +9,9 @@
 #include "base/status.h"
 
 /* Looks among the first `count` pending records, of which those from `optimizer_start` on are an
- * optimizer's. Moves what it finds to the front, and tells how many records that is. */
-int one_off_bring_forward(int count, int optimizer_start);
+ * optimizer's. Moves what it finds to the front, and tells how many records that is. It lowers
+ * `last_count`, a number of records at the end, by those of them that it moves. */
+int one_off_bring_forward(int count, int optimizer_start, int *last_count);
 
 /* Launches the first pending record, which is one of those. */
 TtStatus one_off_launch(void);

@@ -25,6 +25,8 @@ static uint64_t take_address(int64_t bytes) {
 
 static TtStorage *newest;
 
+TtStorage *storage_newest(void) { return newest; }
+
 TtStorage *storage_create(int64_t bytes, uint64_t trace) {
   TtStorage *storage = memory_allocate(sizeof *storage);
   if (!storage) return NULL;

@@ -21,6 +21,8 @@ struct TtStorage {
 TtStorage *storage_create(int64_t bytes, uint64_t trace);
 void storage_release(TtStorage *storage);
 
+TtStorage *storage_newest(void);
+
 /* Takes over the reference. */
 void storage_assign(TtStorage *storage, Cell *cell);
 

@@ -153,6 +153,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_is_tracing": (c_bool,),
     "tt_cut_label": (c_char_p, c_int),
     "tt_end_step": (_STATUS,),
+    "tt_step_was_undone": (c_bool,),
     "tt_synchronize": (_STATUS,),
     "tt_poll": (_STATUS, POINTER(c_bool)),
     "tt_finish_compiles": (_STATUS,),

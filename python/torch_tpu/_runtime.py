@@ -6,9 +6,18 @@ import threading
 from collections.abc import Callable
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu import _C, _core, _disk_cache, _launch, _location, _platform, _recompiles, _settings
+from torch_tpu import (
+    _C,
+    _core,
+    _disk_cache,
+    _launch,
+    _location,
+    _platform,
+    _recompiles,
+    _settings,
+    _steps,
+)
 
 _SLOW_START_SECONDS = 30.0
 
@@ -66,7 +75,7 @@ def open_device() -> None:
         finally:
             notice.cancel()
             notice.join()
-        register_optimizer_step_post_hook(_end_step)
+        _steps.watch_optimizers()
         _is_open = True
         _describe_plugin(_core.device_info())
 
@@ -121,12 +130,3 @@ def _before_exit() -> None:
             _core.check("tt_finish_compiles")
     finally:
         _C.set_log_topics(0)  # no calls into a dying interpreter
-
-
-def _end_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
-    """Launches the step that an optimizer has just finished, so that each is the same program."""
-    if torch.compiler.is_compiling():
-        return
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    if any(parameter.device.type == "tpu" for parameter in parameters) and is_open():
-        _core.check("tt_end_step")

@@ -278,6 +278,8 @@ PJRT_Error *chip_compile(PJRT_Client_Compile_Args *args, Assignment *out_assignm
     keep_file(hash, "mlir", code);
   }
   RETURN_IF(check_overrides(options));
+  if (bytes_after(code, "tpu_custom_call").data)
+    return refuse(PJRT_Error_Code_UNIMPLEMENTED, "strict plugin: only a TPU runs Mosaic kernels");
   chip_reassign(options, out_assignment);
   if (out_assignment->replica_count > device_count)
     return refuse(PJRT_Error_Code_INVALID_ARGUMENT, "strict plugin: more replicas than devices");
