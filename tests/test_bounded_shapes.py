@@ -189,6 +189,7 @@ def test_a_size_of_one_that_stops_broadcasting_is_not_mistaken_for_padding():
         torch.testing.assert_close((x.to("tpu") * y.to("tpu")).sum(0).cpu(), (x * y).sum(0))
 
 
+@pytest.mark.not_posed  # on a chip the padding costs too little
 def test_a_size_that_stays_earns_an_exact_program():
     def square(size):
         x = torch.ones(size, size).to("tpu")

@@ -22,7 +22,11 @@ def result_on_cpu(name):
     return CASES[name]("cpu")
 
 
-@pytest.mark.parametrize("name", CASES)
+# The CPU's compiler needs a rewrite for this one that a TPU's text lacks.
+MARKS = {"storage_written_from_itself": pytest.mark.not_posed}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in CASES])
 def test_gives_the_cpus_result(name, mode):
     expected, expected_structure = tree_flatten(result_on_cpu(name))
     actual, structure = tree_flatten(CASES[name]("tpu"))

@@ -96,6 +96,7 @@ def plain_loss(x, mix, weight):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.not_posed  # only a TPU runs Mosaic kernels
 def test_training_step(mode, is_compiled, fresh_dynamo):
     loss = torch.compile(kernel_loss, fullgraph=True) if is_compiled else kernel_loss
     weight, programs = train("tpu", loss)
@@ -117,6 +118,7 @@ def test_pallas_kernels_compile_as_mosaic_calls(target):
 
 
 @pytest.mark.parametrize("interpret", [True, pltpu.InterpretParams()])
+@pytest.mark.not_posed  # only a TPU runs Mosaic kernels
 def test_the_platform_overrules_a_kernels_interpret(interpret):
     kernel = custom_jax_kernel(functools.partial(tiled_matmul, interpret=interpret))
     x = real(128, 128)
@@ -125,6 +127,7 @@ def test_the_platform_overrules_a_kernels_interpret(interpret):
     assert "tpu_custom_call" in programs[0].stablehlo("v6e-1")
 
 
+@pytest.mark.not_posed  # only a TPU runs Mosaic kernels
 def test_each_target_traces_for_its_own_chip():
     kernel = custom_jax_kernel(lambda x: x + pltpu.get_tpu_info().generation * 1000)
     with torch.tpu.capture() as programs:
@@ -283,6 +286,7 @@ def test_sizes_around_a_kernel_are_still_bounded():
     assert counts() == (4, 0)
 
 
+@pytest.mark.not_posed  # only a TPU runs Mosaic kernels
 def test_export(tmp_path):
     import torch_tpu.export
 
@@ -297,6 +301,7 @@ def test_export(tmp_path):
     assert_close(torch_tpu.export.load(path)(x), x**3 + 1, check_device=False)
 
 
+@pytest.mark.not_posed  # only a TPU runs Mosaic kernels
 def test_googles_lower_layer():
     from torch_tpu._internal.pallas import pallas as lower
     from torch_tpu._internal.pallas import tpu_torch_pallas as table

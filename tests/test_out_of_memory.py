@@ -101,9 +101,12 @@ def test_running_out_at_any_point_of_a_step_loses_nothing(run_script):
     # The weights are 1.25 MiB, so here the gradients fit and the optimizer's state does not.
     assert compare(adamw, 1 << 15, [(1, 2.2), (1, 3.2), (1, 9), (1, 9)]) == 2
 
-    trainer = Trainer("tpu", adamw, 1024)
+    # Padded to the sizes that were seen before, no batch would fit.
+    trainer, sizes = Trainer("tpu", adamw, 1024), []
 
     def train(batch_size):
+        assert sizes.count(batch_size) == 0
+        sizes.append(batch_size)
         trainer.step(batch_size)
         return batch_size
 

@@ -18,6 +18,7 @@ def test_programs_in_every_mode():
     assert not reports, reports[0]
 
 
+@pytest.mark.not_posed  # the CPU's compiler needs a rewrite for this that a TPU's text lacks
 def test_bfloat16_keeps_its_bits_on_the_way_to_another_dtype():
     reports = list(find_faults([8763, 9209, 9246], ["fused"]))
     assert not reports, reports[0]

@@ -30,7 +30,7 @@ TtStatus status_prefix(TtStatus status, const char *format, ...) PRINTF_LIKE(2, 
 TtStatus status_first(TtStatus first, TtStatus second);
 
 /* The host is out of memory. Gives the size that was refused, if there is room to say it. */
-bool status_is_no_memory(TtStatus status); /* whether it began as the next one */
 TtStatus status_no_memory(void) __attribute__((returns_nonnull));
+bool status_is_no_memory(TtStatus status); /* whether it is that, with or without a prefix */
 
 #endif

@@ -28,6 +28,7 @@ typedef struct Batch {
   Survey survey; /* taken only if no exact plan serves */
   const Bounds
       *bounds; /* if it runs padded; its variables and its checks' ids are then scalars too */
+  struct Member *member;      /* whose bounds those are */
   int own_words, own_doubles; /* how many are the records' */
 
   VECTOR(int) pieces;  /* how many records each has, if it is to be launched in parts */

@@ -25,7 +25,7 @@ TtStatus kin_choose(Batch *batch, Member **out_member);
 const Bounds *member_bounds(const Member *member);
 uint32_t member_id(const Member *member); /* never reused */
 
-/* Its program cannot be built, so the batches that it admits get exact ones. */
+/* Its program cannot be built or does not fit, so the batches that it admits get exact ones. */
 void member_give_up(Member *member);
 
 void kin_clear(void);

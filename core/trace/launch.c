@@ -9,6 +9,7 @@
 #include "trace/faults.h"
 #include "trace/hollow.h"
 #include "trace/in_flight.h"
+#include "trace/kin.h"
 #include "trace/plans.h"
 #include "trace/profile.h"
 #include "trace/repad.h"
@@ -135,6 +136,7 @@ static TtStatus start(const Plan *plan, Buffer **out_outputs, Fence **out_done) 
 static TtStatus execute(Plan *plan, unsigned flags) {
   if (flags & LAUNCH_LATER && backlog_admits(&batch, plan)) return put_off(plan);
   TRY(wait_for_turn(plan));
+  if (!engine.is_hollow) TRY(room_check(plan->executable));
   if (timeline_is_on()) TRY(profile_prepare_launch(plan, &batch));
   TtProgram *program = plan->program;
   if (!VECTOR_RESERVE(&buffers, program->parameter_count + program->output_count))
@@ -142,7 +144,6 @@ static TtStatus execute(Plan *plan, unsigned flags) {
   for (int i = 0; i < program->parameter_count; i++)
     TRY(find_argument(plan, program->parameters[i], &buffers.items[i]));
   if (batch.bounds) TRY(prepare_output_shapes(plan));
-  if (!engine.is_hollow) TRY(room_check(plan->executable));
   Buffer **outputs = buffers.items + program->parameter_count;
   Fence *fence = NULL;
   TtStatus status = start(plan, outputs, &fence);
@@ -196,10 +197,23 @@ static TtStatus launch_chosen(unsigned flags) {
   return NULL;
 }
 
+/* The exact sizes may fit, as a batch-size finder expects of a smaller batch. */
+static bool is_padding_to_blame(TtStatus failure) {
+  if (!batch.bounds || !room_is_lacking(failure)) return false;
+  for (int i = 0; i < batch.inputs.count; i++)
+    if (batch.inputs.items[i]->loss) return false;
+  return true;
+}
+
 static TtStatus launch_with(int count, unsigned flags) {
   TRY(choose_plan(count, NULL, flags));
   if (batch.goes_op_by_op) return launch_op_by_op(count);
-  return batch.pieces.count ? launch_pieces() : launch_chosen(flags);
+  if (batch.pieces.count) return launch_pieces();
+  TtStatus status = launch_chosen(flags);
+  if (!is_padding_to_blame(status)) return status;
+  tt_status_free(status);
+  member_give_up(batch.member);
+  return launch_with(count, flags);
 }
 
 TtStatus launch(int count) { return launch_with(count, LAUNCH_NOW); }

@@ -214,9 +214,10 @@ static TtStatus create_exact(const Batch *batch, Plan **out_plan) {
   return create(batch, batch->key.items, batch->key.count, out_plan);
 }
 
-static TtStatus obtain_bounded(Batch *batch, const Member *member, Plan **out_plan) {
+static TtStatus obtain_bounded(Batch *batch, Member *member, Plan **out_plan) {
   const uint32_t key[] = {0, member_id(member)}; /* no fragment has the id zero */
   TRY(batch_bound(batch, member_bounds(member)));
+  batch->member = member;
   if (!recall(batch, key, COUNT_OF(key), out_plan))
     TRY(create(batch, key, COUNT_OF(key), out_plan));
   /* At once, since exact programs stand in for one that fails. */

@@ -4,6 +4,7 @@
 
 #include "trace/collectives.h"
 #include "trace/engine.h"
+#include "trace/room.h"
 #include "trace/storage.h"
 
 /* A failed program is halved until its faulty op is found, but not without end. */
@@ -22,10 +23,6 @@ void recovery_spread_losses(void) {
         recording_lose(pending, at, pending->inputs.items[i]->loss);
   }
   recording_compact(pending);
-}
-
-static bool is_device_full(TtStatus status) {
-  return tt_status_code(status) == TT_OUT_OF_MEMORY && !status_is_no_memory(status);
 }
 
 /* For each pending output, the value that its storage held before the pending updates of it. */
@@ -66,7 +63,7 @@ typedef struct Search {
 /* Consumes the failure of the first `count` records, and chooses how many to try next. */
 static void narrow_down(Search *search, TtStatus failure) {
   Recording *pending = &engine.pending;
-  bool is_whole_update = search->update_count == pending->records.count && is_device_full(failure);
+  bool is_whole_update = search->update_count == pending->records.count && room_is_lacking(failure);
   if (search->update_count == pending->records.count) search->update_count = 0;
   if (search->count > 1 && !is_whole_update) {
     tt_status_free(failure);
@@ -75,7 +72,7 @@ static void narrow_down(Search *search, TtStatus failure) {
   }
   if (!is_whole_update)
     failure = status_prefix(failure, "%s", pending->records.items[0].fragment->description);
-  if (is_device_full(failure)) undo_updates();
+  if (room_is_lacking(failure)) undo_updates();
   recording_lose(pending, (Cursor){0}, failure);
   *search = (Search){INT_MAX, 0, status_first(search->traced, failure)};
 }
@@ -83,12 +80,12 @@ static void narrow_down(Search *search, TtStatus failure) {
 TtStatus recovery_salvage(int count, int update_count, TtStatus original) {
   Recording *pending = &engine.pending;
   /* Some of the records may have run before the failure. */
-  if (update_count > pending->records.count || !is_device_full(original)) update_count = 0;
+  if (update_count > pending->records.count || !room_is_lacking(original)) update_count = 0;
   Search search = {count, update_count};
   TtStatus failure = status_copy(original);
   for (int failures = 1; pending->records.count; failures += failure != NULL) {
     if (failures > MOST_FAILURES) {
-      if (is_device_full(original) && !search.traced) undo_updates();
+      if (room_is_lacking(original) && !search.traced) undo_updates();
       recording_deinitialize(pending, original);
       break;
     }
@@ -106,7 +103,7 @@ TtStatus recovery_salvage(int count, int update_count, TtStatus original) {
     search.traced = status_first(search.traced, failure);
     failure = NULL;
   }
-  bool has_fitted = !failure && !search.traced && is_device_full(original);
+  bool has_fitted = !failure && !search.traced && room_is_lacking(original);
   tt_status_free(failure);
   if (!has_fitted) return status_first(search.traced, original);
   log_event(TT_LOG_CUTS, "ran in parts, because the whole did not fit in memory");

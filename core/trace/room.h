@@ -8,4 +8,9 @@
 /* Where memory is short, it first waits for earlier launches to give theirs back. */
 TtStatus room_check(const Executable *executable);
 
+/* Whether the failure is the device's lack of memory, and not the host's. */
+static inline bool room_is_lacking(TtStatus failure) {
+  return tt_status_code(failure) == TT_OUT_OF_MEMORY && !status_is_no_memory(failure);
+}
+
 #endif

@@ -254,16 +254,25 @@ static void keep_file(uint64_t hash, const char *suffix, Bytes bytes) {
   (void)fclose(file);
 }
 
-/* Inside, replica i runs on the CPU's device i, with the options that the CPU's compiler needs. */
+/* Inside, replica i runs on the CPU's device i, with the options that the CPU's compiler needs. Its
+ * machine code is not what is tested, so that is made in the quickest way. */
 static PJRT_Error *compile_inside(PJRT_Client_Compile_Args *args, const char *text) {
+  static const char level_zero[] = "\x3a\x24\x0a\x1exla_backend_optimization_level\x12\x02\x18\x00";
   if (!strncmp(text, DEVICES_COMMENT, strlen(DEVICES_COMMENT))) text = strchr(text, '\n') + 1;
-  CompileOptions options;
-  if (options_encode(COMPILER_MEASURED_CPU, getenv("XLA_FLAGS"), 0, text, &options)) abort();
-  PJRT_Program program = program_from_text(text, strlen(text));
+  size_t size = strlen(text) + sizeof LIGHT_COMMENT;
+  char *light = allocate(size);
+  (void)snprintf(light, size, "%s%s", text, LIGHT_COMMENT);
+  CompileOptions usual;
+  if (options_encode(COMPILER_MEASURED_CPU, level_zero, 0, light, &usual)) abort();
+  char *options = memcpy(allocate(usual.size + sizeof level_zero), usual.bytes, usual.size);
+  memcpy(options + usual.size, level_zero, sizeof level_zero);
+  PJRT_Program program = program_from_text(light, strlen(light));
   PJRT_ARGS(Client_Compile, theirs, .client = args->client, .program = &program,
-            .compile_options = options.bytes, .compile_options_size = options.size);
+            .compile_options = options, .compile_options_size = usual.size + sizeof level_zero - 1);
   PJRT_Error *error = INNER(Client_Compile, &theirs);
-  memory_free(options.bytes);
+  memory_free(usual.bytes);
+  free(options);
+  free(light);
   args->executable = theirs.executable;
   return error;
 }

@@ -2,6 +2,7 @@
 its own device. The strict plugin poses as the chips."""
 
 import functools
+import os
 import time
 from datetime import timedelta
 
@@ -16,8 +17,6 @@ from tests.distributed.test_training import mean_losses
 from tests.posing import controls, posing_as
 from torch_tpu.tpu.distributed import _backend, spmd_safe, topology_aware_mesh
 
-pytestmark = pytest.mark.not_strict
-
 
 def start_slice(folder, chip, size, own_settings=lambda rank: {}):
     (links := folder / "links").mkdir()
@@ -27,9 +26,10 @@ def start_slice(folder, chip, size, own_settings=lambda rank: {}):
     )
 
 
-@pytest.fixture(scope="module", params=["v6e", pytest.param("tpu7x", marks=pytest.mark.long)])
-def run_on_four(request, tmp_path_factory):
-    ranks = start_slice(tmp_path_factory.mktemp("slice"), request.param, 4)
+@pytest.fixture(scope="module")
+def run_on_four(tmp_path_factory):
+    chip = os.environ.get("STRICT_PLUGIN_CHIP") or "tpu7x"
+    ranks = start_slice(tmp_path_factory.mktemp("slice"), chip, 4)
     yield functools.partial(ranks.run, 4, carrier="auto")
     ranks.stop()
 
@@ -89,6 +89,7 @@ def lose_a_peer_after_agreeing():
     return errors, time.monotonic() - start
 
 
+@pytest.mark.not_strict
 def test_a_rank_whose_peer_fails_after_agreeing_raises_at_the_groups_timeout(tmp_path):
     ranks = start_slice(tmp_path, "v6e", 2, lambda rank: {"STRICT_PLUGIN_PEER_MILLISECONDS": "50"})
     (waiter, seconds), (failer, _) = ranks.run(2, lose_a_peer_after_agreeing, carrier="auto")
@@ -104,6 +105,7 @@ def test_a_rank_whose_peer_fails_after_agreeing_raises_at_the_groups_timeout(tmp
         ({"WORLD_SIZE": "1"}, "has 2 ranks, but libtpu gave rank 0 a slice of 1 device"),
     ],
 )
+@pytest.mark.not_strict
 def test_a_wrong_launch_fails_at_set_up(tmp_path, settings, message):
     ranks = start_slice(tmp_path, "v6e", 2, lambda rank: settings)
     with pytest.raises(AssertionError, match=message):

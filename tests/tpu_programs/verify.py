@@ -16,7 +16,19 @@ from jaxlib.mlir.dialects import stablehlo
 
 PRIMITIVES = Path(__file__).parents[2] / "core/ir/prims.h"
 # Besides each primitive, the folder must have a program with each of these.
-OTHER_KINDS = ("tpu_custom_call", "LayoutConstraint", "tf.aliasing_output", "// devices: ", "// light")
+OTHER_KINDS = (
+    "tpu_custom_call",
+    "LayoutConstraint",
+    "tf.aliasing_output",
+    "// devices: ",
+    "// light",
+)
+UNUSED_BY_RULES = {
+    '"chlo.bessel_i1e"',
+    '"chlo.polygamma"',
+    '"stablehlo.cbrt"',
+    '"stablehlo.popcnt"',
+}
 
 
 def verify_program(text):
@@ -36,7 +48,7 @@ def verify_options(encoded, text):
 
 
 def main(folder):
-    unseen = {*re.findall(r'"\w+\.\w+"', PRIMITIVES.read_text()), *OTHER_KINDS}
+    unseen = {*re.findall(r'"\w+\.\w+"', PRIMITIVES.read_text()), *OTHER_KINDS} - UNUSED_BY_RULES
     paths, faults = sorted(folder.glob("*.mlir")), []
     for path in paths:
         text, options = path.read_text(), path.with_suffix(".options")
@@ -47,7 +59,9 @@ def main(folder):
                 verify_options(options.read_bytes(), text)
         except Exception as error:
             faults.append(f"{path}: {error!r:.1000}")
-    print(f"jaxlib {jaxlib.__version__} accepts {len(paths) - len(faults)} of {len(paths)} programs")
+    print(
+        f"jaxlib {jaxlib.__version__} accepts {len(paths) - len(faults)} of {len(paths)} programs"
+    )
     faults += [f"no program has {kind}" for kind in sorted(unseen)]
     sys.exit("\n".join(faults) or None)
 
