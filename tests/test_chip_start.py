@@ -107,9 +107,11 @@ def test_work_that_runs_once_gets_less_of_the_compilers_effort(on_chip, tmp_path
 @pytest.mark.parametrize(("ignores_load_options", "compiles"), [(0, "100"), (1, "110")])
 def test_ranks_share_their_own_programs(on_chip, tmp_path, ignores_load_options, compiles):
     script = """
-        import torch
+        import os, torch
+        from torch_tpu import _core
 
         assert (torch.ones(2).to("tpu") * 3).tolist() == [3, 3]
+        assert _core.device_place()[0] == 3 - int(os.environ["RANK"])
         print(torch.tpu.stats()["compiles"], end="")
     """
     settings = {
