@@ -194,6 +194,12 @@ TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has 
  * before tt_open. */
 TT_API TtStatus tt_finish_compiles(void);
 
+/* As tt_synchronize, but launches pending work only if it may, and the work has a device check. */
+TT_API TtStatus tt_report_failures(bool may_launch);
+
+/* Turns an exit status of 0 into 1. */
+TT_API void tt_fail_at_exit(void);
+
 /* Forgets the compiled programs that are in memory. */
 TT_API void tt_clear_programs(void);
 

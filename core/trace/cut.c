@@ -225,6 +225,21 @@ TtStatus tt_synchronize(void) {
   return status;
 }
 
+static bool has_pending_checks(void) {
+  for (int i = 0; i < engine.pending.records.count; i++)
+    if (engine.pending.records.items[i].fragment->checks.count) return true;
+  return false;
+}
+
+TtStatus tt_report_failures(bool may_launch) {
+  if (!tt_is_open() || tt_is_forked()) return NULL;
+  engine_lock();
+  TtStatus status = may_launch && has_pending_checks() ? cut_all(TT_CUT_SYNC) : backlog_run();
+  if (!status) status = wait_for_all();
+  engine_unlock();
+  return status;
+}
+
 TtStatus tt_poll(bool *out_idle) {
   *out_idle = true;
   if (!tt_is_open()) return NULL;

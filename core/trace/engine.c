@@ -93,6 +93,14 @@ static void before_exit(void) {
   pthread_mutex_unlock(&mutex);
 }
 
+/* glibc lets a handler call exit: the other handlers still run, and the later status counts. */
+static void fail_unless_failing(int status, void *unused) {
+  (void)unused;
+  if (status == 0) exit(EXIT_FAILURE);
+}
+
+void tt_fail_at_exit(void) { (void)on_exit(fail_unless_failing, NULL); }
+
 TtStatus tt_open(const TtOptions *options) {
   if (is_forked) return engine_enter();
   engine_lock();

@@ -145,6 +145,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_synchronize": (_STATUS,),
     "tt_poll": (_STATUS, POINTER(c_bool)),
     "tt_finish_compiles": (_STATUS,),
+    "tt_report_failures": (_STATUS, c_bool),
+    "tt_fail_at_exit": (None,),
     "tt_precompile_for": (_STATUS, c_char_p, c_char_p, c_char_p, c_void_p),
     "tt_assume_accelerator": (None,),
     "tt_uses_stock_kernels": (c_bool,),

@@ -8,7 +8,17 @@ from collections.abc import Callable
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu import _C, _core, _disk_cache, _launch, _location, _platform, _recompiles, _settings
+from torch_tpu import (
+    _C,
+    _core,
+    _disk_cache,
+    _late_errors,
+    _launch,
+    _location,
+    _platform,
+    _recompiles,
+    _settings,
+)
 
 _lock = threading.RLock()
 _is_configured = False
@@ -59,6 +69,7 @@ def open_device() -> None:
             _launch.prepare_libtpu()
         _core.open_device(*plugin, _disk_cache.open_for_device())
         register_optimizer_step_post_hook(_end_step)
+        _late_errors.watch()
         _is_open = True
         if _core.device_info().platform == "cpu" and _settings.platform() != "cpu":
             _settings.say('the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
@@ -92,9 +103,11 @@ def on_log_event(topic: int, message: str) -> None:
 
 
 def _before_exit() -> None:
-    """Lets the compiles that are under way reach the disk cache, unless Ctrl-C ended the run."""
+    """Reports a late error and lets compiles reach the disk cache, unless Ctrl-C ended the run."""
+    crash = getattr(sys, "last_value", None)
     try:
-        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        if not isinstance(crash, KeyboardInterrupt):
+            _late_errors.report_at_exit(has_crashed=crash is not None)
             _core.check("tt_finish_compiles")
     finally:
         _C.set_log_topics(0)  # no calls into a dying interpreter
