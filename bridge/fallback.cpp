@@ -2,6 +2,8 @@
 #include "operator.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/native/SparseTensorUtils.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -21,16 +23,22 @@ class Mirror {
  public:
   at::Tensor to_host(const at::Tensor &tensor, bool is_written) {
     if (!tensor.is_privateuseone()) return tensor;
-    for (const TensorPair &pair : tensors_) {
-      if (pair.device.is_same(tensor)) return pair.host;
+    for (TensorPair &pair : tensors_) {
+      if (!pair.device.is_same(tensor)) continue;
+      pair.is_written |= is_written;
+      return pair.host;
     }
-    at::Tensor host = is_on_device(tensor) ? view_over(host_storage(tensor), tensor) : tensor.cpu();
+    at::Tensor host = host_twin(tensor);
     tensors_.push_back({tensor, host, is_written});
     return host;
   }
 
   void write_back() {
     for (const auto &[device, host, is_written] : tensors_) {
+      if (device.is_sparse()) {
+        if (is_written) write_back_sparse(device, host);
+        continue;
+      }
       if (!is_on_device(device)) {
         if (is_written) device.copy_(host);
         continue;
@@ -68,6 +76,22 @@ class Mirror {
     c10::Storage device, host;
     std::optional<std::string> original;  // the bytes that were read, until both sides agree again
   };
+
+  at::Tensor host_twin(const at::Tensor &tensor) {
+    if (is_on_device(tensor)) return view_over(host_storage(tensor), tensor);
+    if (!tensor.is_sparse()) return tensor.cpu();
+    return at::_sparse_coo_tensor_unsafe(to_host(tensor._indices(), false),
+                                         to_host(tensor._values(), false), tensor.sizes(),
+                                         tensor.options().device(c10::kCPU), tensor.is_coalesced());
+  }
+
+  // A kernel may have written to the parts, or put new ones in their place.
+  void write_back_sparse(const at::Tensor &device, const at::Tensor &host) {
+    at::SparseTensorImpl *impl = at::sparse::get_sparse_impl(device);
+    impl->raw_resize_(host.sparse_dim(), host.dense_dim(), host.sizes());
+    impl->set_indices_and_values_unsafe(to_device(host._indices()), to_device(host._values()));
+    impl->set_coalesced(host.is_coalesced());
+  }
 
   c10::Storage host_storage(const at::Tensor &tensor) {
     for (const StoragePair &pair : storages_) {

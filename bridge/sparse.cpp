@@ -3,6 +3,7 @@
 #include "operator.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/native/DispatchStub.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_unique2.h>
 #include <ATen/ops/cat.h>
@@ -49,15 +50,20 @@ c10::List<std::optional<at::Tensor>> positions(const at::Tensor &sparse) {
   return rows;
 }
 
+// Each entry's row-major position.
+at::Tensor flatten_indices(const at::Tensor &indices, c10::IntArrayRef sizes) {
+  at::Tensor flat = indices.new_zeros({indices.size(1)});
+  for (int64_t axis = 0; axis < indices.size(0); axis++) {
+    flat = flat.mul(sizes[axis]).add(indices.select(0, axis));
+  }
+  return flat;
+}
+
 at::Tensor coalesce(const at::Tensor &self) {
   const at::Tensor indices = self._indices();
   const at::Tensor values = self._values();
-  at::Tensor flat = indices.new_zeros({self._nnz()});
-  for (int64_t axis = 0; axis < self.sparse_dim(); axis++) {
-    flat = flat.mul(self.size(axis)).add(indices.select(0, axis));
-  }
-  const auto [distinct, slots, counts] =
-      at::_unique2(flat, /*sorted=*/true, /*return_inverse=*/true);
+  const auto [distinct, slots, counts] = at::_unique2(flatten_indices(indices, self.sizes()),
+                                                      /*sorted=*/true, /*return_inverse=*/true);
   c10::DimVector sizes(values.sizes());
   sizes[0] = distinct.numel();
   return make_sparse(
@@ -194,3 +200,9 @@ TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
 
 }  // namespace
 }  // namespace torchtpu
+
+// PyTorch checks with this that indices are coalesced. It exports the stub, but not its header.
+namespace at::native {
+DECLARE_DISPATCH(Tensor (*)(const Tensor &, IntArrayRef), flatten_indices_stub)
+REGISTER_PRIVATEUSE1_DISPATCH(flatten_indices_stub, &torchtpu::flatten_indices)
+}  // namespace at::native

@@ -54,6 +54,40 @@ def test_other_ops_fall_back(allow_fallback):
     assert_close(program("tpu"), program("cpu"), check_device=False)
 
 
+@pytest.mark.filterwarnings("ignore::torch_tpu._fallback.FallbackWarning")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.mul_(2),
+        lambda x: x.mul_(torch.tensor([0.5]).to(x.device)),
+        lambda x: x.mul_(x.clone()),
+        lambda x: x.mul_(x),
+        lambda x: torch.sin(x, out=x),
+        lambda x: torch.mul(x, x.to_dense(), out=x),
+        lambda x: x.tanh_(),
+        lambda x: x.transpose_(0, 1),
+    ],
+)
+def test_an_op_writes_its_own_input(write, allow_fallback):
+    def program(device):
+        x = torch.tensor([[0.0, 2, 0], [3, 0, 1]]).to_sparse().to(device)
+        values = x._values()
+        assert write(x) is x
+        return x.to_dense(), values, x.coalesce().indices()
+
+    assert_close(program("tpu"), program("cpu"), check_device=False)
+
+
+def test_a_claim_to_be_coalesced_is_checked():
+    def make(rows):
+        parts = torch.tensor([rows, [1, 0]]).to("tpu"), torch.ones(2).to("tpu"), (2, 2)
+        return torch.sparse_coo_tensor(*parts, is_coalesced=True, check_invariants=True)
+
+    assert make([0, 1]).to_dense().tolist() == [[0, 1], [1, 0]]
+    with pytest.raises(RuntimeError, match="uncoalesced"):
+        make([1, 0])
+
+
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
 @pytest.mark.parametrize(
