@@ -125,7 +125,7 @@ Refusal refusal_or_raise(TtStatus status) {
 }
 
 // A view shares its base's version, so that autograd notices a write to what it has saved.
-at::Tensor view_of_argument(const at::Tensor &base, const TtTensor &geometry) {
+at::Tensor view_of(const at::Tensor &base, const TtTensor &geometry) {
   at::Tensor view = torch_tensor(base.storage(), geometry);
   if (!view.is_inference() && !base.is_inference()) {
     view.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
@@ -136,9 +136,8 @@ at::Tensor view_of_argument(const at::Tensor &base, const TtTensor &geometry) {
 c10::IValue result_value(const TtResult &result, const Call &call, const Results &earlier) {
   switch (result.kind) {
     case TT_RESULT_NEW: return torch_tensor(adopt_storage(result.tensor.storage), result.tensor);
-    case TT_RESULT_VIEW:
-      return torch_tensor(earlier[result.index].toTensor().storage(), result.tensor);
-    case TT_RESULT_ARG_VIEW: return view_of_argument(*call.tensors[result.index], result.tensor);
+    case TT_RESULT_VIEW: return view_of(earlier[result.index].toTensor(), result.tensor);
+    case TT_RESULT_ARG_VIEW: return view_of(*call.tensors[result.index], result.tensor);
     case TT_RESULT_ARG: return *call.tensors[result.index];
     case TT_RESULT_INT: return result.integer;
     default: return at::Tensor();

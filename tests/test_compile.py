@@ -523,3 +523,23 @@ def test_a_small_graph_with_an_effect_trains():
     assert_same(gradient(compiled(torch.linalg.solve), "tpu"), gradient(torch.linalg.solve, "cpu"))
     empty = [torch.zeros(0, 0, size, device="tpu", requires_grad=True) for size in (0, 1)]
     assert compiled(torch.linalg.solve, dynamic=False)(*empty).shape == (0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.softmax(0), lambda x: (x.tanh(), x * 2)],
+    ids=["the short way", "two outputs"],
+)
+def test_a_saved_output_may_not_be_changed_before_backward(function):
+    for device, run in (("cpu", function), ("tpu", compiled(function))):
+        result = run(torch.tensor([1.0, -2.0, 0.5], device=device, requires_grad=True))
+        output = result[0] if isinstance(result, tuple) else result
+        with pytest.raises(RuntimeError, match="modified (by an )?inplace"):
+            output.add_(1).sum().backward()
+
+
+def test_a_write_to_a_view_of_a_saved_tensor_spoils_no_gradient():
+    x = torch.tensor([1.0, -2.0, 0.5], device="tpu", requires_grad=True)
+    compiled(lambda x: x.softmax(0).view(1, 3))(x).add_(1)[0, 0].backward()
+    host = moved(x, "cpu").requires_grad_()
+    assert_same(x.grad, *torch.autograd.grad(host.softmax(0)[0], host))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
-from torch.fx import Graph, GraphModule
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+from torch.fx import Graph, GraphModule, Node
 
 from torch_tpu import _core
 from torch_tpu._compile import (
@@ -88,6 +88,7 @@ class _Compiler:
         assert metadata is not None
         if metadata.bw_donated_idxs:  # We write to no saved tensor, so retain_graph can be allowed.
             metadata.bw_donated_idxs.clear()
+        _protect_saved_tensors(module.graph, metadata)
         self._forward = metadata, self._lower(module, metadata.num_forward_returns)
         return self._forward[1]
 
@@ -131,6 +132,28 @@ def _launched_alone(function: splitting.Boxed) -> splitting.Boxed:
     return run
 
 
+def _protect_saved_tensors(graph: Graph, metadata: ViewAndMutationMeta) -> None:
+    """AOTAutograd gives some outputs a new version counter, so a write to one would change a saved
+    tensor unnoticed. That one is saved as a copy, which costs the device nothing."""
+    if all(each.output_type is not OutputType.unsafe_view_alias for each in metadata.output_info):
+        return
+    output, count = graph.output_node(), metadata.num_forward_returns
+    results: Any = output.args[0]
+    visible = set().union(*(nodes.storages_of(x) for x in results[:count] if isinstance(x, Node)))
+    saved = [
+        _clone(x) if isinstance(x, Node) and visible & nodes.storages_of(x) else x
+        for x in results[count:]
+    ]
+    output.args = ((*results[:count], *saved),)
+
+
+def _clone(node: Node) -> Node:
+    with node.graph.inserting_before(node.graph.output_node()):
+        copy = node.graph.call_function(_aten.clone.default, (node,))
+    copy.meta["val"] = nodes.value_of(node)
+    return copy
+
+
 def _separate_gradients(graph: Graph) -> None:
     """Autograd keeps a tensor that nobody else holds as a `grad`, even if it shares its memory."""
     taken = set().union(*map(nodes.storages_of, graph.find_nodes(op="placeholder")))
@@ -138,10 +161,7 @@ def _separate_gradients(graph: Graph) -> None:
     for gradient in output.all_input_nodes:
         storages = nodes.storages_of(gradient)
         if gradient.op != "placeholder" and not taken.isdisjoint(storages):
-            with graph.inserting_before(output):
-                separate = graph.call_function(_aten.clone.default, (gradient,))
-            separate.meta["val"] = nodes.value_of(gradient)
-            output.replace_input_with(gradient, separate)
+            output.replace_input_with(gradient, _clone(gradient))
         taken |= storages
 
 
