@@ -2,6 +2,8 @@
 #include "bridge.h"
 
 #include <ATen/native/Resize.h>
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -95,18 +97,28 @@ ScalarType checked_options(std::optional<ScalarType> dtype, std::optional<c10::D
   return c10::dtype_or_default(dtype);
 }
 
+bool fills_new_memory() {
+  const at::Context &context = at::globalContext();
+  return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
+}
+
+at::Tensor filled_if_asked(at::Tensor tensor) {
+  if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
+  return tensor;
+}
+
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<ScalarType> dtype,
                  std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                  std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
-  return at::detail::empty_generic(sizes, device_allocator(), kDeviceKeys,
-                                   checked_options(dtype, device, pin_memory), format);
+  return filled_if_asked(at::detail::empty_generic(
+      sizes, device_allocator(), kDeviceKeys, checked_options(dtype, device, pin_memory), format));
 }
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          std::optional<ScalarType> dtype, std::optional<c10::Layout> /*layout*/,
                          std::optional<c10::Device> device, std::optional<bool> pin_memory) {
-  return at::detail::empty_strided_generic(sizes, strides, device_allocator(), kDeviceKeys,
-                                           checked_options(dtype, device, pin_memory));
+  return filled_if_asked(at::detail::empty_strided_generic(
+      sizes, strides, device_allocator(), kDeviceKeys, checked_options(dtype, device, pin_memory)));
 }
 
 // A storage that was never written reads as zero, and takes no device memory.
@@ -121,12 +133,14 @@ at::Tensor zero_tensor(c10::IntArrayRef sizes, std::optional<ScalarType> dtype,
 const at::Tensor &resize_(const at::Tensor &self, c10::IntArrayRef sizes,
                           std::optional<c10::MemoryFormat> format) {
   TORCH_CHECK(format != c10::MemoryFormat::Preserve, "Unsupported memory format ", *format);
+  const auto old_bytes = static_cast<int64_t>(self.storage().nbytes());
   if (self.sizes() == sizes) {
     grow_to_fit(self, sizes, self.strides(), self.storage_offset());
   } else {
     resize(self, sizes, c10::contiguous_strides(sizes));
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  if (fills_new_memory()) at::native::fill_resize_deterministic_(self, old_bytes);
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the signature is PyTorch's
 }
 

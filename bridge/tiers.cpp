@@ -1,8 +1,11 @@
 // The one boxed kernel. It tries a rule or a known trace, then PyTorch's composite kernel, then a
 // decomposition, and last the CPU.
+#include "determinism.h"
 #include "operator.h"
 
+#include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/TracerMode.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
@@ -194,7 +197,16 @@ void run_lower_tiers(const c10::OperatorHandle &handle, Operator &op, Stack &sta
 }
 
 void run(const c10::OperatorHandle &handle, Operator &op, Stack &stack) {
-  if (const auto refusal = record(op, stack)) run_lower_tiers(handle, op, stack, *refusal);
+  // torch.jit.trace skips this op, and counts on seeing the _convolution that PyTorch's kernel
+  // calls.
+  if (at::tracer::impl::is_dispatch_enabled() && op.schema.name() == "aten::convolution") {
+    return handle.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, stack);
+  }
+  const auto compute = [&] {
+    if (const auto refusal = record(op, stack)) run_lower_tiers(handle, op, stack, *refusal);
+  };
+  if (!at::globalContext().deterministicAlgorithms()) return compute();
+  run_deterministically(op, stack, compute);
 }
 
 class RuleKernel final : public c10::OperatorKernel {

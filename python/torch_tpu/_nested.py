@@ -1,8 +1,9 @@
-"""Nested tensors: jagged ones, and those that nn.TransformerEncoder makes in inference.
+"""Nested tensors: jagged ones, the basics of strided ones, and nn.TransformerEncoder's in inference.
 
-The latter's buffer keeps the padding, so that the shapes on the device never depend on the lengths.
+The last keep their padding, so that the shapes on the device never depend on the lengths.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,29 @@ _aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
 _MASK_OF_KEYS = 1
 
+# The CPU's kernels for these touch no element, so they serve any device. Autograd asks for the
+# sizes where it cannot raise, and would abort the process without them.
+_PORTABLE = (
+    "_nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets is_same_size "
+    "values unbind.int select.int detach alias clone _to_copy empty_like copy_"
+)
+
 
 def register() -> None:
+    for name in _PORTABLE.split():
+        _borrow(name, "NestedTensorCPU", "NestedTensorPrivateUse1")
+    for name in ("_nested_view_from_buffer", "_nested_from_padded"):
+        _borrow(name, "CPU", "PrivateUse1")
     _library.impl("_nested_tensor_from_mask", _from_mask, "PrivateUse1")
     _library.impl("_transformer_encoder_layer_fwd", _encoder_layer, "NestedTensorPrivateUse1")
     _library.impl("to_padded_tensor", _to_padded, "NestedTensorPrivateUse1")
     _library.impl("_nested_get_jagged_dummy", _jagged_dummy, "PrivateUse1")
+
+
+def _borrow(name: str, lender: str, borrower: str) -> None:
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(_aten, packet), overload or "default")
+    _library.impl(op, functools.partial(op._op_dk, getattr(torch._C.DispatchKey, lender)), borrower)
 
 
 def _jagged_dummy(like: Tensor) -> Tensor:
@@ -27,16 +45,9 @@ def _jagged_dummy(like: Tensor) -> Tensor:
     return dummy
 
 
-def _geometry(op: Any, nested: Tensor) -> Tensor:
-    """The CPU's kernels for views and sizes touch no element, so they serve any device."""
-    found: Tensor = op.default._op_dk(torch._C.DispatchKey.NestedTensorCPU, nested)
-    return found
-
-
 def _nest(padded: Tensor, lengths: Tensor) -> Tensor:
     batch, length, width = padded.shape
-    nested: Tensor = _aten._nested_view_from_buffer.default._op_dk(
-        torch._C.DispatchKey.CPU,
+    nested: Tensor = torch._nested_view_from_buffer(
         padded.flatten().clone(),
         torch.stack([lengths, torch.full_like(lengths, width)], dim=1),
         lengths.new_tensor([width, 1]).repeat(batch, 1),
@@ -45,19 +56,44 @@ def _nest(padded: Tensor, lengths: Tensor) -> Tensor:
     return nested
 
 
+def _keeps_padding(nested: Tensor) -> bool:
+    """Whether it is laid out as by _nest."""
+    if nested.dim() != 3:
+        return False
+    widths = nested._nested_tensor_size()[:, 1]
+    room, rest = divmod(nested.values().numel(), len(widths))
+    width, starts = int(widths[0]), torch.arange(len(widths), device="cpu") * room
+    return (
+        width > 0
+        and not (rest or room % width)
+        and bool((widths == width).all())
+        and nested._nested_tensor_strides().tolist() == [[width, 1]] * len(widths)
+        and starts.equal(nested._nested_tensor_storage_offsets())
+    )
+
+
 def _unnest(nested: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The padded batch, the mask of its padding, and the lengths on the host."""
-    buffer = _geometry(_aten.values, nested)
-    sizes = _geometry(_aten._nested_tensor_size, nested)
-    batch = len(sizes)
-    starts = torch.arange(batch, device="cpu") * (buffer.numel() // batch)
-    if nested.dim() != 3 or not starts.equal(
-        _geometry(_aten._nested_tensor_storage_offsets, nested)
+    sizes = nested._nested_tensor_size()
+    if _keeps_padding(nested):
+        padded = nested.values().view(len(sizes), -1, int(sizes[0, 1]))
+    else:
+        padded = _pad_each(nested, 0, None)
+    is_padding = torch.arange(padded.shape[1], device="cpu") >= sizes[:, :1]
+    return padded, is_padding.to(padded.device), sizes[:, 0]
+
+
+def _pad_each(nested: Tensor, padding: float, size: Sequence[int] | None) -> Tensor:
+    least = [nested.size(0), *nested._nested_tensor_size().amax(0).tolist()]
+    size = size or least
+    if len(size) != len(least) or any(
+        given < each for given, each in zip(size, least, strict=True)
     ):
-        raise NotImplementedError('strided nested tensors are not supported on "tpu"')
-    padded, lengths = buffer.view(batch, -1, int(sizes[0, 1])), sizes[:, 0]
-    is_padding = torch.arange(padded.shape[1], device="cpu") >= lengths[:, None]
-    return padded, is_padding.to(padded.device), lengths
+        raise RuntimeError("Value in output_size is less than NestedTensor padded size.")
+    padded = nested.values().new_full((least[0], *size[1:]), padding)
+    for place, part in zip(padded, nested.unbind(), strict=True):
+        place[tuple(map(slice, part.shape))] = part
+    return padded
 
 
 def _from_mask(padded: Tensor, mask: Tensor, mask_check: bool = True) -> Tensor:
@@ -75,6 +111,8 @@ def _encoder_layer(source: Tensor, *parameters: Any) -> Tensor:
 
 
 def _to_padded(nested: Tensor, padding: float, size: Sequence[int] | None = None) -> Tensor:
+    if not _keeps_padding(nested):
+        return _pad_each(nested, padding, size)
     padded, is_padding, lengths = _unnest(nested)
     padded = padded.masked_fill(is_padding[..., None], padding)
     if size is None:
