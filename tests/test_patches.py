@@ -85,3 +85,7 @@ def test_fsdp_still_packs_a_layer_into_rows():
 
     source = inspect.getsource(_fsdp_collectives.foreach_all_gather_copy_out)
     assert "all_gather_output.view(world_size, -1)" in source
+
+
+def test_data_parallel_still_scatters_only_for_cuda():
+    assert "torch._C._scatter(" in inspect.getsource(torch.nn.parallel.comm.scatter)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -96,3 +97,10 @@ def test_a_crash_shows_only_the_scripts_frames(tmp_path):
     result = run(script)
     assert result.returncode == 1
     assert "KeyError: 'lost'" in result.stderr and "runpy" not in result.stderr
+
+
+def test_cuda_idioms_work_or_say_what_to_use():
+    result = run(Path(__file__).with_name("cuda_idioms.py"))
+    assert result.returncode == 0, result.stderr
+    errors = json.loads(result.stdout)
+    assert errors and not any(errors.values()), "\n".join(filter(None, errors.values()))

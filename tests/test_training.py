@@ -260,3 +260,18 @@ def test_the_first_step_with_momentum_is_the_program_of_all_others(settings, pro
         ours = train("tpu")
     assert len({program.stablehlo() for program in launched}) == programs
     torch.testing.assert_close(ours, train("cpu"), check_device=False)
+
+
+@pytest.mark.parametrize("source", ["cpu", "tpu"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_data_parallel_on_one_device(source, dtype):
+    def program(model, device):
+        x = torch.arange(6.0).view(2, 3).to(device, dtype).requires_grad_()
+        y = model(x)
+        return y, torch.autograd.grad(y.abs().sum(), [x, *model.parameters()])
+
+    layer = torch.nn.Linear(3, 2, dtype=dtype)
+    expected = program(layer, "cpu")
+    actual = program(torch.nn.DataParallel(layer), source)
+    assert actual[0].is_tpu and actual[1][0].device.type == source
+    torch.testing.assert_close(actual, expected, check_device=False)

@@ -52,6 +52,8 @@ def load(allow_xla_backend: bool | None = None) -> None:
     tpu.distributed._backend.register()
     _patches.apply()
     _adapters.register()
+    if destination := _settings.read(_settings.REDIRECTION):
+        importlib.import_module("torchtpu._cuda").redirect(destination)
 
 
 def autoload() -> None:

@@ -1,4 +1,4 @@
-"""Nested tensors: jagged ones, the basics of strided ones, and nn.TransformerEncoder's in inference.
+"""Nested tensors: jagged ones, the basics of strided ones, and those of nn.TransformerEncoder.
 
 The last keep their padding, so that the shapes on the device never depend on the lengths.
 """

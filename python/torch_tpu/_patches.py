@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import multiprocessing.spawn
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ def apply() -> None:
     _explain_a_missing_launcher()
     _add_gloo_to_the_default_group()
     _sum_chunked_losses_in_float32()
+    _scatter_without_cuda()
+    _load_in_spawned_workers()
     after_import("torch.nn.attention.flex_attention", _let_flex_attention_in)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _unpack_fsdp)
     after_import("helion.runtime.kernel", _keep_helion_from_probing)
@@ -111,6 +114,47 @@ def _sum_chunked_losses_in_float32() -> None:
         return adjust(self, num_batches, in_features, num_classes, dtype, device)
 
     options._adjust = adjust_as_on_cpu
+
+
+def _scatter_without_cuda() -> None:
+    """DataParallel takes any accelerator, but moves its inputs with CUDA's own functions."""
+    comm: Any = importlib.import_module("torch.nn.parallel.comm")
+    scatter, gather = comm.scatter, comm.gather
+
+    def as_real(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+    @functools.wraps(scatter)
+    def scatter_to_one(tensor: Any, devices: Any = None, *others: Any, **keywords: Any) -> Any:
+        is_ours = tensor.is_tpu or (tensor.is_cpu and not torch.cuda.is_available())
+        if not is_ours or len(devices or ()) != 1:
+            return scatter(tensor, devices, *others, **keywords)
+        return (as_real(tensor).to("tpu"),)
+
+    @functools.wraps(gather)
+    def gather_ours(tensors: Any, dim: int = 0, destination: Any = None, *, out: Any = None) -> Any:
+        if out is not None or not all(tensor.is_tpu for tensor in tensors):
+            return gather(tensors, dim, destination, out=out)
+        is_for_host = destination in (-1, "cpu", torch.device("cpu"))
+        return torch.cat([*map(as_real, tensors)], dim).to("cpu" if is_for_host else "tpu")
+
+    comm.scatter, comm.gather = scatter_to_one, gather_ours
+
+
+class _ImportOnArrival:
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return importlib.import_module, ("torch_tpu",)
+
+
+def _load_in_spawned_workers() -> None:
+    """A worker belongs to a program that has the device, though it may never ask for it itself."""
+    describe = multiprocessing.spawn.get_preparation_data
+
+    @functools.wraps(describe)
+    def describe_with_device(name: str) -> dict[str, Any]:
+        return describe(name) | {"torch_tpu": _ImportOnArrival()}
+
+    multiprocessing.spawn.get_preparation_data = describe_with_device
 
 
 def _let_flex_attention_in(module: Any) -> None:

@@ -19,6 +19,8 @@ _TRUTH = {
 _URL = re.compile(r"[a-z][a-z0-9+]*(::|://)", re.IGNORECASE)
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes)?", re.IGNORECASE)
 
+REDIRECTION = "TORCH_TPU_REDIRECT"  # `torchtpu run` tells its children with this where "cuda" leads
+
 MODES = ("debug", "strict", "fused")  # in the order of TtMode
 BOUNDINGS = ("auto", "eager", "off", "stock")  # in the order of TtBounding
 _GOOGLE_MODES = {
@@ -95,7 +97,7 @@ def profile_session() -> str:
 
 def names_a_platform() -> bool:
     """Whether the user has said where to run, rightly or wrongly."""
-    return _fold(read("TORCH_TPU_PLATFORM")) not in ("", "auto") or plugin() is not None
+    return any(map(read, ("TORCH_TPU_PLATFORM", "TORCH_TPU_PLUGIN", REDIRECTION)))
 
 
 def eager_mode() -> str:

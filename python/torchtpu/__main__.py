@@ -1,12 +1,14 @@
 """The `torchtpu` command."""
 
 import argparse
+import os
 import sys
 
 from torchtpu import _agents, _cache, _info, _scripts, _selftest, _trial
 
 
 def main() -> int:
+    os.environ.pop("TORCH_TPU_REDIRECT", None)  # a script under `torchtpu run` may have started us
     parser = argparse.ArgumentParser("torchtpu", description="Tools of PyTorch's TPU back end.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     info = commands.add_parser("info", help="show versions, devices and faults of the set-up")

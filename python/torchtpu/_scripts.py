@@ -34,6 +34,7 @@ def run(script: Path, arguments: list[str]) -> int:
         while frames and frames.tb_next and frames.tb_frame.f_code.co_filename != str(script):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
+        sys.last_value = error  # as Python does, so that the exit waits for no other rank
         return 1
     return 0
 

@@ -1,6 +1,7 @@
 """transformers, accelerate, peft, TRL and safetensors."""
 
 import functools
+import inspect
 import runpy
 
 import accelerate
@@ -95,6 +96,29 @@ def test_safetensors_saves_from_and_loads_to_the_device(device, tmp_path):
         torch.testing.assert_close(file.get_slice("x")[1:], saved["x"][1:])
 
 
+def test_a_pipeline_takes_the_device():
+    class Encoder(transformers.Pipeline):
+        def _sanitize_parameters(self):
+            return {}, {}, {}
+
+        def preprocess(self, ids):
+            return {"input_ids": torch.tensor([ids])}
+
+        def _forward(self, inputs):
+            return self.model(**inputs)
+
+        def postprocess(self, outputs):
+            return outputs.last_hidden_state
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
+    model = transformers.GPT2Model(config).eval()
+    expected = Encoder(model, device=-1)([[1, 2]])
+    assert model.device.type == "cpu"
+    for settings in ({}, {"device": 0}):
+        torch.testing.assert_close(Encoder(model.cpu(), **settings)([[1, 2]]), expected)
+        assert model.device.type == "tpu"
+
+
 def test_the_adapters_are_still_needed(tmp_path, monkeypatch):
     safetensors.torch.save_file({}, tmp_path / "x")
     with pytest.raises(safetensors.SafetensorError):
@@ -102,3 +126,4 @@ def test_the_adapters_are_still_needed(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     assert accelerate.PartialState._prepare_backend.original(None)[1] == "NO"
     assert "tpu" not in transformers.Trainer._save_rng_state.__wrapped__.__code__.co_consts
+    assert "is_torch_tpu" not in inspect.getsource(transformers.Pipeline.__init__.__wrapped__)

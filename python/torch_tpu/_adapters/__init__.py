@@ -12,6 +12,7 @@ _ADAPTERS = {
     "safetensors": "hugging_face.open_safetensors_on_the_device",
     "accelerate.state": "hugging_face.join_accelerates_ranks",
     "transformers.trainer": "hugging_face.checkpoint_the_generator",
+    "transformers.pipelines.base": "hugging_face.run_pipelines_on_the_device",
     "sentence_transformers.util.environment": "hugging_face.offer_the_device",
     "lightning.pytorch.trainer.connectors.accelerator_connector": "lightning.route_the_name",
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",

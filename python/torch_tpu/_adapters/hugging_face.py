@@ -1,6 +1,7 @@
 """safetensors, accelerate and transformers."""
 
 import functools
+import inspect
 import os
 from pathlib import Path
 from typing import Any, Self
@@ -105,6 +106,24 @@ def checkpoint_the_generator(module: Any) -> None:
             tpu.set_rng_state(torch.load(file_in(checkpoint, self), weights_only=True))
 
     trainer._save_rng_state, trainer._load_rng_state = save_too, load_too
+
+
+def run_pipelines_on_the_device(module: Any) -> None:
+    """A pipeline looks up a device's number, which is 0 by default, in a fixed list of devices."""
+    start = module.Pipeline.__init__
+    signature = inspect.signature(start)
+
+    @functools.wraps(start)
+    def start_on_device(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind(*args, **kwargs)
+        device = call.arguments.get("device")
+        if device is None and getattr(call.arguments["model"], "hf_device_map", None) is None:
+            device = 0
+        if isinstance(device, int) and device >= 0 and not torch.cuda.is_available():
+            call.arguments["device"] = torch.device("tpu", device)
+        start(*call.args, **call.kwargs)
+
+    module.Pipeline.__init__ = start_on_device
 
 
 def offer_the_device(module: Any) -> None:
