@@ -30,7 +30,7 @@ LOAD = (
 )
 REPORT = "--percentile-metrics=ttft,e2el --metric-percentiles=95 --save-result"
 BACK_ENDS = {
-    "torchtpu": {},
+    "torchtpu": {"TORCH_TPU_PLATFORM": os.environ.get("TORCH_TPU_PLATFORM", "auto")},
     "stock CPU": {
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "VLLM_TARGET_DEVICE": "cpu",

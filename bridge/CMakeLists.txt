@@ -21,3 +21,9 @@ set_target_properties(_C PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH $ORIGIN)
 install(TARGETS _C LIBRARY DESTINATION torch_tpu)
+
+add_library(device_names MODULE device_names.c ${PROJECT_SOURCE_DIR}/core/base/imports.c)
+target_include_directories(device_names PRIVATE ${PROJECT_SOURCE_DIR}/core ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(device_names PRIVATE -fexceptions) # PyTorch's errors pass through it
+set_target_properties(device_names PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TORCHTPU_OUTPUT})
+install(TARGETS device_names LIBRARY DESTINATION torch_tpu)

@@ -64,23 +64,6 @@ def test_importing_opts_in(run_script, imports, autoload):
     run_script(f"import {imports}\n{WORKS}", TORCH_DEVICE_BACKEND_AUTOLOAD=autoload)
 
 
-@pytest.mark.parametrize("gpus", [0, 1])
-def test_autoload_stands_aside_for_a_gpu_but_not_for_a_cuda_build(run_script, gpus):
-    run_script(
-        f"""{AUTOLOAD_BY_HAND}
-        torch.accelerator.current_accelerator = lambda: torch.device("cuda")
-        torch.cuda.device_count = lambda: {gpus}
-        autoload()
-        assert hasattr(torch, "tpu") == {gpus == 0}
-        import torch_tpu
-        {WORKS}
-        """,
-        TORCH_DEVICE_BACKEND_AUTOLOAD="0",
-        TORCH_TPU_PLATFORM=None,
-        TORCH_TPU_PLUGIN=None,
-    )
-
-
 def test_an_unsupported_torch_stays_usable(run_script):
     result = run_script(
         f"""{AUTOLOAD_BY_HAND}

@@ -1,7 +1,5 @@
-#define _GNU_SOURCE /* dl_iterate_phdr */
 #include "runtime/recycler.h"
 
-#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -10,6 +8,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "base/imports.h"
 
 /* glibc recycles smaller blocks well by itself. */
 enum { SMALLEST_BLOCK = 32 << 20, MOST_BLOCKS = 8, GRACE_MICROSECONDS = 300 };
@@ -108,64 +108,10 @@ void recycler_drain(void) {
   pthread_mutex_unlock(&pool.lock);
 }
 
-/* ---- The library's imports ---- */
-
-static const ElfW(Phdr) *
-    segment_with(const struct dl_phdr_info *library, unsigned type, uintptr_t address) {
-  for (int i = 0; i < library->dlpi_phnum; i++) {
-    const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
-    bool holds = address - (library->dlpi_addr + segment->p_vaddr) < segment->p_memsz;
-    if (segment->p_type == type && (holds || !address)) return segment;
-  }
-  return NULL;
-}
-
-/* glibc has already made the addresses among these absolute. */
-static uintptr_t dynamic_entry(const struct dl_phdr_info *library, int64_t tag) {
-  const ElfW(Phdr) *segment = segment_with(library, PT_DYNAMIC, 0);
-  if (!segment) return 0;
-  const ElfW(Dyn) *entry = (const ElfW(Dyn) *)(library->dlpi_addr + segment->p_vaddr);
-  while (entry->d_tag != DT_NULL && entry->d_tag != tag) entry++;
-  return entry->d_tag == tag ? entry->d_un.d_val : 0;
-}
-
-static void overwrite(const struct dl_phdr_info *library, uintptr_t slot, uintptr_t function) {
-  uintptr_t page_size = (uintptr_t)sysconf(_SC_PAGESIZE), page = slot & ~(page_size - 1);
-  /* The loader seals only the pages that this segment covers to their end. */
-  bool is_sealed = segment_with(library, PT_GNU_RELRO, page + page_size - 1);
-  if (is_sealed && mprotect((void *)page, page_size, PROT_READ | PROT_WRITE) != 0) return;
-  __atomic_store_n((uintptr_t *)slot, function, __ATOMIC_RELEASE);
-  if (is_sealed) mprotect((void *)page, page_size, PROT_READ);
-}
-
-static void redirect(const struct dl_phdr_info *library, const ElfW(Rela) * relocations,
-                     size_t bytes) {
-  const ElfW(Sym) *symbols = (const ElfW(Sym) *)dynamic_entry(library, DT_SYMTAB);
-  const char *names = (const char *)dynamic_entry(library, DT_STRTAB);
-  for (size_t i = 0; i < bytes / sizeof *relocations; i++) {
-    size_t symbol = ELF64_R_SYM(relocations[i].r_info);
-    if (!symbol || symbols[symbol].st_shndx != SHN_UNDEF) continue;
-    const char *name = names + symbols[symbol].st_name;
-    uintptr_t slot = library->dlpi_addr + relocations[i].r_offset;
-    if (strcmp(name, "free") == 0) overwrite(library, slot, (uintptr_t)recycling_free);
-    if (strcmp(name, "posix_memalign") == 0)
-      overwrite(library, slot, (uintptr_t)recycling_allocate);
-  }
-}
-
-static int attach_if_holds(struct dl_phdr_info *library, size_t size, void *address) {
-  (void)size;
-  if (!segment_with(library, PT_LOAD, (uintptr_t)address)) return 0;
-  redirect(library, (const ElfW(Rela) *)dynamic_entry(library, DT_JMPREL),
-           dynamic_entry(library, DT_PLTRELSZ));
-  redirect(library, (const ElfW(Rela) *)dynamic_entry(library, DT_RELA),
-           dynamic_entry(library, DT_RELASZ));
-  return 1;
-}
-
 void recycler_attach(const void *address, size_t most_idle_bytes) {
   pthread_mutex_lock(&pool.lock);
   pool.most_bytes = most_idle_bytes;
   pthread_mutex_unlock(&pool.lock);
-  dl_iterate_phdr(attach_if_holds, (void *)address);
+  imports_redirect(address, "free", (uintptr_t)recycling_free);
+  imports_redirect(address, "posix_memalign", (uintptr_t)recycling_allocate);
 }

@@ -1,4 +1,4 @@
-"""Answers two questions with vLLM's own engine. The device's plugin is found by itself."""
+"""Answers two questions with vLLM's own engine. With no TPU, set TORCH_TPU_PLATFORM=cpu."""
 
 from vllm import LLM, SamplingParams
 

@@ -139,6 +139,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_mark_dynamic": (None, c_int64, c_int64),
     "tt_mode": (c_int,),
     "tt_check_nans": (c_bool,),
+    "tt_is_open": (c_bool,),
     "tt_is_tracing": (c_bool,),
     "tt_cut_label": (c_char_p, c_int),
     "tt_end_step": (_STATUS,),

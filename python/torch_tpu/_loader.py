@@ -1,6 +1,6 @@
 """Registers the device with PyTorch. Nothing here opens it."""
 
-import importlib.metadata
+import importlib
 import sys
 import warnings
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torch_tpu import _adapters, _bridge, _core, _nested, _patches, _platform, _recurrent, _settings
+from torch_tpu import _adapters, _bridge, _core, _nested, _patches, _recurrent, _settings, _standby
 
 _UNCLAIMED = "privateuseone"
 _SUBMODULES = ("amp", "distributed", "memory", "ops", "pallas", "profiler", "random", "streams")
@@ -45,6 +45,7 @@ def load(allow_xla_backend: bool | None = None) -> None:
     torch._register_device_module("tpu", tpu)
     for name in _SUBMODULES:
         sys.modules[f"torch.tpu.{name}"] = getattr(tpu, name)
+    _standby.stop_waiting()
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.get_device_module.cache_clear()
     _nested.register()
@@ -54,40 +55,3 @@ def load(allow_xla_backend: bool | None = None) -> None:
     _adapters.register()
     if destination := _settings.read(_settings.REDIRECTION):
         importlib.import_module("torchtpu._cuda").redirect(destination)
-
-
-def autoload() -> None:
-    """Registers the device unless it would displace another one. Never raises."""
-    try:
-        if not _should_stand_aside():
-            load()
-            return
-    except Exception as error:
-        _settings.say(f'the "tpu" device is not available: {error}')
-    # Forgetting the package makes a later `import torch_tpu` run it again, as an opt-in.
-    for name in [name for name in sys.modules if name.partition(".")[0] == "torch_tpu"]:
-        del sys.modules[name]
-
-
-def _should_stand_aside() -> bool:
-    if _settings.names_a_platform() or _platform.find_chips().number:
-        return False
-    return _has_other_accelerator() or _has_other_back_end()
-
-
-def _has_other_accelerator() -> bool:
-    # This is what PyTorch was built for, whether or not the machine has one.
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None:
-        return False
-    if accelerator.type == torch._C._get_privateuse1_backend_name():
-        return accelerator.type != "tpu"
-    # Unlike is_available(), device_count() leaves CUDA usable in forked children.
-    with warnings.catch_warnings(action="ignore"):
-        return bool(getattr(torch, accelerator.type).device_count())
-
-
-def _has_other_back_end() -> bool:
-    """Whether another package autoloads too: it would fail `import torch` if we took its place."""
-    entries = importlib.metadata.entry_points(group="torch.backends")
-    return any(entry.module.partition(".")[0] != "torch_tpu" for entry in entries)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torch_tpu import _jax
+from torch_tpu import _core, _jax
 from torch_tpu._imports import after_import
 
 
@@ -21,6 +21,8 @@ def apply() -> None:
     _sum_chunked_losses_in_float32()
     _scatter_without_cuda()
     _load_in_spawned_workers()
+    _keep_backward_on_its_thread()
+    after_import("torch.utils._pallas", _forget_our_absence)
     after_import("torch.nn.attention.flex_attention", _let_flex_attention_in)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _unpack_fsdp)
     after_import("helion.runtime.kernel", _keep_helion_from_probing)
@@ -155,6 +157,32 @@ def _load_in_spawned_workers() -> None:
         return describe(name) | {"torch_tpu": _ImportOnArrival()}
 
     multiprocessing.spawn.get_preparation_data = describe_with_device
+
+
+def _keep_backward_on_its_thread() -> None:
+    """Autograd starts its devices' threads at the first backward pass, perhaps before we came.
+
+    The bridge has a thread do without them once it has run an op. This covers any other thread.
+    """
+    run = getattr(torch.autograd, "_engine_run_backward", None)
+    if run is None:
+        return
+
+    @functools.wraps(run)
+    def run_here(*arguments: Any, **keywords: Any) -> Any:
+        if not torch.autograd.is_multithreading_enabled() or not _core.call("tt_is_open"):
+            return run(*arguments, **keywords)
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*arguments, **keywords)
+
+    vars(torch.autograd).update(_engine_run_backward=run_here)
+
+
+def _forget_our_absence(module: Any) -> None:
+    """Dynamo may have looked for torch.tpu before the device was asked for."""
+    for check in vars(module).values():
+        if hasattr(check, "cache_clear"):
+            check.cache_clear()
 
 
 def _let_flex_attention_in(module: Any) -> None:

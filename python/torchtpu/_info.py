@@ -86,10 +86,10 @@ def _try_device() -> list[Finding]:
 def _probe() -> Iterator[Finding]:
     import torch
 
-    was_autoloaded = hasattr(torch, "tpu")
+    was_autoloaded = "tpu" in vars(torch)
     from torch_tpu import _C, _disk_cache, _platform, tpu
 
-    yield "autoload", "on" if was_autoloaded else "off here: a script must `import torch_tpu`"
+    yield "registered", "by `import torch`" if was_autoloaded else "once a program asks for it"
     yield "bridge", _C.__file__
     chips = _platform.find_chips()
     yield "TPU chips", f"{chips.number} x {chips.name}" if chips.number else "none"

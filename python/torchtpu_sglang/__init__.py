@@ -5,7 +5,7 @@
 def platform() -> str | None:
     import torch
 
-    return "torchtpu_sglang._platform.TpuPlatform" if hasattr(torch, "tpu") else None
+    return "torchtpu_sglang._platform.TpuPlatform" if "tpu" in vars(torch) else None
 
 
 def register_hooks() -> None:

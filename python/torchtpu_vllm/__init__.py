@@ -5,4 +5,4 @@ in to the device, and vLLM imports every plugin on every machine."""
 def platform() -> str | None:
     import torch
 
-    return "torchtpu_vllm._platform.TpuPlatform" if hasattr(torch, "tpu") else None
+    return "torchtpu_vllm._platform.TpuPlatform" if "tpu" in vars(torch) else None

@@ -5,6 +5,7 @@ Each environment lies over this one, and so shares its PyTorch and its build.
 
 import argparse
 import importlib.metadata
+import os
 import subprocess
 import sys
 import sysconfig
@@ -111,6 +112,7 @@ def main():
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--install-only", action="store_true")
     options, for_pytest = parser.parse_known_args()
+    os.environ.setdefault("TORCH_TPU_PLATFORM", "auto")  # the servers never name the device
     failed = []
     for group in options.groups:
         python = install(group)

@@ -29,6 +29,7 @@ def output_of(folder, name, *words, ranks=None, before=(), on_cpu=False, **varia
     ]
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     variables |= {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0" if on_cpu else "1"}
+    variables.setdefault("TORCH_TPU_PLATFORM", os.environ.get("TORCH_TPU_PLATFORM") or "auto")
     ended = subprocess.run(
         command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=600
     )

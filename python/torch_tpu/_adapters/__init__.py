@@ -8,13 +8,18 @@ from typing import Any
 from torch_tpu._imports import after_import
 
 # A library's module, and the function of this package that takes it.
-_ADAPTERS = {
+# The first ones cannot wait for the device: they are told its name, or mend a function that others
+# import by name. Until it is asked for they change nothing.
+_EARLY_ADAPTERS = {
     "safetensors": "hugging_face.open_safetensors_on_the_device",
+    "sentence_transformers.util.environment": "hugging_face.offer_the_device",
+    "lightning.pytorch.trainer.connectors.accelerator_connector": "lightning.route_the_name",
+}
+_ADAPTERS = {
+    "transformers.utils.import_utils": "hugging_face.forget_the_hardware",
     "accelerate.state": "hugging_face.join_accelerates_ranks",
     "transformers.trainer": "hugging_face.checkpoint_the_generator",
     "transformers.pipelines.base": "hugging_face.run_pipelines_on_the_device",
-    "sentence_transformers.util.environment": "hugging_face.offer_the_device",
-    "lightning.pytorch.trainer.connectors.accelerator_connector": "lightning.route_the_name",
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
     "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",
     "fbgemm_gpu": "torchrec.register_jagged_ops",
@@ -27,6 +32,16 @@ def _adapt(path: str, module: Any) -> None:
     getattr(importlib.import_module(f"{__name__}.{name}"), function)(module)
 
 
-def register() -> None:
-    for module, path in _ADAPTERS.items():
+def _register(adapters: dict[str, str]) -> None:
+    for module, path in adapters.items():
         after_import(module, functools.partial(_adapt, path))
+
+
+@functools.cache
+def register_early() -> None:
+    _register(_EARLY_ADAPTERS)
+
+
+def register() -> None:
+    register_early()
+    _register(_ADAPTERS)

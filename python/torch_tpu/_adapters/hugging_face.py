@@ -3,12 +3,13 @@
 import functools
 import inspect
 import os
+import sys
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from torch_tpu import tpu
+from torch_tpu._standby import ask
 
 
 class _Moving:
@@ -47,10 +48,9 @@ def open_safetensors_on_the_device(module: Any) -> None:
 
     class Opener(type):
         def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **others: Any) -> Any:
-            if isinstance(device, int):
-                device = f"tpu:{device}"
             if str(device).partition(":")[0] != "tpu":
                 return original(filename, framework, device, **others)
+            ask()
             return _Moving(original(filename, framework, "cpu", **others), device)
 
         def __instancecheck__(cls, instance: object) -> bool:
@@ -64,6 +64,8 @@ def join_accelerates_ranks(module: Any) -> None:
 
     MULTI_GPU is its type for DDP and FSDP on any device, but for the choice of that device.
     """
+    from torch_tpu import tpu
+
     state, kinds = module.PartialState, module.DistributedType
     prepare, set_device = state._prepare_backend, state.set_device
 
@@ -77,7 +79,8 @@ def join_accelerates_ranks(module: Any) -> None:
 
     @functools.wraps(set_device)
     def choose_device(self: Any) -> None:
-        if self.device is None and self.distributed_type is kinds.MULTI_GPU:
+        is_ours = self.distributed_type is kinds.MULTI_GPU and self.default_device.type == "tpu"
+        if self.device is None and is_ours:
             self.device = torch.device("tpu", tpu.current_device())
         set_device(self)
 
@@ -87,6 +90,8 @@ def join_accelerates_ranks(module: Any) -> None:
 
 def checkpoint_the_generator(module: Any) -> None:
     """Trainer saves only the generators of devices that it lists, so dropout would not resume."""
+    from torch_tpu import tpu
+
     trainer = module.Trainer
     save, load = trainer._save_rng_state, trainer._load_rng_state
 
@@ -106,6 +111,13 @@ def checkpoint_the_generator(module: Any) -> None:
             tpu.set_rng_state(torch.load(file_in(checkpoint, self), weights_only=True))
 
     trainer._save_rng_state, trainer._load_rng_state = save_too, load_too
+
+
+def forget_the_hardware(module: Any) -> None:
+    """transformers caches what it has found, perhaps from before the device was asked for."""
+    for name, check in vars(module).items():
+        if name.startswith("is_torch_") and hasattr(check, "cache_clear"):
+            check.cache_clear()
 
 
 def run_pipelines_on_the_device(module: Any) -> None:
@@ -132,6 +144,6 @@ def offer_the_device(module: Any) -> None:
 
     @functools.wraps(original)
     def get_device_name() -> Any:
-        return "tpu" if (name := original()) == "cpu" and tpu.is_available() else name
+        return "tpu" if (name := original()) == "cpu" and "torch.tpu" in sys.modules else name
 
     module.get_device_name = get_device_name

@@ -2,9 +2,10 @@
 
 import functools
 import importlib
+import sys
 from typing import Any
 
-from torch_tpu import _platform
+from torch_tpu._platform import find_chips
 
 
 def route_the_name(module: Any) -> None:
@@ -16,11 +17,14 @@ def route_the_name(module: Any) -> None:
         return importlib.import_module("torch_tpu.lightning")
 
     def is_ours(self: Any) -> bool:
-        return isinstance(self.accelerator, ours().TPUAccelerator)
+        # Importing our classes would ask for the device.
+        return "torch_tpu.lightning" in sys.modules and isinstance(
+            self.accelerator, ours().TPUAccelerator
+        )
 
     @functools.wraps(initialize)
     def start(self: Any, *args: Any, accelerator: Any = "auto", **kwargs: Any) -> None:
-        if accelerator == "tpu" or (accelerator == "auto" and _platform.find_chips().number):
+        if accelerator == "tpu" or (accelerator == "auto" and find_chips().number):
             accelerator = ours().TPUAccelerator()
         initialize(self, *args, accelerator=accelerator, **kwargs)
 

@@ -75,7 +75,7 @@ def _redirect_generators() -> None:
             return isinstance(instance, original)
 
     vars(torch).update(Generator=GeneratorType("Generator", (original,), {"__module__": "torch"}))
-    fork = torch.random.fork_rng
+    fork: Any = torch.random.fork_rng
 
     @functools.wraps(fork)
     def fork_on_device(*args: Any, device_type: str | None = None, **kwargs: Any) -> Any:
