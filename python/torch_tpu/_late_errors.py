@@ -64,10 +64,7 @@ def _guarded(save: Any) -> Any:
     @functools.wraps(save)
     def check_and_save(*args: Any, **kwargs: Any) -> Any:
         if _may_wait():
-            if _drives_the_device():
-                _core.check("tt_synchronize")
-            else:
-                _core.check("tt_report_failures", False)
+            _core.check("tt_report_failures", _drives_the_device())
         return save(*args, **kwargs)
 
     return check_and_save
