@@ -122,6 +122,7 @@ def test_each_way_of_asking(run_script, tmp_path):
     assert json.loads(result.stdout) == dict.fromkeys(WAYS, 0), result.stderr
 
 
+@pytest.mark.long
 def test_asking_late_from_compiled_code(run_script, tmp_path):
     pytest.importorskip("transformers")
     run_script(

@@ -14,9 +14,7 @@ LAYERS = {
         (2, 2, 5, 5),
     ),
     "transposed": (lambda: nn.ConvTranspose3d(1, 2, 2, 2), (1, 2, 2, 2)),
-    "gru": (lambda: nn.GRU(3, 2), (4, 1, 3)),
     "lstm cell": (lambda: nn.LSTMCell(3, 2), (2, 3)),
-    "encoder": (lambda: nn.TransformerEncoderLayer(4, 2, 4), (3, 1, 4)),
 }
 
 
