@@ -11,6 +11,7 @@ from torch_tpu import (
     _C,
     _core,
     _disk_cache,
+    _late_errors,
     _launch,
     _location,
     _platform,
@@ -76,6 +77,7 @@ def open_device() -> None:
             notice.cancel()
             notice.join()
         _steps.watch_optimizers()
+        _late_errors.watch()
         _is_open = True
         _describe_plugin(_core.device_info())
 
@@ -124,9 +126,11 @@ def on_log_event(topic: int, message: str) -> None:
 
 
 def _before_exit() -> None:
-    """Lets the compiles that are under way reach the disk cache, unless Ctrl-C ended the run."""
+    """Reports a late error and lets compiles reach the disk cache, unless Ctrl-C ended the run."""
+    crash = getattr(sys, "last_value", None)
     try:
-        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        if not isinstance(crash, KeyboardInterrupt):
+            _late_errors.report_at_exit(has_crashed=crash is not None)
             _core.check("tt_finish_compiles")
     finally:
         _C.set_log_topics(0)  # no calls into a dying interpreter

@@ -24,6 +24,8 @@ _CHIPS = re.compile(
 )
 _CHIP_ALIASES = {"v5litepod": "v5e", "v7": "tpu7x", "v7x": "tpu7x"}
 
+REDIRECTION = "TORCH_TPU_REDIRECT"  # `torchtpu run` tells its children with this where "cuda" leads
+
 MODES = ("debug", "strict", "fused")  # in the order of TtMode
 BOUNDINGS = ("auto", "eager", "off", "stock")  # in the order of TtBounding
 _GOOGLE_MODES = {
@@ -112,8 +114,9 @@ def profile_session() -> str:
 
 def names_a_platform() -> bool:
     """Whether the user has said where to run, rightly or wrongly."""
-    is_named = _fold(read("TORCH_TPU_PLATFORM")) not in ("", "auto")
-    return is_named or plugin() is not None or bool(read("TORCH_TPU_CHIPS"))
+    return any(
+        map(read, ("TORCH_TPU_PLATFORM", "TORCH_TPU_PLUGIN", "TORCH_TPU_CHIPS", REDIRECTION))
+    )
 
 
 def eager_mode() -> str:

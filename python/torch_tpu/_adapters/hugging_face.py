@@ -1,13 +1,15 @@
 """safetensors, accelerate and transformers."""
 
 import functools
+import inspect
 import os
+import sys
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from torch_tpu import tpu
+from torch_tpu._standby import ask
 
 
 class _Moving:
@@ -46,10 +48,9 @@ def open_safetensors_on_the_device(module: Any) -> None:
 
     class Opener(type):
         def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **others: Any) -> Any:
-            if isinstance(device, int):
-                device = f"tpu:{device}"
             if str(device).partition(":")[0] != "tpu":
                 return original(filename, framework, device, **others)
+            ask()
             return _Moving(original(filename, framework, "cpu", **others), device)
 
         def __instancecheck__(cls, instance: object) -> bool:
@@ -63,6 +64,8 @@ def join_accelerates_ranks(module: Any) -> None:
 
     MULTI_GPU is its type for DDP and FSDP on any device, but for the choice of that device.
     """
+    from torch_tpu import tpu
+
     state, kinds = module.PartialState, module.DistributedType
     prepare, set_device = state._prepare_backend, state.set_device
 
@@ -76,7 +79,8 @@ def join_accelerates_ranks(module: Any) -> None:
 
     @functools.wraps(set_device)
     def choose_device(self: Any) -> None:
-        if self.device is None and self.distributed_type is kinds.MULTI_GPU:
+        is_ours = self.distributed_type is kinds.MULTI_GPU and self.default_device.type == "tpu"
+        if self.device is None and is_ours:
             self.device = torch.device("tpu", tpu.current_device())
         set_device(self)
 
@@ -86,6 +90,8 @@ def join_accelerates_ranks(module: Any) -> None:
 
 def checkpoint_the_generator(module: Any) -> None:
     """Trainer saves only the generators of devices that it lists, so dropout would not resume."""
+    from torch_tpu import tpu
+
     trainer = module.Trainer
     save, load = trainer._save_rng_state, trainer._load_rng_state
 
@@ -107,12 +113,37 @@ def checkpoint_the_generator(module: Any) -> None:
     trainer._save_rng_state, trainer._load_rng_state = save_too, load_too
 
 
+def forget_the_hardware(module: Any) -> None:
+    """transformers caches what it has found, perhaps from before the device was asked for."""
+    for name, check in vars(module).items():
+        if name.startswith("is_torch_") and hasattr(check, "cache_clear"):
+            check.cache_clear()
+
+
+def run_pipelines_on_the_device(module: Any) -> None:
+    """A pipeline looks up a device's number, which is 0 by default, in a fixed list of devices."""
+    start = module.Pipeline.__init__
+    signature = inspect.signature(start)
+
+    @functools.wraps(start)
+    def start_on_device(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind(*args, **kwargs)
+        device = call.arguments.get("device")
+        if device is None and getattr(call.arguments["model"], "hf_device_map", None) is None:
+            device = 0
+        if isinstance(device, int) and device >= 0 and not torch.cuda.is_available():
+            call.arguments["device"] = torch.device("tpu", device)
+        start(*call.args, **call.kwargs)
+
+    module.Pipeline.__init__ = start_on_device
+
+
 def offer_the_device(module: Any) -> None:
     """sentence-transformers picks from a fixed list, and would quietly settle for the CPU."""
     original = module.get_device_name
 
     @functools.wraps(original)
     def get_device_name() -> Any:
-        return "tpu" if (name := original()) == "cpu" and tpu.is_available() else name
+        return "tpu" if (name := original()) == "cpu" and "torch.tpu" in sys.modules else name
 
     module.get_device_name = get_device_name
