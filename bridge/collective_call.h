@@ -2,6 +2,7 @@
 #pragma once
 
 #include "distributed.h"
+#include "versions.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/strides.h>
@@ -83,7 +84,7 @@ inline TtReduction reduction_of(const ReduceOp &op, const at::Tensor &tensor) {
 
 inline at::Tensor scaled_for(const ReduceOp &op, const at::Tensor &tensor) {
   if (op.op_ != ReduceOp::PREMUL_SUM) return tensor;
-  const auto *factor = static_cast<const c10d::PreMulSumSupplement *>(op.supplement_.get());
+  const auto *factor = static_cast<const TT_PREMUL_SUM_FACTOR *>(op.supplement_.get());
   TORCH_CHECK_VALUE(factor != nullptr, "ReduceOp.PREMUL_SUM needs a factor");
   const at::Tensor product = factor->tensor_factor.defined()
                                  ? tensor.mul(factor->tensor_factor.reshape({}))

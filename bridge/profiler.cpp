@@ -9,7 +9,6 @@
 #define FMT_HEADER_ONLY
 #include <libkineto.h>
 #include <output_base.h>
-#include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
 
 #include <array>
 #include <atomic>
@@ -17,6 +16,7 @@
 #include <string_view>
 
 #include "torchtpu_profile.h"
+#include "versions.h"
 
 namespace torchtpu {
 namespace {

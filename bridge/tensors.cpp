@@ -135,7 +135,8 @@ at::Tensor &set_storage(at::Tensor &self, c10::Storage storage, int64_t offset,
   const c10::DimVector contiguous = c10::contiguous_strides(sizes);
   if (strides.data() == nullptr) strides = contiguous;
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
-  at::native::checkAsStridedArgs(sizes, strides, offset);
+  TORCH_CHECK(std::ranges::all_of(strides, [](int64_t stride) { return stride >= 0; }),
+              "Negative strides are not supported, got strides: ", strides);
   grow_to_fit(self, sizes, strides, offset);
   self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
 

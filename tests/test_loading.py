@@ -97,7 +97,7 @@ def test_an_unsupported_torch_stays_usable(run_script):
         TORCH_TPU_PLATFORM="cpu",
     )
     for output in (result.stdout, result.stderr):
-        assert "supports PyTorch 2.13 and 2.14, not 2.9.1" in output
+        assert "supports PyTorch 2.11 to 2.16, not 2.9.1" in output
 
 
 def test_the_alias_gives_the_same_modules():

@@ -20,9 +20,7 @@ from pathlib import Path
 
 import torch
 
-from torch_tpu import _core, _settings
-
-SUPPORTED_TORCH = ("2.13", "2.14")
+from torch_tpu import _core, _settings, _versions
 
 _PACKAGE = Path(__file__).parent
 _FILE_NAME = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
@@ -33,12 +31,8 @@ _MAX_PARALLEL_COMPILES = 4  # each takes about a gigabyte
 
 def prepare() -> Path:
     """Returns the path of a bridge that links against this PyTorch, or raises ImportError."""
+    _versions.check_torch()
     release = torch.__version__.partition("+")[0]
-    if ".".join(release.split(".")[:2]) not in SUPPORTED_TORCH:
-        raise ImportError(
-            f"torchtpu supports PyTorch {' and '.join(SUPPORTED_TORCH)}, not {torch.__version__}. "
-            "Run: pip install torch==2.13.0"
-        )
     path = _PACKAGE / _FILE_NAME
     if _bundled_release() != release or not path.exists():
         path = _cached_build()

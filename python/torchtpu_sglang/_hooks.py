@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from torch_tpu import tpu
+from torch_tpu import _versions, tpu
 from torchtpu._serving import steps
 
 _GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"
@@ -49,7 +49,7 @@ def _all_reduce(_original: object, group: Any, tensor: torch.Tensor) -> torch.Te
 
 
 def _all_gather(_original: object, group: Any, output: torch.Tensor, input: torch.Tensor) -> None:
-    dist.all_gather_single(output, input, group=group.device_group)
+    _versions.all_gather_single(output, input, group.device_group)
 
 
 def _compile(_original: object, runner: Any, **_options: object) -> None:

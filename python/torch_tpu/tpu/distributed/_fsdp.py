@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torch_tpu import _versions
 from torch_tpu.tpu.distributed import _backend
 
 
@@ -31,7 +32,7 @@ def _gather(parameter: Any, group: dist.ProcessGroup) -> Tensor:
     shard = parameter._sharded_param_data.view(parameter.padded_sharded_param_size)
     shard = shard.to(parameter.param_dtype or shard.dtype)
     whole: Tensor = shard.new_empty(group.size() * len(shard), *shard.shape[1:])
-    dist.all_gather_single(whole, shard, group)
+    _versions.all_gather_single(whole, shard, group)
     return whole
 
 
