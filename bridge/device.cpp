@@ -8,6 +8,8 @@
 #include <chrono>
 #include <cstdlib>
 
+#include "versions.h"
+
 namespace torchtpu {
 
 std::string take_message(TtStatus status) {
@@ -161,8 +163,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void **event, const c10::Stream & /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
     if (*event == nullptr) *event = new Event;
-    const bool is_timing = flag == c10::EventFlag::BACKEND_DEFAULT;
-    if (!is_timing) return;
+    if (!versions::is_timing(flag)) return;
     check_patiently(tt_synchronize);
     static_cast<Event *>(*event)->time = Clock::now();
   }

@@ -11,6 +11,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "versions.h"
+
 namespace torchtpu {
 namespace {
 
@@ -190,7 +192,8 @@ Operator::Operator(c10::FunctionSchema function_schema, bool draws)
     const Parameter parameter{item_kind(argument.real_type()), is_written(argument),
                               host_tensor_use(schema.name(), argument.name())};
     parameters.push_back(parameter);
-    core_parameters.push_back({argument.name().c_str(), parameter.is_written, argument.is_out()});
+    core_parameters.push_back({versions::parameter_name(schema.name(), argument.name()),
+                               parameter.is_written, argument.is_out()});
     is_random |= parameter.kind == TypeKind::GeneratorType;
     has_out |= argument.is_out();
     uploads |= parameter.host_tensor == HostTensor::kUploaded;

@@ -4,6 +4,8 @@ bridge/versions.h does the same for C++. Importing this module does not import J
 """
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,3 +35,26 @@ def check_torch() -> None:
 def all_gather_single(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> None:
     gather = dist.all_gather_single if TORCH >= (2, 13) else dist.all_gather_into_tensor
     gather(whole, part, group)
+
+
+# ---- JAX ----
+
+
+def _jax() -> tuple[int, ...]:
+    import jax
+
+    return _series(jax.__version__)
+
+
+def discharge_rules() -> Any:
+    """The table of how Pallas's interpreter turns a write to a reference into a new value."""
+    from jax._src.state import discharge
+
+    return discharge._discharge_rules if _jax() >= (0, 11) else discharge._partial_discharge_rules
+
+
+def discharge_arguments(values: Sequence[Any]) -> tuple[Sequence[bool], Sequence[Any]]:
+    """From what such a rule is called with: whether to discharge each operand, and the operands."""
+    if _jax() >= (0, 11):
+        return values[0].should_discharge, values[1:]
+    return values[0], values[3:]

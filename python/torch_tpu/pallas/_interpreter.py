@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax._src.pallas.mosaic import primitives
-from jax._src.state import discharge, indexing
+from jax._src.state import indexing
+
+from torch_tpu import _versions
 
 
 class _Span(NamedTuple):
@@ -21,7 +23,7 @@ class _Span(NamedTuple):
 
 @functools.cache
 def extend() -> None:
-    rules = discharge._partial_discharge_rules
+    rules = _versions.discharge_rules()
     for primitive, rule in ((primitives.dma_start_p, _start), (primitives.dma_wait_p, _wait)):
         rules[primitive] = functools.partial(_choose, rule, rules[primitive])
 
@@ -29,7 +31,7 @@ def extend() -> None:
 def _choose(
     ours: Callable[..., Any], theirs: Callable[..., Any], *values: Any, **options: Any
 ) -> Any:
-    is_discharged, _, _, *operands = values
+    is_discharged, operands = _versions.discharge_arguments(values)
     source, target, _, _, device = primitives._dma_unflatten(options["tree"], operands)
     indexers = [*getattr(source, "transforms", ()), *getattr(target, "transforms", ())]
     indices = [index for indexer in indexers for index in getattr(indexer, "indices", ())]
