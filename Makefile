@@ -48,6 +48,17 @@ test-long: build $(VENV)/.extra-dev
 test-install: build $(VENV)/.extra-dev
 	$(PYTEST) -m install tests/test_install.py $(ARGS)
 
+# The tests that lean most on PyTorch and JAX, under other releases of them.
+TORCH ?= 2.16.0
+OTHER = build/versions/$(notdir $(PYTHON))-torch-$(TORCH)
+.PHONY: test-version
+test-version: build
+	test -x $(OTHER)/bin/pip || $(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/pip install --quiet torch==$(TORCH) "jax$(if $(JAX),==$(JAX))" scikit-build-core \
+		absl-py expecttest pytest transformers
+	$(subst $(BIN)/python,$(OTHER)/bin/python,$(LINK_CHECKOUT)) ".[pallas]"
+	$(OTHER)/bin/python -m pytest $(or $(ARGS),@tests/versions.txt)
+
 sanitize: $(VENV)/.base
 	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=Debug -DTORCHTPU_BRIDGE=OFF \
 		-DTORCHTPU_SANITIZE=address,undefined

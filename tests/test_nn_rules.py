@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_tpu import _versions
+
 aten = torch.ops.aten
 
 
@@ -253,6 +255,7 @@ def test_a_stride_far_past_the_end():
     check(nn.MaxPool2d(2, 2**31 - 1), whole(1, 2, 4, 4))
 
 
+@pytest.mark.skipif(not _versions.HAS_LANCZOS, reason="this PyTorch has no Lanczos resizing")
 def test_lanczos():
     check(aten._upsample_lanczos2d_aa, real(1, 2, 20, 7), [9, 11], False, atol=1e-4, rtol=1e-5)
 

@@ -308,7 +308,7 @@ def test_the_legacy_file_format():
         _use_new_zipfile_serialization=False,
     )
     stream.seek(0)
-    full, empty = torch.load(stream)
+    full, empty = torch.load(stream, weights_only=False)  # 2.16 reads this format no other way
     assert_close((full + 1).cpu(), numbers(2, 3) + 1)
     assert empty.device == full.device and empty.numel() == 0
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests.test_nn_rules import check, real, seeded, whole  # noqa: F401
+from torch_tpu import _versions
 
 aten = torch.ops.aten
 
@@ -51,6 +52,7 @@ def test_cholesky_helper():
     check(aten._cholesky_solve_helper, torch.randn(2, 3, 2), factor, True)
 
 
+@pytest.mark.skipif(not _versions.HAS_CHUNKED_LOSSES, reason="this PyTorch has no chunked losses")
 def test_chunked_loss_of_bfloat16_logits_is_taken_in_float32():
     def loss(x, weight, target):
         options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torch_tpu import _jax
+from torch_tpu import _jax, _versions
 from torch_tpu._imports import after_import
 
 
@@ -92,9 +92,9 @@ def _sum_chunked_losses_in_float32() -> None:
 
     On any other it would take the softmax of half-precision logits in half precision.
     """
-    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
-    if options is None:
+    if not _versions.HAS_CHUNKED_LOSSES:
         return
+    options: Any = torch.nn.LinearCrossEntropyOptions
     adjust = options._adjust
 
     @functools.wraps(adjust)
@@ -105,10 +105,12 @@ def _sum_chunked_losses_in_float32() -> None:
         num_classes: int,
         dtype: Any,
         device: Any = None,
+        *others: Any,
+        **keywords: Any,
     ) -> Any:
         if device is not None and device.type == "tpu":
             device = torch.device("cpu")
-        return adjust(self, num_batches, in_features, num_classes, dtype, device)
+        return adjust(self, num_batches, in_features, num_classes, dtype, device, *others, **keywords)
 
     options._adjust = adjust_as_on_cpu
 

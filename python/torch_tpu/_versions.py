@@ -31,6 +31,10 @@ def check_torch() -> None:
 
 # ---- PyTorch ----
 
+HAS_CHUNKED_LOSSES = TORCH >= (2, 13)
+HAS_LANCZOS = TORCH >= (2, 12)
+FLEX_ATTENTION_KNOWS_THE_DEVICE = TORCH >= (2, 16)  # it accepts our tensors, and autocasts them
+
 
 def all_gather_single(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> None:
     gather = dist.all_gather_single if TORCH >= (2, 13) else dist.all_gather_into_tensor

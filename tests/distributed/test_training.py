@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from tests.distributed import training
 from tests.distributed.ranks import CARRIERS
@@ -97,3 +99,23 @@ def normalize_together():
 
 def test_sync_batch_norm(ranks, carrier):
     ranks.check(2, normalize_together, carrier=carrier)
+
+
+def accumulate_hybrid_shards():
+    torch.manual_seed(0)
+    model, batches = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2)), torch.randn(3, 2, 6, 4)
+    for batch in batches:
+        model(batch).square().mean().backward()
+    expected = [parameter.grad.clone() for parameter in model.parameters()]
+    model.zero_grad()
+    mesh = init_device_mesh("tpu", (1, 2), mesh_dim_names=("replicas", "shards"))
+    fully_shard(model.to("tpu"), mesh=mesh)
+    for index, batch in enumerate(batches, 1):
+        model.set_requires_all_reduce(index == len(batches))
+        model(batch[dist.get_rank()].to("tpu")).square().mean().backward()
+    found = [parameter.grad.full_tensor().cpu() for parameter in model.parameters()]
+    torch.testing.assert_close(found, expected)
+
+
+def test_hybrid_shards_accumulate_between_all_reduces(ranks, carrier):
+    ranks.check(2, accumulate_hybrid_shards, carrier=carrier)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.fx import GraphModule
 
-from torch_tpu import _C, _core
+from torch_tpu import _C, _core, _versions
 from torch_tpu._flex import passes
 from torch_tpu._flex.tiles import Tiles
 
@@ -24,8 +24,9 @@ ops: Any = importlib.import_module("torch._higher_order_ops.flex_attention")
 
 
 def register() -> None:
-    autocast = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
-    ops.flex_attention.py_impl(autocast)(ops._flex_attention_autocast_impl)
+    if not _versions.FLEX_ATTENTION_KNOWS_THE_DEVICE:
+        autocast = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+        ops.flex_attention.py_impl(autocast)(ops._flex_attention_autocast_impl)
     ops.flex_attention.py_impl(DispatchKey.PrivateUse1)(_forward)
     ops.flex_attention_backward.py_impl(DispatchKey.PrivateUse1)(_backward)
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -37,6 +38,10 @@ _origins: weakref.WeakKeyDictionary[Splice, tuple["weakref.ref[Kernel]", Form, F
 )
 _in_graphs: set[Splice] = set()  # a compiled graph holds only their keys
 
+# Dynamo can hand _look_up a string in every release of PyTorch, and an object only in later ones.
+_kernels: weakref.WeakValueDictionary[str, "Kernel"] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
 
 class Kernel:
     """A JAX function that takes and returns "tpu" tensors. custom_jax_kernel makes one."""
@@ -58,10 +63,12 @@ class Kernel:
         self._gradient: _Gradient | None = None
         self._variants: collections.OrderedDict[object, Variant] = collections.OrderedDict()
         self._lock = threading.RLock()
+        self._handle = str(next(_serial_numbers))
+        _kernels[self._handle] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors, form, types, donated = self.prepare(args, kwargs)
-        key, results_form = _look_up(self, form, types)
+        key, results_form = _look_up(self._handle, form, types)
         results = torch.ops.torchtpu.kernel(tensors, key, donated)
         for source, result in self._aliases.items():
             args[source].copy_(results[result])
@@ -126,8 +133,8 @@ class Kernel:
         return Variant(splice, results_form)
 
 
-def _look_up(kernel: Kernel, form: Form, types: tuple[Any, ...]) -> tuple[str, Form]:
-    variant = kernel.variant(form, types)
+def _look_up(handle: str, form: Form, types: tuple[Any, ...]) -> tuple[str, Form]:
+    variant = _kernels[handle].variant(form, types)
     return key_of(variant.splice), variant.results
 
 
@@ -183,7 +190,7 @@ def _as_tensor(value: Tensor | float, is_wide: bool) -> Tensor:
     dtypes = (
         (torch.int32, torch.int64) if isinstance(value, int) else (torch.float32, torch.float64)
     )
-    return torch.full((), value, dtype=dtypes[is_wide], device="tpu")
+    return torch.full((), value, dtype=dtypes[int(is_wide)], device="tpu")
 
 
 # ---- The op ----

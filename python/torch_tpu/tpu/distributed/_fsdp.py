@@ -59,7 +59,9 @@ class _ShapedScatter:
 
 def _reduce_each(reduce: Callable[..., Any], given: dict[str, Any]) -> tuple[Any, ...]:
     gradients, parameters = given["unsharded_grads"], given["fsdp_params"]
-    earlier, partials = given["partial_reduce_output"] or [None] * len(parameters), []
+    sizes = [parameter.padded_sharded_param_size.numel() for parameter in parameters]
+    carried, partials = given["partial_reduce_output"], []
+    earlier = [None] * len(parameters) if carried is None else carried.split(sizes)
     for parameter, partial in zip(parameters, earlier, strict=True):
         own = {
             "fsdp_params": [parameter],
@@ -69,10 +71,11 @@ def _reduce_each(reduce: Callable[..., Any], given: dict[str, Any]) -> tuple[Any
             "unsharded_grads": [gradients.pop(0)],
             "partial_reduce_output": partial,
         }
-        packed, *others, partial = reduce(**given | own)
+        _, *others, partial = reduce(**given | own)
         partials.append(partial)
-    # FSDP2 only keeps the first alive, and only hands the last back.
-    return packed.new_empty(0), *others, None if partials[0] is None else partials
+    # FSDP2 only keeps the first alive. It reads the last as one flat tensor.
+    kept = torch.empty(0, device=given["device"])
+    return kept, *others, None if partials[0] is None else torch.cat(partials)
 
 
 def unpack_collectives(module: Any) -> None:
@@ -98,9 +101,9 @@ def unpack_collectives(module: Any) -> None:
 
     @functools.wraps(copy_out)
     @torch.no_grad()
-    def hand_each_over(result: Any, parameters: Sequence[Any], group: Any) -> None:
+    def hand_each_over(result: Any, parameters: Sequence[Any], group: Any, **options: Any) -> None:
         if not isinstance(result.all_gather_output, list):
-            return copy_out(result, parameters, group)  # type: ignore[no-any-return]
+            return copy_out(result, parameters, group, **options)  # type: ignore[no-any-return]
         for parameter, whole in zip(parameters, result.all_gather_output, strict=True):
             _hand_over(parameter, whole, group.size())
 
