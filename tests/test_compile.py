@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from torch_tpu import _versions
 from torch_tpu._internal.compile import TpuBackend
 
 compiled = functools.partial(torch.compile, backend="tpu", fullgraph=True)
@@ -451,7 +452,8 @@ def test_a_compiled_optimizer_settles_under_a_schedule(kind, options):
 
     trained, history = train("tpu", torch.compile)
     assert_same(trained, train("cpu", lambda step: step)[0])
-    assert set(history[5:]) == {(1, *history[-1][1:])}
+    settles = kind is not torch.optim.SGD or _versions.TRACES_NEGATED_FLOATS
+    assert (set(history[5:]) == {(1, *history[-1][1:])}) == settles, history
 
 
 def test_checkpointing_with_dropout_gives_eagers_gradients():

@@ -8,7 +8,17 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torch_tpu import _adapters, _bridge, _core, _nested, _patches, _platform, _recurrent, _settings
+from torch_tpu import (
+    _adapters,
+    _bridge,
+    _core,
+    _nested,
+    _patches,
+    _platform,
+    _recurrent,
+    _settings,
+    _versions,
+)
 
 _UNCLAIMED = "privateuseone"
 _SUBMODULES = ("amp", "distributed", "memory", "ops", "pallas", "profiler", "random", "streams")
@@ -50,6 +60,7 @@ def load(allow_xla_backend: bool | None = None) -> None:
     _nested.register()
     _recurrent.register()
     tpu.distributed._backend.register()
+    _versions.name_the_device_for_the_profiler()
     _patches.apply()
     _adapters.register()
 

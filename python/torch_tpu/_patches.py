@@ -110,7 +110,9 @@ def _sum_chunked_losses_in_float32() -> None:
     ) -> Any:
         if device is not None and device.type == "tpu":
             device = torch.device("cpu")
-        return adjust(self, num_batches, in_features, num_classes, dtype, device, *others, **keywords)
+        return adjust(
+            self, num_batches, in_features, num_classes, dtype, device, *others, **keywords
+        )
 
     options._adjust = adjust_as_on_cpu
 

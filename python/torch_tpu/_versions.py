@@ -33,7 +33,16 @@ def check_torch() -> None:
 
 HAS_CHUNKED_LOSSES = TORCH >= (2, 13)
 HAS_LANCZOS = TORCH >= (2, 12)
+TRACES_NEGATED_FLOATS = TORCH >= (2, 13)  # or else Dynamo compiles SGD for each learning rate
 FLEX_ATTENTION_KNOWS_THE_DEVICE = TORCH >= (2, 16)  # it accepts our tensors, and autocasts them
+
+
+def name_the_device_for_the_profiler() -> None:
+    """From 2.13 on, renaming the back end does this."""
+    if TORCH < (2, 13):
+        kinds: tuple[Any, ...] = torch.profiler.ProfilerActivity, torch.autograd.DeviceType
+        for kind in kinds:
+            kind.TPU = kind.PrivateUse1
 
 
 def all_gather_single(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> None:
