@@ -55,7 +55,7 @@ OTHER = build/versions/$(notdir $(PYTHON))-torch-$(TORCH)
 test-version: build
 	test -x $(OTHER)/bin/pip || $(PYTHON) -m venv $(OTHER)
 	$(OTHER)/bin/pip install --quiet torch==$(TORCH) "jax$(if $(JAX),==$(JAX))" scikit-build-core \
-		absl-py expecttest pytest transformers
+		expecttest pytest transformers
 	$(subst $(BIN)/python,$(OTHER)/bin/python,$(LINK_CHECKOUT)) ".[pallas]"
 	$(OTHER)/bin/python -m pytest $(or $(ARGS),@tests/versions.txt)
 

@@ -51,7 +51,8 @@ print(torch.__version__)
 def run(tmp_path_factory):
     """Commands share one cache, so pip builds a commit once for each Python."""
     folder = tmp_path_factory.mktemp("home")
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    dropped = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # pip compiles nothing, so imports must
+    variables = {name: value for name, value in os.environ.items() if name not in dropped}
     variables["XDG_CACHE_HOME"] = str(folder / "cache")
 
     def run(*command):

@@ -418,3 +418,24 @@ def test_jax_never_opens_the_device(run_script, imports, decorator):
         assert "libtpu.so" not in open("/proc/self/maps").read()
     """
     run_script(source, JAX_PLATFORMS=None, TPU_SKIP_MDS_QUERY="1")
+
+
+def test_a_copy_whose_size_is_known_only_at_run_time():
+    def body(size_ref, x_ref, out_ref, semaphore):
+        out_ref[...] = jnp.zeros_like(out_ref)
+        source, target = (
+            ref.at[pl.ds(start, size_ref[0])] for ref, start in ((x_ref, 1), (out_ref, 2))
+        )
+        pltpu.async_copy(source, target, semaphore).wait()
+
+    @custom_jax_kernel
+    def shift(size, x):
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return pl.pallas_call(body, like, scratch_shapes=[pltpu.SemaphoreType.DMA])(size, x)
+
+    x = torch.randn(8, 128)
+    for size in (3, 6):
+        expected = torch.zeros_like(x)
+        expected[2 : 2 + size] = x[1 : 1 + size]
+        found = shift(torch.tensor([size], dtype=torch.int32).to("tpu"), x.to("tpu"))
+        assert torch.equal(found.cpu(), expected)
