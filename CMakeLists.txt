@@ -6,6 +6,7 @@ option(TORCHTPU_TESTS "Build the core's tests and the strict test plugin" OFF)
 option(TORCHTPU_WERROR "Treat warnings as errors" OFF)
 option(TORCHTPU_IN_PLACE "Put the libraries into python/torch_tpu, for development" OFF)
 set(TORCHTPU_SANITIZE "" CACHE STRING "Sanitizers for the core, such as address,undefined")
+set(TORCHTPU_PJRT_INCLUDE "" CACHE PATH "The folder of pjrt_c_api.h, if not that of xla-cpu-pjrt")
 
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)

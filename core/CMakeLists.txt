@@ -1,11 +1,19 @@
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('xla_plugins.xla_cpu_pjrt').submodule_search_locations[0])"
-  OUTPUT_VARIABLE cpu_plugin_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-set(TORCHTPU_CPU_PLUGIN_FOLDER ${cpu_plugin_folder} PARENT_SCOPE)
+# The tests need the plugin itself, and the core only its header.
+if(TORCHTPU_TESTS OR NOT TORCHTPU_PJRT_INCLUDE)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('xla_plugins.xla_cpu_pjrt').submodule_search_locations[0])"
+    OUTPUT_VARIABLE cpu_plugin_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(TORCHTPU_CPU_PLUGIN_FOLDER ${cpu_plugin_folder} PARENT_SCOPE)
+endif()
+if(NOT TORCHTPU_PJRT_INCLUDE)
+  set(TORCHTPU_PJRT_INCLUDE ${cpu_plugin_folder}/include)
+elseif(NOT EXISTS ${TORCHTPU_PJRT_INCLUDE}/pjrt_c_api.h)
+  message(FATAL_ERROR "TORCHTPU_PJRT_INCLUDE is ${TORCHTPU_PJRT_INCLUDE}, which has no pjrt_c_api.h")
+endif()
 
 # Each file in ops/rules is a family of rules, and families.h lists them.
 file(GLOB rule_files CONFIGURE_DEPENDS ops/rules/*.c)
@@ -25,7 +33,7 @@ target_compile_options(torchtpu_objects PUBLIC -Wshadow -Wno-missing-field-initi
 target_include_directories(torchtpu_objects
   PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}
   PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_include_directories(torchtpu_objects SYSTEM PUBLIC ${cpu_plugin_folder}/include)
+target_include_directories(torchtpu_objects SYSTEM PUBLIC ${TORCHTPU_PJRT_INCLUDE})
 target_link_libraries(torchtpu_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 
 add_library(torchtpu SHARED)
