@@ -1,10 +1,11 @@
-# Each target does its own set-up. Nothing is installed outside $(VENV).
+# Each target does its own set-up. Nothing is installed outside $(VENV) and build/.
 PYTHON ?= python3
 VENV ?= .venv
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
 
 BIN := $(VENV)/bin
+CALLERS_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -21,7 +22,7 @@ CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla
 
 .PHONY: build demo test test-strict test-long test-install sanitize sanitize-threads fuzz lint format bench \
 	bench-serve vllm-environment sglang-environment ecosystem architectures \
-	conformance random-programs clean
+	conformance random-programs accelerator accelerator-kit clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -91,6 +92,13 @@ bench-%: build $(VENV)/.extra-dev
 
 bench-serve: vllm-environment
 	build/ecosystem/serving/bin/python -m bench.serve $(ARGS)
+
+# It uses what $(PYTHON) has installed, and neither $(VENV) nor the network: see docs/accelerator.md.
+accelerator:
+	@PATH="$(CALLERS_PATH)" $(PYTHON) -m bench.accelerator $(STAGES) $(ARGS)
+
+accelerator-kit: $(VENV)/.base
+	$(BIN)/python -m bench.accelerator.kit $(ARGS)
 
 vllm-environment: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.ecosystem --groups serving --install-only

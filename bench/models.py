@@ -28,10 +28,11 @@ class Adds(nn.Module):
 class Chain(nn.Module):
     """Elementwise ops on tensors that no cache holds. Each step goes on from the last."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, repeats: int) -> None:
         super().__init__()
-        self.x = nn.Buffer(torch.randn(size, size))
-        self.y = nn.Buffer(torch.randn(size, size))
+        # The host would take longer to draw gigabytes of random numbers than the run lasts.
+        self.x = nn.Buffer(torch.randn(size, size).repeat(repeats, 1))
+        self.y = nn.Buffer(torch.randn(size, size).repeat(repeats, 1))
 
     def forward(self) -> Tensor:
         x: Tensor = self.x
@@ -48,6 +49,10 @@ class Classifier(nn.Module):
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(self.network(inputs), targets)
+
+
+def heads_for(width: int) -> int:
+    return max(4, width // 64)
 
 
 class Block(nn.Module):
@@ -165,17 +170,17 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     """One greedy token a step, with a static cache, so that no peer compiles for each length."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, batch: int, **settings: Any) -> None:
         super().__init__()
         config = transformers().LlamaConfig(**settings)
         self.llama = transformers().LlamaForCausalLM(config).eval()
         self.cache = transformers().StaticCache(config, max_cache_len=CACHE_LENGTH)
-        self.token = nn.Buffer(torch.ones(1, 1, dtype=torch.int64))
+        self.token = nn.Buffer(torch.arange(1, batch + 1).unsqueeze(1))
 
     def start(self) -> None:
         """Outside forward, so that a compiled step has one graph."""
         config = self.llama.config
-        sizes = (1, config.num_key_value_heads, config.head_dim)
+        sizes = (len(self.token), config.num_key_value_heads, config.head_dim)
         self.cache.early_initialization(*sizes, self.llama.dtype, self.token.device)
         self.cache.reset()
 

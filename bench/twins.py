@@ -12,8 +12,11 @@ import torch
 
 from bench import models, workloads
 
-# Or JAX would open a TPU, and where there is none ask the network for one.
-os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+# Only `make accelerator` names another platform. Left to itself JAX would open a TPU, and where
+# there is none ask the network for one.
+os.environ["JAX_PLATFORMS"] = os.environ.get("BENCH_JAX_PLATFORM", "cpu")
+if os.environ["JAX_PLATFORMS"] != "tpu":
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +48,7 @@ def state_of(model: torch.nn.Module) -> Tree:
     state = {name: to_array(x) for name, x in buffers if re.search(r"running_|^x$|^token$", name)}
     if isinstance(model, models.Decoder):
         config = model.llama.config
-        shape = (1, models.CACHE_LENGTH, config.num_key_value_heads, config.head_dim)
+        shape = (len(model.token), models.CACHE_LENGTH, config.num_key_value_heads, config.head_dim)
         layers = range(config.num_hidden_layers)
         state |= {f"{kind}{i}": jnp.zeros(shape) for kind in ("keys", "values") for i in layers}
         state["position"] = jnp.int32(0)
@@ -168,9 +171,10 @@ def mlp(weights: Tree, state: Tree, x: Array, targets: Array) -> Array:
 
 def transformer(weights: Tree, state: Tree, ids: Array, targets: Array) -> Array:
     x = weights["network.tokens.weight"][ids] + weights["network.positions"]
+    depth = x.shape[-1] // models.heads_for(x.shape[-1])
     for name in layer_names(weights, "network.blocks"):
         qkv = linear(weights, f"{name}.qkv", layer_norm(weights, f"{name}.attention_norm", x))
-        q, k, v = (split_heads(part, x.shape[-1] // 4) for part in jnp.split(qkv, 3, -1))
+        q, k, v = (split_heads(part, depth) for part in jnp.split(qkv, 3, -1))
         x += linear(weights, f"{name}.projection", attend(q, k, v, is_causal=True))
         hidden = linear(weights, f"{name}.mlp.1", layer_norm(weights, f"{name}.mlp.0", x))
         x += linear(weights, f"{name}.mlp.3", jax.nn.gelu(hidden, approximate=False))
@@ -257,7 +261,7 @@ class Twin:
     function: Any  # jitted, from (state, fixed, *batch) to (state, number)
     state: Tree
     fixed: Tree
-    batch: list[Any]  # on the host
+    batch: list[Any]  # on the host, unless the caller moves it
 
     def step(self) -> float:
         self.state, number = self.function(self.state, self.fixed, *self.batch)

@@ -1,4 +1,4 @@
-"""What is timed: a model, its batch and its optimizer, sized for two cores."""
+"""What is timed: a model, its batch and its optimizer, by default sized for two cores."""
 
 import dataclasses
 import itertools
@@ -36,8 +36,8 @@ def adds() -> Workload:
     return Workload(models.Adds())
 
 
-def chain(size: int = 4096) -> Workload:
-    return Workload(models.Chain(size))
+def chain(size: int = 4096, repeats: int = 1) -> Workload:
+    return Workload(models.Chain(size, repeats))
 
 
 def mlp() -> Workload:
@@ -45,43 +45,47 @@ def mlp() -> Workload:
     return classifying(network, torch.randn(64, 20), 2, "adamw")
 
 
-def transformer(layers: int = 4, width: int = 256, batch: int = 8) -> Workload:
-    network = models.Transformer(vocabulary=1024, length=128, width=width, heads=4, layers=layers)
-    ids = torch.randint(1024, (batch, 129))
+def transformer(layers: int = 4, width: int = 256, batch: int = 8, length: int = 128) -> Workload:
+    network = models.Transformer(1024, length, width, models.heads_for(width), layers)
+    ids = torch.randint(1024, (batch, length + 1))
     pair = (ids[:, :-1].contiguous(), ids[:, 1:].flatten())
     return Workload(models.Classifier(network), pair, "adamw")
 
 
-def cnn() -> Workload:
-    return classifying(models.SmallCnn(), torch.randn(32, 3, 32, 32), 10, "adamw")
+def cnn(batch: int = 32, side: int = 32) -> Workload:
+    return classifying(models.SmallCnn(), torch.randn(batch, 3, side, side), 10, "adamw")
 
 
-def resnet() -> Workload:
-    return classifying(models.ResNet18(), torch.randn(16, 3, 64, 64), 10, "sgd")
+def resnet(batch: int = 16, side: int = 64) -> Workload:
+    return classifying(models.ResNet18(), torch.randn(batch, 3, side, side), 10, "sgd")
 
 
-def llama(layers: int = 2) -> Workload:
+def llama(
+    layers: int = 2, width: int = 512, vocabulary: int = 4096, batch: int = 2, length: int = 256
+) -> Workload:
     model = models.LanguageModel(
         num_hidden_layers=layers,
-        hidden_size=512,
-        intermediate_size=1408,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        vocab_size=4096,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_attention_heads=width // 128,
+        num_key_value_heads=width // 256,
+        vocab_size=vocabulary,
     )
-    return Workload(model.bfloat16(), (torch.randint(4096, (2, 256)),), "adamw")
+    return Workload(model.bfloat16(), (torch.randint(vocabulary, (batch, length)),), "adamw")
 
 
-def bert(layers: int = 4) -> Workload:
+def bert(layers: int = 4, batch: int = 4) -> Workload:
     """BERT-base's layers, on a padded batch."""
-    mask = torch.arange(128) < torch.tensor([[128], [100], [77], [31]])
+    lengths = torch.tensor([[128], [100], [77], [31]])[torch.arange(batch) % 4]
+    mask = torch.arange(128) < lengths
     model = models.Encoder(num_hidden_layers=layers)
-    return Workload(model, (torch.randint(30522, (4, 128)), mask.long()))
+    return Workload(model, (torch.randint(30522, (batch, 128)), mask.long()))
 
 
-def decode(layers: int = 30) -> Workload:
+def decode(layers: int = 30, batch: int = 1) -> Workload:
     """SmolLM2-135M, with random weights."""
     model = models.Decoder(
+        batch,
         num_hidden_layers=layers,
         hidden_size=576,
         intermediate_size=1536,

@@ -1,36 +1,42 @@
 """Fine-tunes distilgpt2 on a text. It is an ordinary PyTorch script, whose device is "tpu"."""
 
 import argparse
-import codecs
+import importlib
 import itertools
+import json
 import re
 import sys
 import time
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import torch
 import transformers
 from torch.utils.data import DataLoader
 
-import torchtpu  # noqa: F401 (only needed on a machine that also has a GPU)
-
 MODEL = "distilbert/distilgpt2"
+LAYERS = 6  # in all else it has the default sizes of GPT2Config
 MAX_CHARACTERS = 2_000_000
 MAX_HELD_OUT_BATCHES = 4
 PROMPT_TOKENS = 6
 SAMPLE_TOKENS = 22
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# Short Western texts fit several code pages equally well, so only the commonest is a candidate.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+class Tokenizer(NamedTuple):
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+
+
+BYTES_AS_TOKENS = Tokenizer(
+    lambda text: list(text.encode()),
+    lambda tokens: bytes(min(token, 255) for token in tokens).decode(errors="replace"),
+)
 
 
 class InputError(Exception):
@@ -44,16 +50,11 @@ def python_manual() -> str:
 
 
 def guess_encoding(data: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    even_zeros, odd_zeros = data[0::2].count(0), data[1::2].count(0)
-    if abs(even_zeros - odd_zeros) > len(data) / 20:  # the high bytes of blanks and Latin letters
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    if data.isascii() or not data.decode(errors="ignore").isascii():
-        return "utf-8"
-    # Western text has an accent here and there. Runs of high bytes are some other script.
-    return "utf-8" if re.search(rb"[\x80-\xff]{5}", data) else "cp1252"
+    from charset_normalizer import from_bytes  # only --text needs it
+
+    # The default threshold takes a short text with many accents for noise.
+    match = from_bytes(data, threshold=0.6, cp_isolation=ENCODINGS).best()
+    return match.encoding.replace("_", "-") if match else "utf-8"
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -77,10 +78,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise InputError(f"{path} is not a plain text file")
     if not text.strip():
         raise InputError(f"{path} has no text in it")
-    if chosen == "cp1252" and not encoding:
-        print(
-            f"Reading {path} as Latin-1 (Windows-1252); --encoding names another.", file=sys.stderr
-        )
+    if chosen != "utf-8" and not encoding:
+        print(f"Reading {path} as {chosen}; --encoding names another.", file=sys.stderr)
     lines = re.split(r"\r{0,2}\n|\r", unicodedata.normalize("NFC", text).rstrip())
     return "".join(line.rstrip() + "\n" for line in lines)
 
@@ -98,11 +97,33 @@ def split_tokens(tokens: list[int], batch: int, length: int) -> tuple[torch.Tens
     return table[:-held_out], table[-held_out:]
 
 
-def load_model(device: torch.device, dropout: bool) -> transformers.PreTrainedModel:
+def load_model(
+    device: torch.device, dropout: bool, pretrained: bool = True
+) -> transformers.PreTrainedModel:
     rates = {} if dropout else {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False, **rates)
+    if pretrained:
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False, **rates)
+    else:
+        config = transformers.GPT2Config(n_layer=LAYERS, use_cache=False, **rates)
+        model = transformers.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"
     return model.to(device)
+
+
+def load(options: argparse.Namespace) -> tuple[transformers.PreTrainedModel, Tokenizer, str]:
+    """The model, its tokenizer, and which weights it has."""
+    if options.weights != "random":
+        try:
+            own = transformers.AutoTokenizer.from_pretrained(MODEL)
+            tokenizer = Tokenizer(lambda text: own(text, verbose=False).input_ids, own.decode)
+            return load_model(options.device, options.dropout), tokenizer, "pretrained"
+        except OSError as error:
+            problem = f"cannot fetch {MODEL} from the Hugging Face hub: {error}"
+            if options.weights == "pretrained":
+                raise InputError(problem) from None
+            print(f"Going on with random weights: {problem}", file=sys.stderr)
+    torch.manual_seed(0)
+    return load_model(options.device, options.dropout, pretrained=False), BYTES_AS_TOKENS, "random"
 
 
 def train(
@@ -154,16 +175,13 @@ def finetune(options: argparse.Namespace) -> None:
     if len(text) > MAX_CHARACTERS:
         print(f"Using the first {MAX_CHARACTERS:,} characters of the text.")
     torch.manual_seed(0)
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        tokens = tokenizer(text[:MAX_CHARACTERS], verbose=False).input_ids
-        training, held_out = split_tokens(tokens, options.batch, options.length)
-        model = load_model(options.device, options.dropout)
-    except OSError as error:
-        raise InputError(f"cannot fetch {MODEL} from the Hugging Face hub: {error}") from None
+    model, tokenizer, weights = load(options)
+    tokens = tokenizer.encode(text[:MAX_CHARACTERS])
+    training, held_out = split_tokens(tokens, options.batch, options.length)
 
+    name = MODEL if weights == "pretrained" else f"{MODEL} with random weights"
     source = options.text or "Python's language reference"
-    print(f"Fine-tuning {MODEL} on {source} ({len(tokens):,} tokens), device {model.device}")
+    print(f"Fine-tuning {name} on {source} ({len(tokens):,} tokens), device {model.device}")
     before = evaluate(model, held_out, options.batch)
     print(f"held-out loss {before:.4f}", flush=True)
 
@@ -177,7 +195,11 @@ def finetune(options: argparse.Namespace) -> None:
     quarter = max(options.steps // 4, 1)
     first, last = sum(losses[:quarter]) / quarter, sum(losses[-quarter:]) / quarter
     print(f"training loss {first:.4f} -> {last:.4f} (means of the first and last {quarter} steps)")
-    print(f"held-out loss {before:.4f} -> {evaluate(model, held_out, options.batch):.4f}")
+    after = evaluate(model, held_out, options.batch)
+    print(f"held-out loss {before:.4f} -> {after:.4f}")
+    if options.save:
+        figures = {"weights": weights, "losses": losses, "held_out": [before, after]}
+        options.save.write_text(json.dumps(figures) + "\n")
     if options.device.type == "tpu":
         counts = torch.tpu.stats()
         print(
@@ -197,9 +219,23 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=4, help="rows in a batch (default: 4)")
     parser.add_argument("--length", type=int, default=64, help="tokens in a row (default: 64)")
     parser.add_argument("--no-dropout", dest="dropout", action="store_false", help="dropout off")
+    parser.add_argument(
+        "--weights",
+        choices=("auto", "pretrained", "random"),
+        default="auto",
+        help="random ones download nothing, and read the text as bytes (default: auto, which "
+        "takes them only if the hub cannot be reached)",
+    )
+    parser.add_argument("--save", type=Path, help="write the losses to this JSON file")
     options = parser.parse_args()
+    if options.save and (options.save.is_dir() or not options.save.parent.is_dir()):
+        parser.error(f"--save should name a file in a folder that exists, not {options.save}")
     if options.steps < 1 or options.batch < 1 or not 2 <= options.length <= 1024:
         parser.error("--steps and --batch must be at least 1, and --length from 2 to 1024")
+    if options.device.startswith("tpu"):
+        # Beside a GPU the device is not registered by itself. A run on that GPU must do without
+        # it, since PyTorch has one accelerator at a time.
+        importlib.import_module("torchtpu")
     try:
         options.device = torch.device(options.device)
     except RuntimeError:

@@ -1,6 +1,10 @@
 """The demo: the real distilgpt2 against the CPU, and the files that users give it."""
 
 import codecs
+import json
+import os
+import subprocess
+import sys
 import unicodedata
 
 import pytest
@@ -81,6 +85,44 @@ def test_a_named_encoding_and_a_missing_file(tmp_path):
         finetune.read_text(tmp_path / "text")
     (tmp_path / "text").write_bytes("Добрый день\n".encode("cp1251"))
     assert finetune.read_text(tmp_path / "text", "cp1251") == "Добрый день\n"
+
+
+def test_a_short_western_text_with_many_accents(tmp_path, capsys):
+    text = "Où est l'été? Ça coûte 5 €, à côté.\n"
+    (tmp_path / "text").write_bytes(text.encode("cp1252"))
+    assert finetune.read_text(tmp_path / "text") == text
+    assert "as cp1252" in capsys.readouterr().err
+
+
+def run_without_a_hub(folder, *words):
+    command = [sys.executable, finetune.__file__, "--steps", "2", "--batch", "1", "--length", "8"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder)}
+    return subprocess.run([*command, *words], env=offline, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_with_no_hub_the_weights_are_random(tmp_path):
+    ended = run_without_a_hub(tmp_path, "--device", "cpu", "--save", tmp_path / "losses.json")
+    assert ended.returncode == 0, ended.stderr
+    assert "distilgpt2 with random weights" in ended.stdout
+    saved = json.loads((tmp_path / "losses.json").read_text())
+    assert saved["weights"] == "random" and saved["held_out"][1] < saved["held_out"][0]
+    assert [f"loss {loss:.4f}" in ended.stdout for loss in saved["losses"]] == [True, True]
+
+
+@pytest.mark.slow
+def test_pretrained_weights_can_be_insisted_on(tmp_path):
+    ended = run_without_a_hub(tmp_path, "--weights", "pretrained")
+    assert ended.returncode == 1 and "error: cannot fetch" in ended.stderr
+
+
+@pytest.mark.slow
+def test_random_weights_have_distilgpt2s_architecture():
+    config = transformers.AutoConfig.from_pretrained(finetune.MODEL)
+    with torch.device("meta"):
+        real = transformers.AutoModelForCausalLM.from_config(config)
+        ours = finetune.load_model(torch.device("meta"), dropout=True, pretrained=False)
+    assert str(ours) == str(real) and ours.config.n_head == config.n_head
 
 
 def test_held_out_rows_are_never_trained_on():

@@ -2,10 +2,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
+from torchtpu import _selftest
 from torchtpu._selftest import ops, speed
 
 pytestmark = [pytest.mark.slow, pytest.mark.not_strict]
@@ -44,6 +46,56 @@ def test_a_device_that_does_not_open_is_reported_without_the_home_folder(tmp_pat
 def test_a_report_that_cannot_be_written_is_refused_at_once(tmp_path):
     ended = selftest(tmp_path, "--output", "nowhere/report.json")
     assert ended.returncode == 1 and "nowhere" in ended.stderr and not ended.stdout
+
+
+WORKER = """
+import json, os, sys, time
+skipped, path, *names = sys.argv[1:]
+for done, name in list(enumerate(names, 1))[int(skipped):]:
+    with open(path, "a", buffering=1) as results:
+        print(json.dumps({"starting": name, "left": len(names) - done}), file=results)
+        if name == "crashes":
+            os._exit(3)
+        time.sleep(600 * (name == "hangs"))
+        print(json.dumps({"name": name}), file=results)
+"""
+
+
+@pytest.fixture
+def use_checks(monkeypatch):
+    def use(*names):
+        def command(part, skipped, results):
+            return [sys.executable, "-c", WORKER, str(skipped), results, *names]
+
+        monkeypatch.setattr(_selftest, "_command", command)
+
+    return use
+
+
+def test_a_check_that_crashes_or_hangs_is_named_and_the_rest_still_run(tmp_path, use_checks):
+    use_checks("first", "crashes", "second", "hangs", "third")
+    findings = _selftest._run_part("ops", tmp_path, seconds=60, patience=3)
+    assert [(each["name"], each.get("failure")) for each in findings] == [
+        ("first", None),
+        ("crashes", "it ended with status 3"),
+        ("second", None),
+        ("hangs", "it did not end within 3 seconds"),
+        ("third", None),
+    ]
+
+
+def test_a_part_that_keeps_crashing_is_given_up(tmp_path, use_checks):
+    use_checks(*["crashes"] * 20)
+    *crashes, rest = _selftest._run_part("ops", tmp_path, seconds=60, patience=30)
+    assert len(crashes) == 4 and "too many crashed" in rest["failure"]
+
+
+def test_the_report_is_written_within_the_timeout(tmp_path, use_checks):
+    use_checks(*["hangs"] * 20)
+    start = time.monotonic()
+    assert _selftest.run(tmp_path / "torchtpu-selftest.json", False, timeout=2) == 1
+    assert time.monotonic() - start < 6
+    assert "no time left" in findings_in(tmp_path)["the rest of 'speed'"]["failure"]
 
 
 def test_a_wrong_answer_fails():

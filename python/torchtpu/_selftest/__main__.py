@@ -1,4 +1,4 @@
-"""Runs one part, and appends a line of JSON to a file for each of its checks."""
+"""Runs one part, and appends a line of JSON to a file before and after each of its checks."""
 
 import json
 import sys
@@ -13,9 +13,11 @@ _CHECKS = {
 }
 
 
-def main(part: str, path: str) -> None:
+def main(part: str, skipped: str, path: str) -> None:
+    checks = list(_CHECKS[part]().items())[int(skipped) :]
     with open(path, "a", buffering=1) as results:
-        for name, check in _CHECKS[part]().items():
+        for done, (name, check) in enumerate(checks, 1):
+            print(json.dumps({"starting": name, "left": len(checks) - done}), file=results)
             try:
                 finding: Finding = check() or {}
             except Exception as error:
