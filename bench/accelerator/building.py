@@ -79,6 +79,9 @@ def variables_for(site: Path) -> dict[str, str]:
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
+        # An image may have no bytecode and be read-only: each process would compile PyTorch anew.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(site.with_name("bytecode")),
         "HF_HUB_OFFLINE": "1",
         "TORCH_TPU_CACHE_DIR": "off",
         "TORCH_TPU_EAGER_MODE": "fused",
