@@ -109,6 +109,24 @@ def case_storage_written_from_itself(dev):
     return turned, raised, shifted, scattered
 
 
+def case_arguments_that_the_cpu_refuses(dev):
+    row, grid = torch.arange(8.0).to(dev), torch.arange(64).view(1, 4, 4, 4).to(dev)
+    pools = torch.nn.functional
+    outcomes = []
+    for call in (
+        lambda: row.put_(torch.tensor([5, 4]).to(dev), row[4:6]),
+        lambda: pools.adaptive_avg_pool3d(grid, 2),
+        lambda: pools.adaptive_max_pool2d(grid, 3),
+        lambda: pools.fractional_max_pool3d(torch.ones(2, 0, 6, 6, 6).to(dev), 2, 2),
+        lambda: pools.fractional_max_pool2d(torch.ones(0, 6, 6).to(dev), 2, 2),
+    ):
+        try:
+            outcomes.append(str(call().shape))
+        except RuntimeError as error:
+            outcomes.append(type(error).__name__)
+    return outcomes
+
+
 def case_equal_results_stay_apart(dev):
     """Two results of the same computation are separate tensors."""
     source = _whole(6, 4).to(dev)

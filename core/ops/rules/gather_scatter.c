@@ -304,6 +304,7 @@ static void lower_put(Op *op) {
              "put_(): Expected source and index to have the same number of elements, but got "
              "source.numel() = %" PRId64 ", index.numel() = %" PRId64,
              dims_product(source->shape), dims_product(index->shape));
+  forbid_overlap(op);
   Value positions = ir_flatten(b, load_flat_positions(op, self, index));
   Value flat = ir_put(b, bool_arg(op, "accumulate", false) ? PRIM_ADD : SCATTER_REPLACE,
                       ir_flatten(b, load(op, self)), 0, positions, ir_flatten(b, load(op, source)));

@@ -68,6 +68,7 @@ static void read_windows(Op *op, Pool *pool) {
 /* Where the output divides the input, adaptive windows are ordinary ones. */
 static void read_adaptive(Op *op, Pool *pool) {
   read_input(op, pool);
+  REQUIRE_KIND(op, pool->self->dtype, KIND_FLOAT);
   Sliding *sliding = &pool->sliding;
   int count = op->rule->variant;
   Dims grad_shape = arg(op, "grad_output")->shape;
@@ -477,6 +478,9 @@ static void lower_maximum_backward(Op *op) {
 
 static void read_fractional(Op *op, Pool *pool) {
   read_input(op, pool);
+  REQUIRE(op, pool->leading.count < 2 || pool->leading.at[1] > 0,
+          "%s: Expected input to have non-zero size for non-batch dimensions, but got %s",
+          op->rule->name, dims_text(pool->self->shape).text);
   Sliding *sliding = &pool->sliding;
   int count = op->rule->variant;
   sliding->kernel = ints_arg(op, "kernel_size");

@@ -126,9 +126,16 @@ def _lower_traced(traced: Any, platform: str, is_interpreted: bool) -> str:
     parameters = mlir.LoweringParameters(
         override_lowering_rules=_pallas_rules(is_interpreted), hoist_constants_as_args=False
     )
-    lowered = traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+    calls_back = NotImplementedError("it calls back into Python, as a print does")
+    try:
+        lowered = traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+    except ValueError as error:
+        # A callback needs JAX's own client for the platform, and we keep JAX on the CPU.
+        if "different from the lowering platform" in str(error):
+            raise calls_back from error
+        raise
     if lowered._lowering.compile_args.get("host_callbacks"):
-        raise NotImplementedError("it calls back into Python, as a print does")
+        raise calls_back
     with mlir.make_ir_context():  # JAX keeps the module, so a copy is changed
         return _definitions(ir.Module.parse(mlir.module_to_bytecode(lowered.compiler_ir())))
 

@@ -58,6 +58,31 @@ def _donation_spares_copies() -> None:
     assert_close((x.cpu(), copy.cpu()), (torch.full(x.shape, 40.0), torch.zeros(x.shape)))
 
 
+def _uploads_from_pinned_memory_arrive() -> None:
+    rows = torch.randn(8, 1 << 18)
+    moved = [row.pin_memory().to("tpu", non_blocking=True) for row in rows]
+    assert_close(torch.stack(moved).cpu(), rows, rtol=0, atol=0)
+
+
+def _a_write_sees_none_of_its_own_results() -> None:
+    """XLA's CPU compiler gets this wrong without a rewrite that no other compiler gets."""
+    results = []
+    for device in ("tpu", "cpu"):
+        turned, shifted = (torch.arange(12.0).to(device) for _ in range(2))
+        turned[:9].view(3, 3).copy_(turned[:9].view(3, 3).t().clone())
+        shifted.view(6, 2)[1:] = shifted[:10].view(5, 2).clone()
+        results.append(torch.stack([turned, shifted.neg_()]).cpu())
+    assert_close(results[0], results[1], rtol=0, atol=0)
+
+
+def _moving_keeps_bits() -> None:
+    """The same holds for this. As bfloat16 these are subnormal numbers and NaNs."""
+    bits = torch.tensor([3, 0x7FC1, -5, 64], dtype=torch.int16)
+    x = bits.view(torch.bfloat16).to("tpu")
+    moved = torch.cat([x, x.flip(0)]).cpu().view(torch.int16)
+    assert_close(moved, torch.cat([bits, bits.flip(0)]))
+
+
 def _padding_never_shows() -> None:
     for length in (70, 67, 90, 101, 65):
         x = torch.randn(3, length)
@@ -110,6 +135,9 @@ def checks() -> Checks:
         "device": _describe_the_device,
         **{f"training, {mode}": functools.partial(_trains, mode) for mode in modes},
         "transfers": _transfers_keep_the_order_of_elements,
+        "uploads from pinned memory": _uploads_from_pinned_memory_arrive,
+        "overlapping writes": _a_write_sees_none_of_its_own_results,
+        "moving 16-bit data": _moving_keeps_bits,
         "donation": _donation_spares_copies,
         "padding": _padding_never_shows,
         "random numbers": _random_numbers_repeat,
