@@ -25,34 +25,52 @@ void recovery_spread_losses(void) {
   recording_compact(pending);
 }
 
-/* For each pending output, the value that its storage held before the pending updates of it. */
-static void find_earlier_values(const Recording *pending, Cell **earlier) {
+/* Of a pending output. */
+typedef struct History {
+  Cell *earlier;  /* what its storage held before the pending updates of it */
+  bool is_doomed; /* it needs the first record */
+} History;
+
+static void find_histories(const Recording *pending, History *histories) {
   for (Cursor at = {0}; at.record < pending->records.count; at = cursor_next(pending, at)) {
     const Fragment *fragment = cursor_fragment(pending, at);
+    Cell *const *inputs = pending->inputs.items + at.input;
+    bool is_doomed = !at.record;
+    for (int i = 0; i < fragment->input_count; i++)
+      is_doomed |= inputs[i]->recording && histories[inputs[i]->position].is_doomed;
     for (int i = 0; i < fragment->outputs.count; i++) {
+      History *history = &histories[at.output + i];
+      history->is_doomed = is_doomed;
       int replaces = fragment->outputs.items[i].replaces;
       if (replaces < 0) continue;
-      Cell *old = pending->inputs.items[at.input + replaces];
+      Cell *old = inputs[replaces];
       /* A clone shares its source's cell, and must not go back along the source's updates. */
       bool is_own = old->written_to == pending->outputs.items[at.output + i]->written_to;
-      earlier[at.output + i] = !old->recording ? old : is_own ? earlier[old->position] : NULL;
+      history->earlier = !old->recording ? old : is_own ? histories[old->position].earlier : NULL;
     }
   }
 }
 
-static void undo_updates(void) {
-  const Recording *pending = &engine.pending;
-  Cell **earlier = (Cell **)memory_zeroed((size_t)pending->outputs.count * sizeof(Cell *));
-  if (!earlier) return;
-  find_earlier_values(pending, earlier);
-  for (TtStorage *storage = storage_newest(); storage; storage = storage->older) {
-    const Cell *cell = storage->cell;
-    if (cell && cell->recording == pending && cell->written_to == storage->address &&
-        earlier[cell->position])
-      storage_assign(storage, cell_retain(earlier[cell->position]));
-  }
-  memory_free((void *)earlier);
-  undo_count++;
+/* NULL unless the storage has pending updates that can be undone. */
+static const History *history_of(const TtStorage *storage, const History *histories) {
+  const Cell *cell = storage->cell;
+  if (!cell || cell->recording != &engine.pending || cell->written_to != storage->address)
+    return NULL;
+  return histories[cell->position].earlier ? &histories[cell->position] : NULL;
+}
+
+/* For a first record that does not fit. Unless it `must`, it does so only to save a storage. */
+static void undo_updates(bool must) {
+  History *histories = memory_zeroed((size_t)engine.pending.outputs.count * sizeof *histories);
+  if (!histories) return;
+  find_histories(&engine.pending, histories);
+  for (const TtStorage *each = storage_newest(); each && !must; each = each->older)
+    must = history_of(each, histories) && history_of(each, histories)->is_doomed;
+  for (TtStorage *each = storage_newest(); each && must; each = each->older)
+    if (history_of(each, histories))
+      storage_assign(each, cell_retain(history_of(each, histories)->earlier));
+  memory_free(histories);
+  undo_count += must;
 }
 
 typedef struct Search {
@@ -72,7 +90,7 @@ static void narrow_down(Search *search, TtStatus failure) {
   }
   if (!is_whole_update)
     failure = status_prefix(failure, "%s", pending->records.items[0].fragment->description);
-  if (room_is_lacking(failure)) undo_updates();
+  if (room_is_lacking(failure)) undo_updates(is_whole_update || search->update_count);
   recording_lose(pending, (Cursor){0}, failure);
   *search = (Search){INT_MAX, 0, status_first(search->traced, failure)};
 }
@@ -85,7 +103,7 @@ TtStatus recovery_salvage(int count, int update_count, TtStatus original) {
   TtStatus failure = status_copy(original);
   for (int failures = 1; pending->records.count; failures += failure != NULL) {
     if (failures > MOST_FAILURES) {
-      if (room_is_lacking(original) && !search.traced) undo_updates();
+      if (room_is_lacking(original) && !search.traced) undo_updates(true);
       recording_deinitialize(pending, original);
       break;
     }

@@ -1,8 +1,9 @@
 /* What becomes of pending work when a launch fails.
  *
  * The work is halved until the faulty op is found. The rest is computed, and what depends on that
- * op is lost. If the device ran out of memory, PyTorch would have raised at that op and never run
- * the later ones, so their in-place updates are undone. */
+ * op is lost. If the device ran out of memory, and that would lose a tensor that is being updated
+ * in place, all later updates are undone: PyTorch would have raised at that op, and never run them.
+ */
 #ifndef TT_TRACE_RECOVERY_H
 #define TT_TRACE_RECOVERY_H
 
