@@ -38,7 +38,10 @@ def collectives():
         dist.recv(results[0][0], 1)
         dist.send(results[0][0], 3)
     with rehearse(8):
-        return [*programs, *test_slices.steady_programs(test_slices.shard(test_slices.make_model()))]
+        return [
+            *programs,
+            *test_slices.steady_programs(test_slices.shard(test_slices.make_model())),
+        ]
 
 
 def uncommon_ops():
