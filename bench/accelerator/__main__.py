@@ -69,7 +69,8 @@ def main(arguments: Sequence[str]) -> int:
 
 if __name__ == "__main__":
     # The children are in sessions of their own, and one that was left would hold the device.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    # A background job starts with SIGINT ignored, and would pass that on to them.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         sys.exit(main(sys.argv[1:]))
