@@ -21,7 +21,7 @@ CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla
 
 .PHONY: build demo test test-strict test-long test-install sanitize sanitize-threads fuzz lint format bench \
 	bench-serve vllm-environment sglang-environment ecosystem architectures \
-	conformance random-programs clean
+	conformance random-programs rounding-programs clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -114,6 +114,9 @@ conformance: build $(VENV)/.extra-dev
 
 random-programs: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.random_programs $(ARGS)
+
+rounding-programs: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.random_programs --rounding --count 2000 $(ARGS)
 
 clean:
 	rm -rf build dist python/torch_tpu/*.so python/torch_tpu/_C.torch-version

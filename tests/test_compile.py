@@ -509,7 +509,8 @@ def test_optimization_barrier():
         with torch.tpu.capture() as programs:
             actual = gradients(run, x.tpu(), y.tpu())
         assert_same(actual, gradients(lambda x, y: x.t() * 2 * y.sin(), x, y))
-        assert programs[0].stablehlo("v6e-1").count("optimization_barrier") == 4
+        # Two in each direction, and one that hides the zero with which results are pinned.
+        assert programs[0].stablehlo("v6e-1").count("optimization_barrier") == 5
 
 
 def test_a_small_graph_with_an_effect_trains():

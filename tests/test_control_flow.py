@@ -117,7 +117,7 @@ def test_forward_and_backward_are_one_program(function, op):
     arguments = torch.randn(3, 3), torch.randn(5, 2, 3)
     results, program = one_program(with_gradients(compiled(function)), *arguments)
     torch.testing.assert_close(results, with_gradients(function)(*arguments))
-    assert program.stablehlo().count(f"stablehlo.{op}") == 2
+    assert program.stablehlo("v6e-1").count(f"stablehlo.{op}") == 2
 
 
 def test_the_backward_of_a_while_loop_reads_its_length():

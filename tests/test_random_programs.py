@@ -1,8 +1,9 @@
 """A few random programs. `python -m tests.random_programs` runs as many as you like."""
 
 import pytest
+import torch
 
-from tests.random_programs import sized
+from tests.random_programs import rounding, sized
 from tests.random_programs.check import find_faults
 from tests.random_programs.generate import generate
 
@@ -34,3 +35,15 @@ def test_programs_whose_sizes_vary(mode_name, count, set_bounds):
     set_bounds("eager")
     reports = list(sized.find_faults(range(count), [mode_name]))
     assert not reports, reports[0]
+
+
+def test_programs_that_one_rounding_decides():
+    reports = list(rounding.find_faults(range(9)))
+    assert not reports, reports[0]
+
+
+def test_such_a_program_is_one_launch_in_fused():
+    """Run op by op, it would agree with Strict and show nothing."""
+    with torch.tpu.capture() as programs:
+        rounding.run(rounding.generate(5), "fused")
+    assert len(programs) == 1

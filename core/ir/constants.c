@@ -92,6 +92,8 @@ static int64_t truncate_to(DType dtype, double number) {
 Value ir_float(Builder *b, DType dtype, double number) {
   if (dtype_real(dtype) == TT_F64) return emit_scalar(b, dtype, (double[]){number, 0});
   if (dtype_real(dtype) == TT_F32) return emit_scalar(b, dtype, (float[]){(float)number, 0});
+  if (is_float8(dtype) && number == 0 && !signbit(number))
+    return emit_scalar(b, dtype, (uint8_t[]){0});
   if (is_float8(dtype)) return ir_convert(b, ir_float(b, TT_F32, number), dtype);
   if (dtype_is(dtype, KIND_FLOAT))
     return emit_scalar(b, dtype, (uint16_t[]){encode_half(dtype, number)});

@@ -1,4 +1,6 @@
 /* Emitters of the primitives that map or move elements. */
+#include <float.h>
+
 #include "ir/emit.h"
 
 Value ir_parameter(Builder *b, DType dtype, Dims shape) {
@@ -69,14 +71,26 @@ static Value float_to_integer(Builder *b, Value x, DType dtype) {
   return ir_select(b, is_negative, wrapped, emit_convert(b, x, dtype));
 }
 
-/* XLA rounds twice on the way to a subnormal 8-bit float. In the types with no negative zero, a
- * negative number that rounds to zero gets that zero's bits, which mean NaN. */
-static Value round_subnormals(Builder *b, Value x, DType dtype) {
-  double tiny = dtype_tiny(dtype), step = tiny / (dtype == TT_F8E4M3FNUZ ? 8 : 4);
+/* To nearest, ties to even, for a float32 that is not NaN. A carry goes on into the exponent. */
+static Value round_mantissa(Builder *b, Value x, int kept_bits) {
+  int dropped = FLT_MANT_DIG - 1 - kept_bits;
+  Value bits = ir_bitcast(b, x, TT_U32), unit = ir_int(b, TT_U32, 1);
+  Value is_odd = ir_and(b, ir_shr(b, bits, ir_int(b, TT_U32, dropped)), unit);
+  bits = ir_add(b, ir_add(b, bits, is_odd), ir_int(b, TT_U32, (1 << (dropped - 1)) - 1));
+  return ir_bitcast(b, ir_and(b, bits, ir_int(b, TT_U32, -(1 << dropped))), TT_F32);
+}
+
+/* XLA may reach an 8-bit float by way of float16, and round twice, so it is given a number that
+ * needs no rounding. In the types with no negative zero, that zero's bits mean NaN. */
+static Value round_to_float8(Builder *b, Value x, DType dtype) {
+  int kept_bits = dtype == TT_F8E4M3FN || dtype == TT_F8E4M3FNUZ ? 3 : 2;
+  double tiny = dtype_tiny(dtype), step = tiny / (1 << kept_bits);
   Value steps = ir_round(b, ir_mul(b, x, ir_like(b, x, 1 / step))), zero = ir_like(b, x, 0);
-  Value rounded = ir_mul(b, steps, ir_like(b, x, step));
-  if (dtype != TT_F8E5M2) rounded = ir_select(b, ir_eq(b, steps, zero), zero, rounded);
-  return ir_select(b, ir_lt(b, ir_abs(b, x), ir_like(b, x, tiny)), rounded, x);
+  Value subnormal = ir_mul(b, steps, ir_like(b, x, step));
+  if (dtype == TT_F8E4M3FNUZ || dtype == TT_F8E5M2FNUZ)
+    subnormal = ir_select(b, ir_eq(b, steps, zero), zero, subnormal);
+  Value is_normal = ir_ge(b, ir_abs(b, x), ir_like(b, x, tiny));
+  return ir_select(b, is_normal, round_mantissa(b, x, kept_bits), subnormal);
 }
 
 /* PyTorch rounds to float32 first. Two of its 8-bit floats saturate where XLA's give NaN. */
@@ -86,8 +100,7 @@ static Value to_narrow_float(Builder *b, Value x, DType dtype) {
     double highest = dtype_highest_real(dtype);
     x = ir_min(b, ir_max(b, x, ir_like(b, x, -highest)), ir_like(b, x, highest));
   }
-  if (dtype == TT_F8E5M2 || dtype == TT_F8E5M2FNUZ || dtype == TT_F8E4M3FNUZ)
-    x = round_subnormals(b, x, dtype);
+  if (dtype_bytes(dtype) == 1 && dtype != TT_F8E8M0FNU) x = round_to_float8(b, x, dtype);
   if (dtype != TT_F8E8M0FNU) return emit_convert(b, x, dtype);
   Value is_zero = ir_eq(b, x, ir_like(b, x, 0)), least = ir_identity(b, PRIM_MAX, dtype);
   return ir_select(b, is_zero, least, emit_convert(b, ir_abs(b, x), dtype));

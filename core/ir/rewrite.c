@@ -33,7 +33,26 @@ Prim plain_combiner(Builder *b, const Node *node) {
   return op.operands[1] == ir_identity(b, combiner, node->dtype) ? combiner : PRIM_POISON;
 }
 
+/* One code generator's erf levels off short of 1, and then gelu(-1e4) is -1e-3. */
+static Value saturating_erf(Builder *b, Node node) {
+  const double levels_off = 3.7439;
+  Value x = ir_convert(b, node.operands[0], TT_F32), y = emit_on(b, node, &x);
+  y = ir_select(b, ir_ge(b, x, ir_like(b, x, levels_off)), ir_like(b, x, 1), y);
+  y = ir_select(b, ir_le(b, x, ir_like(b, x, -levels_off)), ir_like(b, x, -1), y);
+  return ir_convert(b, y, node.dtype);
+}
+
+/* In real products, which can be pinned. Or z * conj(z) would have an imaginary part. */
+static Value complex_product(Builder *b, Value x, Value y) {
+  Value xr = ir_real(b, x), xi = ir_imag(b, x), yr = ir_real(b, y), yi = ir_imag(b, y);
+  Value real = ir_sub(b, ir_mul(b, xr, yr), ir_mul(b, xi, yi));
+  return ir_complex(b, real, ir_add(b, ir_mul(b, xr, yi), ir_mul(b, xi, yr)));
+}
+
 Value place_anywhere(Builder *b, Node node) {
+  if (node.prim == PRIM_ERF && node.dtype != TT_F64) return saturating_erf(b, node);
+  if (node.prim == PRIM_MUL && dtype_is(node.dtype, KIND_COMPLEX))
+    return complex_product(b, node.operands[0], node.operands[1]);
   if (dtype_is(node.dtype, KIND_FLOAT) && plain_combiner(b, &node) == PRIM_ADD) {
     Node sum = node_at(b, node.operands[0]);
     Value pick = sum_as_pick(b, sum.operands[0], node_list(&sum, 0));
@@ -66,5 +85,9 @@ TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, 
 TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph) {
   static Place *const places[] = {
       [BACKEND_CPU] = place_on_cpu, [BACKEND_TPU] = place_on_tpu, [BACKEND_OTHER] = place_anywhere};
-  return rewrite_with(graph, places[backend], out_graph);
+  Graph *placed = NULL;
+  TRY(rewrite_with(graph, places[backend], &placed));
+  TtStatus status = pin_results(placed, backend, out_graph);
+  graph_release(placed);
+  return status;
 }

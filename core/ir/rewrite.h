@@ -14,6 +14,12 @@ Value leading_sum_by_product(Builder *b, Value x, Dims axes);
 /* A sum that takes at most one element of each row, in a cheaper form. Zero if it has none. */
 Value sum_as_pick(Builder *b, Value x, Dims axes);
 
+/* Gives x a buffer of its own on the CPU, whose compiler then knows nothing of its value. */
+Value materialized(Builder *b, Value x);
+
+/* The same graph, in which the compiler cannot merge two ops into one that rounds otherwise. */
+TtStatus pin_results(const Graph *graph, Backend backend, Graph **out_graph);
+
 /* For the RESULT of a reduction of one operand from its combiner's identity, that combiner. For any
  * other node, PRIM_POISON. */
 Prim plain_combiner(Builder *b, const Node *node);

@@ -25,9 +25,8 @@ static bool depends_on(const Builder *b, Value x, Value source) {
   return depends;
 }
 
-/* Gives x a buffer of its own. A barrier is gone before fusion, but a branch that it hides stays.
- */
-static Value materialized(Builder *b, Value x) {
+/* A barrier is gone before fusion, but a branch that it hides stays. */
+Value materialized(Builder *b, Value x) {
   Value index = ir_int(b, TT_I32, 0), branches[2], result = 0;
   ir_barrier(b, &index, 1, &index);
   for (int i = 0; i < 2; i++) branches[i] = ir_block_end(b, ir_block(b, NULL, 0, NULL), &x, 1);
@@ -90,32 +89,60 @@ static Value place_result(Builder *b, Node node) {
   return sum ? ir_reshape(b, sum, node_shape(&node)) : place_anywhere(b, node);
 }
 
-static bool only_places_elements(const Builder *b, const Node *node) {
-  if (node->prim == PRIM_RESHAPE || node->prim == PRIM_SLICE || node->prim == PRIM_TRANSPOSE)
-    return node_at(b, node->operands[0]).prim == PRIM_BITCAST; /* what is in bits stays so */
-  if (node->prim != PRIM_SCATTER)
-    return node->prim == PRIM_CONCAT || node->prim == PRIM_PAD ||
-           node->prim == PRIM_DYNAMIC_UPDATE || node->prim == PRIM_SELECT;
-  Node body = node_at(b, node->operands[3]);
-  return body.prim == PRIM_COMBINER && node_number(&body, COMBINER_PRIM) == SCATTER_REPLACE;
+/* Its own log1p rounds in one way or another, as the ops around it vary, and loses two digits of a
+ * float64. This adds back what rounding 1 + x lost, times the logarithm's slope. */
+static Value corrected_log(Builder *b, Value x) {
+  Value one = ir_like(b, x, 1), sum = ir_add(b, x, one), plain = ir_log(b, sum);
+  Value correction = ir_div(b, ir_sub(b, x, ir_sub(b, sum, one)), sum);
+  Value y = ir_select(b, ir_is_finite(b, plain), ir_add(b, plain, correction), plain);
+  return ir_select(b, ir_eq(b, sum, one), x, y);
 }
 
-/* It moves bfloat16 by way of float32, which loses subnormals and the payloads of NaNs. */
+static bool only_moves_elements(const Builder *b, const Node *node) {
+  switch (node->prim) {
+    case PRIM_RESHAPE:
+    case PRIM_TRANSPOSE: /* these keep bits anyway, and a dot may take them over */
+    case PRIM_BROADCAST: return node_at(b, node->operands[0]).prim == PRIM_BITCAST;
+    case PRIM_SCATTER: {
+      Node body = node_at(b, node->operands[3]);
+      return body.prim == PRIM_COMBINER && node_number(&body, COMBINER_PRIM) == SCATTER_REPLACE;
+    }
+    case PRIM_SLICE:
+    case PRIM_CONCAT:
+    case PRIM_REVERSE:
+    case PRIM_PAD:
+    case PRIM_DYNAMIC_SLICE:
+    case PRIM_DYNAMIC_UPDATE:
+    case PRIM_GATHER:
+    case PRIM_SELECT: return true;
+    default: return false;
+  }
+}
+
+/* It moves bfloat16 and 8-bit floats by way of a wider type, which loses subnormals and the
+ * payloads of NaNs. */
+static bool is_widened(DType dtype) {
+  return dtype == TT_BF16 || (dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1);
+}
+
 static Value move_as_bits(Builder *b, Node node) {
+  DType dtype = node.dtype, bits = dtype_unsigned(dtype_bytes(dtype));
   Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
   if (!operands) return 0;
   for (int i = 0; i < node.operand_count; i++)
-    if (dtype_of(b, operands[i]) == TT_BF16) operands[i] = ir_bitcast(b, operands[i], TT_U16);
-  if (node.prim == PRIM_SCATTER) operands[3] = ir_combiner(b, SCATTER_REPLACE, TT_U16);
+    if (dtype_of(b, operands[i]) == dtype) operands[i] = ir_bitcast(b, operands[i], bits);
+  if (node.prim == PRIM_SCATTER) operands[3] = ir_combiner(b, SCATTER_REPLACE, bits);
   node.operands = operands;
-  node.dtype = TT_U16;
-  return ir_bitcast(b, place_on_cpu(b, node), TT_BF16);
+  node.dtype = bits;
+  return ir_bitcast(b, place_on_cpu(b, node), dtype);
 }
 
 Value place_on_cpu(Builder *b, Node node) {
-  if (node.dtype == TT_BF16 && only_places_elements(b, &node)) return move_as_bits(b, node);
+  if (is_widened(node.dtype) && only_moves_elements(b, &node)) return move_as_bits(b, node);
   if (node.prim == PRIM_RESULT) return place_result(b, node);
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
+  if (node.prim == PRIM_LOG1P && (node.dtype == TT_F32 || node.dtype == TT_F64))
+    return corrected_log(b, node.operands[0]);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
   if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)
     return place_convolution_on_cpu(b, node);

@@ -68,7 +68,46 @@ static bool suits_bfloat16_kernels(const Builder *b, const Node *node) {
          processor_multiplies_bfloat16();
 }
 
+enum { BLOCK_TERMS = 512 };
+
+/* A dot with few results gets a plain loop, whose one running total stops growing at last. */
+static bool adds_long_sequence(const Builder *b, const Node *node) {
+  enum { MOST_RESULTS = 64, MOST_TERMS = 1 << 13 };
+  Dims left = shape_of(b, node->operands[0]), contracted = node_list(node, DOT_LEFT_CONTRACTED);
+  int64_t batch = dims_product(dims_pick(left, node_list(node, DOT_LEFT_BATCH)));
+  return dtype_is(node->dtype, KIND_INEXACT) && contracted.count &&
+         left.at[contracted.at[contracted.count - 1]] > MOST_TERMS &&
+         node_numel(node) <= MOST_RESULTS * batch && left.count < TT_MAX_RANK &&
+         rank_of(b, node->operands[1]) < TT_MAX_RANK && node->rank < TT_MAX_RANK;
+}
+
+/* Splits the last contracted axis of one side into blocks, which become the first batch axis. */
+static Value split_into_blocks(Builder *b, Value x, Dims *batch, Dims *contracted) {
+  int axis = (int)contracted->at[contracted->count - 1];
+  int64_t length = size_of(b, x, axis), blocks = (length + BLOCK_TERMS - 1) / BLOCK_TERMS;
+  for (int i = 0; i < batch->count; i++) batch->at[i] += batch->at[i] > axis;
+  for (int i = 0; i < contracted->count; i++) contracted->at[i] += contracted->at[i] >= axis;
+  *batch = dims_insert(*batch, 0, axis);
+  Dims shape = dims_insert(dims_replace(shape_of(b, x), axis, BLOCK_TERMS), axis, blocks);
+  x = ir_pad_axis(b, x, ir_like(b, x, 0), axis, 0, blocks * BLOCK_TERMS - length);
+  return ir_reshape(b, x, shape);
+}
+
+static Value dot_by_blocks(Builder *b, Node node) {
+  DType wide = dtype_opmath(node.dtype);
+  Dims lists[DOT_LIST_COUNT];
+  Value operands[2];
+  for (int i = 0; i < DOT_LIST_COUNT; i++) lists[i] = node_list(&node, i);
+  for (int side = 0; side < 2; side++)
+    operands[side] =
+        split_into_blocks(b, ir_convert(b, node.operands[side], wide),
+                          &lists[DOT_LEFT_BATCH + side], &lists[DOT_LEFT_CONTRACTED + side]);
+  Value sums = emit(b, (Draft){PRIM_DOT, operands, 2, lists, DOT_LIST_COUNT, wide});
+  return ir_convert(b, ir_reduce(b, PRIM_ADD, kept_apart(b, sums), DIMS(0)), node.dtype);
+}
+
 Value place_dot_on_cpu(Builder *b, Node node) {
+  if (adds_long_sequence(b, &node)) return dot_by_blocks(b, node);
   DType dtype = node.dtype, wide = dtype_opmath(dtype); /* its kernels accumulate in this */
   if (wide != TT_F32) return compute_in(b, node, wide);
   node.dtype = wide;

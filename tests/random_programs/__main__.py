@@ -5,7 +5,7 @@ import os
 
 from tests.quick_compiles import use_quick_compiles
 
-from . import check, sized
+from . import check, rounding, sized
 
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", "off")  # a sweep would flood the user's cache
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
@@ -18,17 +18,27 @@ parser.add_argument("--optimize", action="store_true", help="compile with XLA's 
 parser.add_argument(
     "--sized", action="store_true", help="programs whose sizes vary from run to run"
 )
+parser.add_argument(
+    "--rounding",
+    action="store_true",
+    help="programs that one rounding decides, in Fused and Strict, with XLA's usual flags",
+)
 options = parser.parse_args()
-if not options.optimize:
+if not (options.optimize or options.rounding):
     use_quick_compiles()
 
 if options.sized:
     os.environ.setdefault("TORCH_TPU_BOUNDS", "eager")
-find_faults = (sized if options.sized else check).find_faults
+
+seeds = range(options.first, options.first + options.count)
+if options.rounding:
+    options.modes = "fused,strict"
+    reports = rounding.find_faults(seeds)
+else:
+    reports = (sized if options.sized else check).find_faults(seeds, options.modes.split(","))
 
 fault_count = 0
-seeds = range(options.first, options.first + options.count)
-for report in find_faults(seeds, options.modes.split(",")):
+for report in reports:
     fault_count += 1
     print(report, end="\n\n", flush=True)
 print(f"{options.count} programs in {options.modes}: {fault_count} faults")

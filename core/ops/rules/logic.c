@@ -73,6 +73,9 @@ static void lower_where(Op *op) {
   Dims shape = BROADCAST_SHAPE(op, condition, self, other);
   Operands x = LOAD_OPERANDS(op, KIND_ANY | TRAIT_NARROW | TRAIT_SAME_OUT, self, other);
   x.shape = shape;
+  /* An 8-bit float has been widened for arithmetic, but is only moved here. */
+  for (int i = 0; i < 2 && x.compute != x.dtype; i++)
+    x.at[i] = load_as(op, i ? other : self, x.dtype);
   result_of_operands(op, &x, ir_select(op->b, load_as(op, condition, TT_BOOL), x.at[0], x.at[1]));
 }
 
