@@ -153,6 +153,25 @@ def test_ctc_loss_takes_new_lengths_without_compiling():
     assert not any(check_sizes(program, [(7, 30), (6, 31), *SIZES])[2:])
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_infinity_reaches_only_its_own_part_of_a_kernels_gradient(groups):
+    def kernel_gradient(x, grad):
+        kernel = torch.ones(2, 2 // groups, 3).to(x).requires_grad_()
+        y = functional.conv1d(x, kernel, groups=groups)
+        return torch.autograd.grad(y, kernel, grad)[0]
+
+    counts = []
+    for length, odd in [(29, 1), (18, 1), (23, torch.inf), (26, -torch.inf), (21, torch.nan)]:
+        x, grad = torch.randn(3, 2, length), torch.randn(3, 2, length - 2)
+        x[0, 0, -1] = x[1, 1, -2] = x[2, 1, -1] = odd
+        before = compiles()
+        ours = kernel_gradient(x.to("tpu"), grad.to("tpu")).cpu()
+        counts.append(compiles() - before)
+        right = kernel_gradient(x, grad)
+        torch.testing.assert_close(ours, right, equal_nan=True)
+    assert not any(counts[2:])
+
+
 def test_random_numbers_do_not_depend_on_padding():
     def draw(shape):
         torch.manual_seed(1)

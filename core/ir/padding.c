@@ -1,4 +1,6 @@
 /* Each primitive on padded operands. */
+#include <math.h>
+
 #include "ir/emit.h"
 #include "ir/padded_axes.h"
 
@@ -263,6 +265,54 @@ static int64_t high_edge(const Dims *lists, int axis, int64_t length, int64_t wi
          (length - 1) * lists[WINDOW_BASE_DILATION].at[axis] - lists[WINDOW_LOW].at[axis];
 }
 
+/* What the terms with an infinity or a NaN from x add up to, and zero where there is none. It is an
+ * infinity if they all have one sign, which two convolutions of small whole numbers tell. */
+static Value unbounded_terms(const Site *site, const Dims *lists, Value x, Value is_finite) {
+  Builder *b = site->b;
+  Dims counting[CONVOLUTION_LIST_COUNT];
+  for (int i = 0; i < COUNT_OF(counting); i++) counting[i] = lists[i];
+  counting[PRECISION_LIST] = DIMS(TT_PRECISION_MEDIUM, false);
+  Value kernel = site->operands[1], zero = ir_like(b, x, 0);
+  Dims extents = operand_extents(site, 1), layout = lists[CONVOLUTION_KERNEL_LAYOUT];
+  Value ones = mask_packed(site->padding, ir_full(b, dtype_of(b, x), shape_of(b, kernel), 1),
+                           extents, axis_set(dims_slice(layout, 2, layout.count)), zero);
+  Value pairs[][2] = {
+      {ir_convert(b, ir_not(b, is_finite), dtype_of(b, x)), ones},
+      {ir_select(b, ir_eq(b, ir_abs(b, x), ir_like(b, x, INFINITY)), ir_sign(b, x), zero),
+       ir_sign(b, kernel)}};
+  Value sums[2];
+  for (int i = 0; i < 2; i++)
+    sums[i] = emit(b, (Draft){PRIM_CONVOLUTION, pairs[i], 2, counting, COUNT_OF(counting),
+                              dtype_opmath(site->node.dtype)});
+  /* The counts are rounded, since a library may convolve by way of a transform. */
+  Value count = ir_round(b, sums[0]), balance = ir_round(b, sums[1]);
+  Value total = ir_select(b, ir_eq(b, ir_abs(b, balance), count),
+                          ir_mul(b, balance, ir_like(b, count, INFINITY)), ir_like(b, count, NAN));
+  total = ir_select(b, ir_eq(b, count, ir_like(b, count, 0)), count, total);
+  return ir_convert(b, total, site->node.dtype);
+}
+
+/* A window's padding, as in a kernel's gradient, slides over real elements, and zero times an
+ * infinity is NaN. So only finite elements are convolved, and a branch that is seldom taken adds
+ * the rest. An infinity leaves its sign behind, for where it meets one in the window. */
+static Value convolve_by_padded_window(const Site *site, const Dims *lists) {
+  Builder *b = site->b;
+  Value x = site->operands[0], is_finite = ir_is_finite(b, x), branches[2], result = 0;
+  Value stand_in = ir_select(b, ir_lt(b, x, ir_like(b, x, 0)), ir_like(b, x, -1), ir_like(b, x, 1));
+  site->operands[0] = ir_select(b, is_finite, x, stand_in);
+  Value sums = emit_with_lists(site, lists, CONVOLUTION_LIST_COUNT);
+  Value are_all_finite = ir_reduce(b, PRIM_AND, is_finite, dims_range(0, rank_of(b, x)));
+
+  Value begun = ir_block(b, NULL, 0, NULL);
+  Value rest = unbounded_terms(site, lists, x, is_finite);
+  branches[0] = ir_block_end(b, begun, &rest, 1);
+  begun = ir_block(b, NULL, 0, NULL);
+  rest = ir_full(b, site->node.dtype, shape_of(b, sums), 0);
+  branches[1] = ir_block_end(b, begun, &rest, 1);
+  ir_case(b, ir_convert(b, are_all_finite, TT_I32), branches, 2, &result);
+  return ir_add(b, sums, result);
+}
+
 static Value pad_convolution(const Site *site) {
   Dims lists[CONVOLUTION_LIST_COUNT];
   load_lists(site, lists, COUNT_OF(lists));
@@ -287,8 +337,10 @@ static Value pad_convolution(const Site *site) {
           high_edge(lists, i - 2, size_of(site->b, site->operands[0], (int)layouts[0].at[i]),
                     size_of(site->b, site->operands[1], (int)layouts[1].at[i]),
                     site->shape.at[layouts[2].at[i]]);
-  return unpack(site->padding, emit_with_lists(site, lists, COUNT_OF(lists)), site->extents,
-                axis_set(dims_slice(layouts[2], 2, rank)));
+  bool pads_window = varying(dims_slice(kernel, 2, rank)) && dtype_is(site->node.dtype, KIND_FLOAT);
+  Value sums = pads_window ? convolve_by_padded_window(site, lists)
+                           : emit_with_lists(site, lists, COUNT_OF(lists));
+  return unpack(site->padding, sums, site->extents, axis_set(dims_slice(layouts[2], 2, rank)));
 }
 
 static bool slides_along(const Dims *lists, int axis) {
