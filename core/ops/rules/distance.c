@@ -1,5 +1,5 @@
-/* Distances between the rows of matrices. The differences of all pairs fuse into their reduction,
- * so that they take no memory. */
+/* Distances between the rows of matrices. Not every compiler fuses the differences of all pairs
+ * into their reduction, so where they are many a loop takes a block of rows at a time. */
 #include <math.h>
 
 #include "ops/lib/layers.h"
@@ -11,8 +11,58 @@ static Value differences(Builder *b, Value left, Value right) {
                 ir_unsqueeze(b, right, rank_of(b, right) - 2));
 }
 
-static Value norms(Builder *b, Value x, double p) {
-  return reduce_norm(b, x, p, DIMS(rank_of(b, x) - 1));
+/* A walk over the rows of the left points, and of a result that has a row for each. */
+typedef struct Rows {
+  Builder *b;
+  int64_t block; /* zero where there is no loop */
+  Loop loop;
+  Value result;
+} Rows;
+
+static void begin_rows(Builder *b, Value left, Value right, int64_t width, Rows *out_rows) {
+  enum { MOST_DIFFERENCES = 1 << 22 };
+  Dims all = shape_of(b, differences(b, left, right));
+  int64_t count = size_of(b, left, -2), total = dims_product(all);
+  *out_rows = (Rows){b};
+  if (total <= MOST_DIFFERENCES || count == 1) return;
+  int64_t block = MOST_DIFFERENCES / (total / count);
+  out_rows->block = block ? block : 1;
+  Dims shape = dims_append(dims_slice(all, 0, all.count - 2), width);
+  out_rows->result = ir_full(b, dtype_of(b, left), shape, 0);
+  out_rows->loop = ir_for(b, (count - 1) / out_rows->block + 1, &out_rows->result, 1);
+}
+
+/* Starts are clamped, so the last block steps back to end with the rows. */
+static void find_block(const Rows *rows, Value x, Value *out_starts) {
+  Builder *b = rows->b;
+  Value first = ir_mul(b, rows->loop.step, ir_int(b, TT_I32, rows->block));
+  for (int i = 0; i < rank_of(b, x); i++)
+    out_starts[i] = i == rank_of(b, x) - 2 ? first : ir_int(b, TT_I32, 0);
+}
+
+static Value block_of(const Rows *rows, Value x) {
+  if (!rows->block || builder_failed(rows->b)) return x;
+  Value starts[TT_MAX_RANK];
+  Dims shape = shape_of(rows->b, x);
+  find_block(rows, x, starts);
+  return ir_dynamic_slice(rows->b, x, starts, dims_replace(shape, shape.count - 2, rows->block));
+}
+
+static Value end_rows(Rows *rows, Value part) {
+  if (!rows->block) return part;
+  Value starts[TT_MAX_RANK];
+  find_block(rows, rows->result, starts);
+  rows->result = ir_dynamic_update(rows->b, rows->result, part, starts);
+  ir_end_for(rows->b, &rows->loop);
+  return rows->result;
+}
+
+static Value all_distances(Op *op, Value left, Value right) {
+  Builder *b = op->b;
+  Rows rows;
+  begin_rows(b, left, right, size_of(b, right, -2), &rows);
+  Value gaps = differences(b, block_of(&rows, left), right);
+  return end_rows(&rows, reduce_norm(b, gaps, fixed_arg(op, "p", 2), DIMS(rank_of(b, gaps) - 1)));
 }
 
 static Value norm_slopes(Builder *b, Value x, Value norm, double p) {
@@ -28,9 +78,13 @@ static Value norm_slopes(Builder *b, Value x, Value norm, double p) {
 static Value left_grad(Op *op, Value left, Value right, Value distances, Value grad) {
   Builder *b = op->b;
   int rank = rank_of(b, grad);
-  Value slopes = norm_slopes(b, differences(b, left, right), ir_unsqueeze(b, distances, rank),
+  Rows rows;
+  begin_rows(b, left, right, size_of(b, left, -1), &rows);
+  Value gaps = differences(b, block_of(&rows, left), right);
+  Value slopes = norm_slopes(b, gaps, ir_unsqueeze(b, block_of(&rows, distances), rank),
                              fixed_arg(op, "p", 2));
-  return ir_reduce(b, PRIM_ADD, ir_mul(b, slopes, ir_unsqueeze(b, grad, rank)), DIMS(rank - 1));
+  Value terms = ir_mul(b, slopes, ir_unsqueeze(b, block_of(&rows, grad), rank));
+  return end_rows(&rows, ir_reduce(b, PRIM_ADD, terms, DIMS(rank - 1)));
 }
 
 static void check_points(Op *op, const Arg *points) {
@@ -66,10 +120,8 @@ static void lower_cdist(Op *op) {
   check_cdist(op, left, right, &shape);
   int64_t mode = int_arg(op, "compute_mode", 0);
   REQUIRE(op, mode >= 0 && mode <= 2, "possible modes: 0, 1, 2, but was: %" PRId64, mode);
-  result(op, ir_convert(b,
-                        norms(b, differences(b, load_wide(op, left), load_wide(op, right)),
-                              fixed_arg(op, "p", 2)),
-                        left->dtype));
+  Value x = load_wide(op, left), y = load_wide(op, right);
+  result(op, ir_convert(b, all_distances(op, x, y), left->dtype));
 }
 
 static Value load_distances(Op *op, const char *name, Dims shape, const Arg *points) {
@@ -114,7 +166,7 @@ static void lower_pdist(Op *op) {
   check_pdist(op, self);
   int64_t rows = self->shape.at[0];
   Value x = load_wide(op, self), list = ir_full(b, self->dtype, pair_list_shape(rows), 0);
-  Value all = ir_convert(b, norms(b, differences(b, x, x), fixed_arg(op, "p", 2)), self->dtype);
+  Value all = ir_convert(b, all_distances(op, x, x), self->dtype);
   result(op,
          rows < 2 ? list : ir_put(b, SCATTER_REPLACE, list, 0, pair_places(b, rows, PRIM_LT), all));
 }
