@@ -48,3 +48,14 @@ def test_attention_with_many_heads_goes_by_tiles(shape):
     for found, exact in zip(ours, with_gradients(attend, [x.float() for x in inputs]), strict=True):
         slack = 4 * torch.finfo(torch.half).eps * exact.abs().max().item()
         torch.testing.assert_close(found.cpu().float(), exact, rtol=0, atol=slack)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_tensors_are_joined_in_groups(dtype):
+    parts = [torch.randn(2, 1 + index % 3).to(dtype) for index in range(129)]
+    moved = [part.to("tpu") for part in parts]
+    with torch.tpu.capture() as programs:
+        ours = torch.cat(moved, 1)
+    assert torch.equal(ours.cpu(), torch.cat(parts, 1))
+    joins = re.findall(r'concatenate"\((.*?)\)', programs[0].stablehlo())
+    assert max(operands.count("%") for operands in joins) <= 64

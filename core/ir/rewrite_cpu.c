@@ -89,6 +89,25 @@ static Value place_result(Builder *b, Node node) {
   return sum ? ir_reshape(b, sum, node_shape(&node)) : place_anywhere(b, node);
 }
 
+enum { MOST_PARTS = 64 };
+
+/* The time to compile one kernel grows as the cube of its operands. The barrier keeps the groups
+ * from being joined again. */
+static Value concat_by_groups(Builder *b, Node node) {
+  enum { GROUP = MOST_PARTS / 2 };
+  int count = (node.operand_count + GROUP - 1) / GROUP, axis = (int)node_number(&node, 0);
+  Value *groups = builder_scratch(b, count * sizeof *groups);
+  if (!groups) return 0;
+  for (int i = 0, first = 0; i < count; i++, first += GROUP) {
+    int left = node.operand_count - first;
+    groups[i] = ir_concat(b, node.operands + first, left < GROUP ? left : GROUP, axis);
+    ir_barrier(b, &groups[i], 1, &groups[i]);
+  }
+  node.operands = groups;
+  node.operand_count = count;
+  return place_on_cpu(b, node);
+}
+
 /* Its own log1p rounds in one way or another, as the ops around it vary, and loses two digits of a
  * float64. This adds back what rounding 1 + x lost, times the logarithm's slope. */
 static Value corrected_log(Builder *b, Value x) {
@@ -143,6 +162,7 @@ Value place_on_cpu(Builder *b, Node node) {
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
   if (node.prim == PRIM_LOG1P && (node.dtype == TT_F32 || node.dtype == TT_F64))
     return corrected_log(b, node.operands[0]);
+  if (node.prim == PRIM_CONCAT && node.operand_count > MOST_PARTS) return concat_by_groups(b, node);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
   if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)
     return place_convolution_on_cpu(b, node);
