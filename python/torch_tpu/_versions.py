@@ -40,7 +40,7 @@ FLEX_ATTENTION_KNOWS_THE_DEVICE = TORCH >= (2, 16)  # it accepts our tensors, an
 def name_the_device_for_the_profiler() -> None:
     """From 2.13 on, renaming the back end does this."""
     if TORCH < (2, 13):
-        kinds: tuple[Any, ...] = torch.profiler.ProfilerActivity, torch.autograd.DeviceType
+        kinds: tuple[Any, ...] = torch.profiler.ProfilerActivity, torch._C._autograd.DeviceType
         for kind in kinds:
             kind.TPU = kind.PrivateUse1
 
