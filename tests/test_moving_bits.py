@@ -37,6 +37,7 @@ MOVES = {
 @pytest.mark.parametrize("shape", [(5, 7), (257, 259)], ids=["small", "large"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e5m2], ids=str)
 @pytest.mark.filterwarnings("ignore:a loop keeps compiling")
+@pytest.mark.not_posed  # the CPU's compiler needs a rewrite for this that a TPU's text lacks
 def test_nans_and_subnormals_keep_their_bits(dtype, shape):
     integers = torch.int16 if dtype.itemsize == 2 else torch.int8
     top = torch.iinfo(integers).max

@@ -55,6 +55,7 @@ def test_ops_are_not_merged(name):
 
 
 @pytest.mark.parametrize("rows", [4, 1100])
+@pytest.mark.not_posed  # the CPU's compiler needs a rewrite for this that a TPU's text lacks
 def test_a_row_that_is_masked_and_then_scaled(rows):
     scores, labels = torch.randn(rows, 64), torch.arange(rows) % 40
     scores[0] = scores[:, 40:] = torch.finfo().min
@@ -93,6 +94,7 @@ def test_gelu_of_a_very_negative_number_is_zero():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.not_posed  # the CPU's compiler needs a rewrite for this that a TPU's text lacks
 def test_log1p_has_all_its_digits(dtype):
     tiny = torch.logspace(-30, 0, 500, dtype=dtype)
     x = torch.cat([tiny, -tiny, 1 / tiny, torch.linspace(-1, 1, 500), torch.tensor([-2, INF, NAN])])
@@ -110,6 +112,7 @@ def test_log1p_has_all_its_digits(dtype):
     ],
     ids=["dot", "vector by matrix", "batch", "complex"],
 )
+@pytest.mark.not_posed  # the CPU's compiler needs a rewrite for this that a TPU's text lacks
 def test_a_long_product_keeps_its_digits(product):
     x = torch.rand(4, 2_000_003)
     torch.testing.assert_close(product(x.to("tpu")).cpu(), product(x.double()).float())

@@ -83,6 +83,12 @@ def _moving_keeps_bits() -> None:
     assert_close(moved, torch.cat([bits, bits.flip(0)]))
 
 
+def _a_tensor_has_one_value() -> None:
+    """Fails if the compiler fuses across the barrier that keeps a product apart from its users."""
+    scores = torch.randn(4, 8).index_fill_(0, torch.tensor(1), torch.finfo().min)
+    assert_close((scores.to("tpu") * 0.3).softmax(-1).cpu(), (scores * 0.3).softmax(-1))
+
+
 def _padding_never_shows() -> None:
     for length in (70, 67, 90, 101, 65):
         x = torch.randn(3, length)
@@ -138,6 +144,7 @@ def checks() -> Checks:
         "uploads from pinned memory": _uploads_from_pinned_memory_arrive,
         "overlapping writes": _a_write_sees_none_of_its_own_results,
         "moving 16-bit data": _moving_keeps_bits,
+        "one value for each tensor": _a_tensor_has_one_value,
         "donation": _donation_spares_copies,
         "padding": _padding_never_shows,
         "random numbers": _random_numbers_repeat,
