@@ -24,6 +24,10 @@ add_library(false_libtpu SHARED false_libtpu.c)
 add_executable(run_exported ${PROJECT_SOURCE_DIR}/examples/run_exported.c)
 target_link_libraries(run_exported PRIVATE torchtpu)
 
+# The benchmark builds it when it needs it. This tells the linter its flags.
+add_library(peer_adapter OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/peer/adapter.c)
+target_link_libraries(peer_adapter PRIVATE torchtpu_objects)
+
 # Empty without libtpu, and the test that needs it is then skipped.
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
