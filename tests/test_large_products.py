@@ -1,5 +1,7 @@
 """Large products take other forms on XLA's CPU plugin than the small ones of other tests."""
 
+import re
+
 import pytest
 import torch
 
@@ -85,3 +87,37 @@ def test_convolutions_of_small_images(size, stride, dilation):
         whole_numbers(2, 40, size, size + 1),
         whole_numbers(48, 40, 3, 3),
     )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "extra", "groups"),
+    [
+        ((3, 3), (2, 2), (1, 1), (1, 0), 1),
+        ((4, 7), (2, 3), (0, 5), (1, 2), 1),
+        ((8, 8), (8, 8), (0, 0), (0, 0), 1),
+        ((1, 2), (2, 5), (0, 3), (1, 4), 1),
+        ((5, 3), (3, 1), (2, 1), (0, 0), 2),
+        ((16,), (8,), (4,), (0,), 1),
+        ((2, 3, 3), (2, 1, 2), (0, 1, 1), (0, 0, 1), 1),
+    ],
+)
+def test_transposed_convolutions(kernel, stride, padding, extra, groups):
+    def convolve(x, weight):
+        ones = [1] * len(kernel)
+        return torch.convolution(x, weight, None, stride, padding, ones, True, extra, groups)
+
+    sizes = {1: (300,), 2: (21, 18), 3: (6, 7, 8)}[len(kernel)]
+    x, weight = whole_numbers(4, 24, *sizes), whole_numbers(24, 16, *kernel)
+    assert_same_with_gradients(convolve, x, weight)
+    x[1, 2, 3] = torch.inf  # it must reach only the outputs whose windows hold it
+    ours = convolve(x.to("tpu"), weight.to("tpu")).cpu()
+    assert torch.equal(ours.isfinite(), convolve(x.double(), weight.double()).isfinite())
+
+
+@pytest.mark.not_posed  # a TPU's compiler skips the zeros by itself
+def test_a_strided_convolutions_gradient_multiplies_no_inserted_zeros():
+    x, weight = whole_numbers(2, 3, 64, 64).to("tpu"), whole_numbers(32, 3, 16, 16).to("tpu")
+    with torch.tpu.capture() as programs:
+        torch.conv2d(x.requires_grad_(), weight, stride=16).sum().backward()
+    dilations = re.findall(r"lhs_dilation = array<i64: ([\d, ]+)>", programs[0].stablehlo())
+    assert set(dilations) == {"1, 1"}

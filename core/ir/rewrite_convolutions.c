@@ -9,6 +9,9 @@ enum { MOST_TAPS = 9, MOST_PATCH_TAPS = 49 };
 /* A smaller kernel is not worth the compile time of its patches. */
 enum { FEWEST_KERNEL_ELEMENTS = 1 << 14 };
 
+/* Below this, the extra convolutions cost more to compile than they save. */
+enum { FEWEST_PRODUCTS_FOR_PHASES = 1 << 22 };
+
 /* A convolution whose operands and result are in the plain layout. */
 typedef struct Plain {
   Value input, kernel;
@@ -134,6 +137,67 @@ static bool suits_patches(Dims input, Dims kernel, Dims output) {
           dims_product(output) / output.at[1] <= output.at[1]);
 }
 
+static Value by_phases_on_every_axis(Builder *b, const Plain *plain);
+
+static int64_t floor_divide(int64_t x, int64_t y) { return x / y - (x % y < 0); }
+
+/* `count` phases from `first` on, which have equally many taps. Each is a convolution of the input
+ * as it is with every `period`-th tap. They are [N, features, phases, spatial axes...]. */
+static Value some_phases(Builder *b, Plain plain, int i, int64_t period, int64_t first,
+                         int64_t count) {
+  int axis = 2 + i;
+  Dims kernel = shape_of(b, plain.kernel), shape = dims_insert(plain.output_shape, 2, count);
+  int64_t taps = (kernel.at[axis] - first + period - 1) / period;
+  if (!taps) return ir_full(b, dtype_of(b, plain.input), shape, 0);
+  Value weights = ir_pad_axis(b, plain.kernel, ir_like(b, plain.kernel, 0), axis, 0,
+                              taps * period - kernel.at[axis]);
+  weights = ir_reshape(b, weights, dims_insert(dims_replace(kernel, axis, period), axis, taps));
+  weights = ir_move_axis(b, ir_narrow(b, weights, axis + 1, first, count), axis + 1, 1);
+  plain.kernel = ir_reshape(
+      b, weights, dims_replace(dims_replace(kernel, axis, taps), 0, kernel.at[0] * count));
+  plain.settings.pad_high.at[i] = plain.output_shape.at[axis] + taps - 1 -
+                                  size_of(b, plain.input, axis) - plain.settings.pad_low.at[i];
+  plain.output_shape.at[1] *= count;
+  return ir_reshape(b, by_phases_on_every_axis(b, &plain), shape);
+}
+
+/* A transposed convolution, or a strided one's gradient, has zeros between the input's elements.
+ * The compiler would store and multiply them all. An output meets real elements only with the taps
+ * of one phase: those whose positions leave the same remainder by the period. */
+static Value by_phases(Builder *b, const Plain *plain, int i) {
+  int axis = 2 + i, part_count = 0;
+  int64_t period = plain->settings.input_dilation.at[i], length = plain->output_shape.at[axis];
+  int64_t lead = period - 1 - plain->settings.pad_low.at[i], skipped = floor_divide(lead, period);
+  int64_t start = lead - skipped * period, longer = size_of(b, plain->kernel, axis) % period;
+  Plain dense = *plain;
+  dense.settings.input_dilation.at[i] = 1;
+  dense.settings.pad_low.at[i] = -skipped;
+  dense.output_shape.at[axis] = (start + length - 1) / period + 1;
+  Value parts[2];
+  if (longer) parts[part_count++] = some_phases(b, dense, i, period, 0, longer);
+  parts[part_count++] = some_phases(b, dense, i, period, longer, period - longer);
+  /* Successive outputs take the phases from the last to the first. */
+  Value phases = ir_reverse(b, ir_concat(b, parts, part_count, 2), DIMS(2));
+  dense.output_shape.at[axis] *= period;
+  Value joined = ir_reshape(b, ir_move_axis(b, phases, 2, axis + 1), dense.output_shape);
+  return ir_narrow(b, joined, axis, start, length);
+}
+
+static Value by_phases_on_every_axis(Builder *b, const Plain *plain) {
+  const Convolution *settings = &plain->settings;
+  for (int i = 0; i < settings->input_dilation.count; i++)
+    if (settings->input_dilation.at[i] > 1 && settings->strides.at[i] == 1 &&
+        settings->kernel_dilation.at[i] == 1)
+      return by_phases(b, plain, i);
+  return ir_convolution(b, plain->input, plain->kernel, settings, dtype_of(b, plain->input));
+}
+
+static bool suits_phases(const Plain *plain, Dims kernel) {
+  double terms = (double)dims_product(dims_remove(kernel, 0));
+  return dims_product(plain->settings.input_dilation) > 1 && kernel.count < TT_MAX_RANK &&
+         terms * (double)dims_product(plain->output_shape) >= FEWEST_PRODUCTS_FOR_PHASES;
+}
+
 static bool has_few_taps(Dims shape) { return dims_product(spatial_sizes(shape)) <= MOST_TAPS; }
 
 /* Zero where the convolution is best left as it is. */
@@ -147,11 +211,12 @@ static Value faster_form(Builder *b, const Plain *plain) {
   }
   if (plain->settings.feature_groups == 1) {
     if (suits_patches(input, kernel, plain->output_shape)) return by_patches(b, plain);
-    return suits_patches_of_outputs(kernel, plain->output_shape) ? by_patches_of_outputs(b, plain)
-                                                                 : 0;
+    if (suits_patches_of_outputs(kernel, plain->output_shape))
+      return by_patches_of_outputs(b, plain);
+  } else if (kernel.at[1] == 1 && kernel.at[0] == input.at[1] && has_few_taps(kernel)) {
+    return depthwise_by_taps(b, plain);
   }
-  bool is_depthwise = kernel.at[1] == 1 && kernel.at[0] == input.at[1];
-  return is_depthwise && has_few_taps(kernel) ? depthwise_by_taps(b, plain) : 0;
+  return suits_phases(plain, kernel) ? by_phases_on_every_axis(b, plain) : 0;
 }
 
 static Value in_plain_layout(Builder *b, const Node *node, int index, int layout) {

@@ -6,7 +6,7 @@
 enum { LONGEST_PLAIN = 1024, EDGE = 512, TILE_SCORES = 1 << 23, LANES = 128 };
 
 /* However short the sequences, the plain form holds the scores of all heads several times over. */
-enum { MOST_PLAIN_SCORES = 1 << 26 };
+enum { MOST_PLAIN_SCORES = 1 << 24 };
 
 static int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
 

@@ -1,7 +1,8 @@
 /* Distances between the rows of matrices. Not every compiler fuses the differences of all pairs
- * into their reduction, so where they are many a loop takes a block of rows at a time. */
+ * into their reduction, so the rows go in chunks. */
 #include <math.h>
 
+#include "ops/lib/chunks.h"
 #include "ops/lib/layers.h"
 #include "ops/lib/reducing.h"
 
@@ -11,58 +12,29 @@ static Value differences(Builder *b, Value left, Value right) {
                 ir_unsqueeze(b, right, rank_of(b, right) - 2));
 }
 
-/* A walk over the rows of the left points, and of a result that has a row for each. */
-typedef struct Rows {
-  Builder *b;
-  int64_t block; /* zero where there is no loop */
-  Loop loop;
-  Value result;
-} Rows;
-
-static void begin_rows(Builder *b, Value left, Value right, int64_t width, Rows *out_rows) {
-  enum { MOST_DIFFERENCES = 1 << 22 };
+/* Over the rows of the left points. The result has a row of this width for each. */
+static Chunks begin_rows(Builder *b, Value left, Value right, int64_t width, Value *out_result) {
   Dims all = shape_of(b, differences(b, left, right));
-  int64_t count = size_of(b, left, -2), total = dims_product(all);
-  *out_rows = (Rows){b};
-  if (total <= MOST_DIFFERENCES || count == 1) return;
-  int64_t block = MOST_DIFFERENCES / (total / count);
-  out_rows->block = block ? block : 1;
-  Dims shape = dims_append(dims_slice(all, 0, all.count - 2), width);
-  out_rows->result = ir_full(b, dtype_of(b, left), shape, 0);
-  out_rows->loop = ir_for(b, (count - 1) / out_rows->block + 1, &out_rows->result, 1);
+  if (all.count < 3) all = DIMS(1, 1, 1); /* the builder has failed */
+  *out_result =
+      ir_full(b, dtype_of(b, left), dims_append(dims_slice(all, 0, all.count - 2), width), 0);
+  return chunks_begin(b, size_of(b, left, -2), dims_product(dims_remove(all, all.count - 3)),
+                      out_result, 1);
 }
 
-/* Starts are clamped, so the last block steps back to end with the rows. */
-static void find_block(const Rows *rows, Value x, Value *out_starts) {
-  Builder *b = rows->b;
-  Value first = ir_mul(b, rows->loop.step, ir_int(b, TT_I32, rows->block));
-  for (int i = 0; i < rank_of(b, x); i++)
-    out_starts[i] = i == rank_of(b, x) - 2 ? first : ir_int(b, TT_I32, 0);
+static Value rows_of(const Chunks *rows, Value x) {
+  return chunk_take(rows, x, rank_of(rows->b, x) - 2);
 }
 
-static Value block_of(const Rows *rows, Value x) {
-  if (!rows->block || builder_failed(rows->b)) return x;
-  Value starts[TT_MAX_RANK];
-  Dims shape = shape_of(rows->b, x);
-  find_block(rows, x, starts);
-  return ir_dynamic_slice(rows->b, x, starts, dims_replace(shape, shape.count - 2, rows->block));
+static Value end_rows(Chunks *rows, Value *result, Value part) {
+  *result = chunk_put(rows, *result, rank_of(rows->b, *result) - 2, part);
+  chunks_end(rows);
+  return *result;
 }
 
-static Value end_rows(Rows *rows, Value part) {
-  if (!rows->block) return part;
-  Value starts[TT_MAX_RANK];
-  find_block(rows, rows->result, starts);
-  rows->result = ir_dynamic_update(rows->b, rows->result, part, starts);
-  ir_end_for(rows->b, &rows->loop);
-  return rows->result;
-}
-
-static Value all_distances(Op *op, Value left, Value right) {
-  Builder *b = op->b;
-  Rows rows;
-  begin_rows(b, left, right, size_of(b, right, -2), &rows);
-  Value gaps = differences(b, block_of(&rows, left), right);
-  return end_rows(&rows, reduce_norm(b, gaps, fixed_arg(op, "p", 2), DIMS(rank_of(b, gaps) - 1)));
+static Value distances_between(Op *op, Value left, Value right) {
+  Value gaps = differences(op->b, left, right);
+  return reduce_norm(op->b, gaps, fixed_arg(op, "p", 2), DIMS(rank_of(op->b, gaps) - 1));
 }
 
 static Value norm_slopes(Builder *b, Value x, Value norm, double p) {
@@ -78,13 +50,9 @@ static Value norm_slopes(Builder *b, Value x, Value norm, double p) {
 static Value left_grad(Op *op, Value left, Value right, Value distances, Value grad) {
   Builder *b = op->b;
   int rank = rank_of(b, grad);
-  Rows rows;
-  begin_rows(b, left, right, size_of(b, left, -1), &rows);
-  Value gaps = differences(b, block_of(&rows, left), right);
-  Value slopes = norm_slopes(b, gaps, ir_unsqueeze(b, block_of(&rows, distances), rank),
-                             fixed_arg(op, "p", 2));
-  Value terms = ir_mul(b, slopes, ir_unsqueeze(b, block_of(&rows, grad), rank));
-  return end_rows(&rows, ir_reduce(b, PRIM_ADD, terms, DIMS(rank - 1)));
+  Value gaps = differences(b, left, right);
+  Value slopes = norm_slopes(b, gaps, ir_unsqueeze(b, distances, rank), fixed_arg(op, "p", 2));
+  return ir_reduce(b, PRIM_ADD, ir_mul(b, slopes, ir_unsqueeze(b, grad, rank)), DIMS(rank - 1));
 }
 
 static void check_points(Op *op, const Arg *points) {
@@ -120,8 +88,10 @@ static void lower_cdist(Op *op) {
   check_cdist(op, left, right, &shape);
   int64_t mode = int_arg(op, "compute_mode", 0);
   REQUIRE(op, mode >= 0 && mode <= 2, "possible modes: 0, 1, 2, but was: %" PRId64, mode);
-  Value x = load_wide(op, left), y = load_wide(op, right);
-  result(op, ir_convert(b, all_distances(op, x, y), left->dtype));
+  Value x = load_wide(op, left), y = load_wide(op, right), all = 0;
+  Chunks rows = begin_rows(b, x, y, size_of(b, y, -2), &all);
+  Value part = distances_between(op, rows_of(&rows, x), y);
+  result(op, ir_convert(b, end_rows(&rows, &all, part), left->dtype));
 }
 
 static Value load_distances(Op *op, const char *name, Dims shape, const Arg *points) {
@@ -133,10 +103,14 @@ static void lower_cdist_backward(Op *op) {
   Arg *left = arg(op, "x1"), *right = arg(op, "x2");
   Dims shape;
   check_cdist(op, left, right, &shape);
-  Value grad =
-      left_grad(op, load_wide(op, left), load_wide(op, right),
-                load_distances(op, "cdist", shape, left), load_distances(op, "grad", shape, left));
-  result(op, ir_convert(op->b, grad, left->dtype));
+  Value x = load_wide(op, left), y = load_wide(op, right), all = 0;
+  Value distances = load_distances(op, "cdist", shape, left);
+  Value grad = load_distances(op, "grad", shape, left);
+  Chunks rows = begin_rows(op->b, x, y, size_of(op->b, x, -1), &all);
+  Value points = rows_of(&rows, x);
+  distances = rows_of(&rows, distances);
+  Value part = left_grad(op, points, y, distances, rows_of(&rows, grad));
+  result(op, ir_convert(op->b, end_rows(&rows, &all, part), left->dtype));
 }
 
 /* ---- pdist lists the upper triangle of cdist(x, x), row by row ---- */
@@ -151,9 +125,11 @@ static void check_pdist(Op *op, const Arg *points) {
 
 static Dims pair_list_shape(int64_t rows) { return DIMS(dims_product(DIMS(rows, rows - 1)) / 2); }
 
-/* Where the list has each pair of rows, and -1 for those that `keeps` rejects. */
-static Value pair_places(Builder *b, int64_t rows, Prim keeps) {
-  Value row = positions_along(b, rows, 0, 2), column = positions_along(b, rows, 1, 2);
+/* Where the list has each pair with a row of the chunk, and -1 for those that `keeps` rejects. */
+static Value pair_places(const Chunks *chunks, Prim keeps) {
+  Builder *b = chunks->b;
+  int64_t rows = chunks->length;
+  Value row = ir_unsqueeze(b, chunk_positions(chunks), 1), column = positions_along(b, rows, 1, 2);
   Value first = ir_min(b, row, column), second = ir_max(b, row, column);
   Value skipped = over(b, ir_mul(b, plus(b, first, 1), plus(b, first, 2)), 2);
   Value places = ir_sub(b, ir_add(b, times(b, first, (double)rows), second), skipped);
@@ -166,9 +142,13 @@ static void lower_pdist(Op *op) {
   check_pdist(op, self);
   int64_t rows = self->shape.at[0];
   Value x = load_wide(op, self), list = ir_full(b, self->dtype, pair_list_shape(rows), 0);
-  Value all = ir_convert(b, all_distances(op, x, x), self->dtype);
-  result(op,
-         rows < 2 ? list : ir_put(b, SCATTER_REPLACE, list, 0, pair_places(b, rows, PRIM_LT), all));
+  if (rows >= 2) {
+    Chunks chunks = chunks_begin(b, rows, numel_of(b, x), &list, 1);
+    Value part = ir_convert(b, distances_between(op, rows_of(&chunks, x), x), self->dtype);
+    list = ir_put(b, SCATTER_REPLACE, list, 0, pair_places(&chunks, PRIM_LT), part);
+    chunks_end(&chunks);
+  }
+  result(op, list);
 }
 
 static void lower_pdist_backward(Op *op) {
@@ -182,10 +162,12 @@ static void lower_pdist_backward(Op *op) {
     result(op, ir_full(b, self->dtype, self->shape, 0));
     return;
   }
-  Value x = load_wide(op, self), places = pair_places(b, rows, PRIM_NE);
+  Value x = load_wide(op, self), all = 0;
+  Chunks chunks = begin_rows(b, x, x, self->shape.at[1], &all);
+  Value places = pair_places(&chunks, PRIM_NE), points = rows_of(&chunks, x);
   grad = keep_where(b, is_at_least(b, places, 0), ir_take(b, grad, 0, places));
-  result(op,
-         ir_convert(b, left_grad(op, x, x, ir_take(b, distances, 0, places), grad), self->dtype));
+  Value part = left_grad(op, points, x, ir_take(b, distances, 0, places), grad);
+  result(op, ir_convert(b, end_rows(&chunks, &all, part), self->dtype));
 }
 
 const Rule distance_rules[] = {

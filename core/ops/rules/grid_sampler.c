@@ -1,5 +1,7 @@
 /* Sampling an image at points that a grid gives. With P points to an image and T neighbours along
- * each of its axes, the neighbours are [N, T..., P], and one gather fetches all their channels. */
+ * each of its axes, the neighbours are [N, T..., P], and one gather fetches all their channels.
+ * The points go in chunks. */
+#include "ops/lib/chunks.h"
 #include "ops/lib/layers.h"
 
 enum { BILINEAR, NEAREST, BICUBIC };
@@ -16,6 +18,10 @@ typedef struct Sampler {
   int64_t interpolation, padding;
   bool aligns_corners;
   Dims output_shape;
+  Value rows;   /* the image, as [N, pixels, C] */
+  Value points; /* the grid, as [N, P, spatial axes] */
+
+  /* Of one chunk of points. */
   Dual weights[3];
   Value places, is_inside; /* in the flattened image */
 } Sampler;
@@ -102,6 +108,18 @@ static void check_sampler(Op *op, const Sampler *sampler) {
   DECLINE_UNLESS(op, pixels < INT32_MAX, "an image is too large");
 }
 
+/* From [N, C, ...] to [N, the rest flattened, C], and back. */
+static Value to_rows(Builder *b, Value x) {
+  Dims shape = shape_of(b, x);
+  Dims rows = DIMS(shape.at[0], dims_product(dims_slice(shape, 2, shape.count)), shape.at[1]);
+  return ir_reshape(b, ir_move_axis(b, x, 1, shape.count - 1), rows);
+}
+
+static Value from_rows(Builder *b, Value rows, Dims shape) {
+  Value moved = ir_reshape(b, rows, dims_append(dims_remove(shape, 1), shape.at[1]));
+  return ir_move_axis(b, moved, shape.count - 1, 1);
+}
+
 static void read_sampler(Op *op, Sampler *sampler) {
   Builder *b = op->b;
   int count = op->rule->variant;
@@ -114,11 +132,23 @@ static void read_sampler(Op *op, Sampler *sampler) {
   check_sampler(op, sampler);
   Dims shape = sampler->input->shape, points = dims_slice(sampler->grid->shape, 1, count + 1);
   sampler->output_shape = dims_concat(dims_slice(shape, 0, 2), points);
-  Dims spread =
-      dims_append(dims_insert(dims_filled(count, 1), 0, shape.at[0]), dims_product(points));
-  Value grid = load_wide(op, sampler->grid);
+  if (builder_failed(b)) return;
+  sampler->rows = to_rows(b, load(op, sampler->input));
+  sampler->points =
+      ir_reshape(b, load_wide(op, sampler->grid), DIMS(shape.at[0], dims_product(points), count));
+}
+
+/* Begins the loop over chunks of points, and finds each chunk's neighbours. */
+static Chunks begin_points(Builder *b, Sampler *sampler, Value *totals, int total_count) {
+  int count = sampler->count;
+  Dims shape = sampler->input->shape;
+  int64_t reach = sampler->interpolation == BICUBIC ? 4 : sampler->interpolation == NEAREST ? 1 : 2;
+  int64_t width = dims_product(dims_concat(dims_slice(shape, 0, 2), dims_filled(count, reach)));
+  Chunks chunks = chunks_begin(b, size_of(b, sampler->points, 1), width, totals, total_count);
+  Value points = chunk_take(&chunks, sampler->points, 1);
+  Dims spread = dims_append(dims_insert(dims_filled(count, 1), 0, shape.at[0]), chunks.size);
   for (int i = 0; i < count; i++) {
-    Value coordinate = ir_reshape(b, ir_narrow(b, grid, count + 1, count - 1 - i, 1), spread);
+    Value coordinate = ir_reshape(b, ir_narrow(b, points, 2, count - 1 - i, 1), spread);
     Value neighbours = find_neighbours(b, sampler, coordinate, i);
     Value is_inside = is_between(b, neighbours, 0, shape.at[2 + i]);
     Value places = ir_convert(b, keep_where(b, is_inside, neighbours), TT_I32);
@@ -126,6 +156,7 @@ static void read_sampler(Op *op, Sampler *sampler) {
     sampler->places =
         i ? ir_add(b, times(b, sampler->places, (double)shape.at[2 + i]), places) : places;
   }
+  return chunks;
 }
 
 /* The product of the axes' weights, differentiated along `derived` unless that is -1. */
@@ -142,18 +173,6 @@ static Value joint_weights(Builder *b, const Sampler *sampler, int derived) {
 
 static Value for_each_channel(Builder *b, Value x) { return ir_unsqueeze(b, x, rank_of(b, x)); }
 
-/* From [N, C, ...] to [N, the rest flattened, C], and back. */
-static Value to_rows(Builder *b, Value x) {
-  Dims shape = shape_of(b, x);
-  Dims rows = DIMS(shape.at[0], dims_product(dims_slice(shape, 2, shape.count)), shape.at[1]);
-  return ir_reshape(b, ir_move_axis(b, x, 1, shape.count - 1), rows);
-}
-
-static Value from_rows(Builder *b, Value rows, Dims shape) {
-  Value moved = ir_reshape(b, rows, dims_append(dims_remove(shape, 1), shape.at[1]));
-  return ir_move_axis(b, moved, shape.count - 1, 1);
-}
-
 static Indexing row_indexing(const Sampler *sampler) {
   return (Indexing){.window_axes = DIMS(sampler->count + 2),
                     .collapsed_axes = DIMS(1),
@@ -163,13 +182,11 @@ static Indexing row_indexing(const Sampler *sampler) {
                     .index_vector_axis = sampler->count + 2};
 }
 
-static Value fetch_neighbours(Op *op, const Sampler *sampler) {
-  Builder *b = op->b;
+static Value fetch_neighbours(Builder *b, const Sampler *sampler) {
   Indexing indexing = row_indexing(sampler);
   Dims shape = sampler->input->shape;
-  Value rows =
-      ir_gather(b, to_rows(b, load(op, sampler->input)), for_each_channel(b, sampler->places),
-                &indexing, DIMS(shape.at[0] > 0, 1, shape.at[1]));
+  Value rows = ir_gather(b, sampler->rows, for_each_channel(b, sampler->places), &indexing,
+                         DIMS(shape.at[0] > 0, 1, shape.at[1]));
   return keep_where(b, for_each_channel(b, sampler->is_inside),
                     ir_convert(b, rows, dtype_opmath(sampler->input->dtype)));
 }
@@ -178,35 +195,37 @@ static void lower_sample(Op *op) {
   Builder *b = op->b;
   Sampler sampler;
   read_sampler(op, &sampler);
-  Value terms = ir_mul(b, fetch_neighbours(op, &sampler),
-                       for_each_channel(b, joint_weights(b, &sampler, -1)));
-  Value rows = ir_reduce(b, PRIM_ADD, terms, dims_range(1, sampler.count + 1));
-  result(op, from_rows(b, ir_convert(b, rows, sampler.input->dtype), sampler.output_shape));
+  if (builder_failed(b)) return;
+  DType dtype = sampler.input->dtype;
+  Value rows = to_rows(b, ir_full(b, dtype, sampler.output_shape, 0));
+  Chunks chunks = begin_points(b, &sampler, &rows, 1);
+  Value neighbours = fetch_neighbours(b, &sampler);
+  Value terms = ir_mul(b, neighbours, for_each_channel(b, joint_weights(b, &sampler, -1)));
+  Value part = ir_reduce(b, PRIM_ADD, terms, dims_range(1, sampler.count + 1));
+  rows = chunk_put(&chunks, rows, 1, ir_convert(b, part, dtype));
+  chunks_end(&chunks);
+  result(op, from_rows(b, rows, sampler.output_shape));
 }
 
-static Value input_grad(Builder *b, const Sampler *sampler, Value grad) {
+static Value add_input_grad(const Chunks *chunks, const Sampler *sampler, Value total, Value grad) {
+  Builder *b = chunks->b;
   Indexing indexing = row_indexing(sampler);
-  Value zeros = to_rows(b, ir_full(b, dtype_of(b, grad), sampler->input->shape, 0));
   Value shares = ir_mul(b, grad, for_each_channel(b, joint_weights(b, sampler, -1)));
   Value places = replace_where(b, ir_not(b, sampler->is_inside), -1, sampler->places);
-  return from_rows(b,
-                   ir_scatter(b, PRIM_ADD, zeros, for_each_channel(b, places), shares, &indexing),
-                   sampler->input->shape);
+  places = chunk_without_overlap(chunks, places, sampler->count + 1, -1);
+  return ir_scatter(b, PRIM_ADD, total, for_each_channel(b, places), shares, &indexing);
 }
 
-static Value grid_grad(Op *op, const Sampler *sampler, Value grad) {
-  Builder *b = op->b;
+static Value points_grad(Builder *b, const Sampler *sampler, Value grad) {
   int count = sampler->count;
-  if (sampler->interpolation == NEAREST)
-    return ir_full(b, sampler->grid->dtype, sampler->grid->shape, 0);
   Value overlaps =
-      ir_reduce(b, PRIM_ADD, ir_mul(b, grad, fetch_neighbours(op, sampler)), DIMS(count + 2));
+      ir_reduce(b, PRIM_ADD, ir_mul(b, grad, fetch_neighbours(b, sampler)), DIMS(count + 2));
   Value parts[3];
   for (int i = 0; i < count; i++) {
     Value terms = ir_mul(b, overlaps, joint_weights(b, sampler, count - 1 - i));
     parts[i] = ir_unsqueeze(b, ir_reduce(b, PRIM_ADD, terms, dims_range(1, count + 1)), 2);
   }
-  return ir_reshape(b, ir_concat(b, parts, count, 2), sampler->grid->shape);
+  return ir_concat(b, parts, count, 2);
 }
 
 static void lower_sample_backward(Op *op) {
@@ -216,13 +235,27 @@ static void lower_sample_backward(Op *op) {
   Arg *grad_output = arg(op, "grad_output");
   require_shape(op, grad_output, sampler.output_shape);
   require_dtype(op, grad_output, sampler.input->dtype);
+  if (builder_failed(b)) return;
+  bool wants_input = !has_parameter(op, "output_mask") || is_wanted(op, 0);
   Value grad = to_rows(b, load_wide(op, grad_output));
+  enum { OF_POINTS, OF_ROWS };
+  Value totals[2];
+  totals[OF_POINTS] = ir_full(b, dtype_of(b, grad), shape_of(b, sampler.points), 0);
+  totals[OF_ROWS] = ir_full(b, dtype_of(b, grad), shape_of(b, sampler.rows), 0);
+  Chunks chunks = begin_points(b, &sampler, totals, wants_input ? 2 : 1);
+  grad = chunk_take(&chunks, grad, 1);
   for (int i = 0; i < sampler.count; i++) grad = ir_unsqueeze(b, grad, 1);
-  if (!has_parameter(op, "output_mask") || is_wanted(op, 0))
-    result(op, ir_convert(b, input_grad(b, &sampler, grad), sampler.input->dtype));
+  if (wants_input) totals[OF_ROWS] = add_input_grad(&chunks, &sampler, totals[OF_ROWS], grad);
+  if (sampler.interpolation != NEAREST)
+    totals[OF_POINTS] = chunk_put(&chunks, totals[OF_POINTS], 1, points_grad(b, &sampler, grad));
+  chunks_end(&chunks);
+  if (wants_input)
+    result(op, ir_convert(b, from_rows(b, totals[OF_ROWS], sampler.input->shape),
+                          sampler.input->dtype));
   else
     result_none(op);
-  result(op, ir_convert(b, grid_grad(op, &sampler, grad), sampler.grid->dtype));
+  result(op,
+         ir_convert(b, ir_reshape(b, totals[OF_POINTS], sampler.grid->shape), sampler.grid->dtype));
 }
 
 const Rule grid_sampler_rules[] = {

@@ -1,5 +1,6 @@
 /* Losses. A class is picked by comparing with an iota, which fuses with the softmax before it,
  * where a gather or a scatter would not. */
+#include "ops/lib/chunks.h"
 #include "ops/lib/layers.h"
 
 typedef enum Reduction { REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM } Reduction;
@@ -346,16 +347,16 @@ static Value count_listed(Op *op, Dims shape, DType dtype) {
   Value columns = ir_iota(b, TT_I32, shape, 1);
   Value ends = ir_reduce_keepdim(
       b, PRIM_MIN, replace_where(b, is_at_least(b, targets, 0), INT32_MAX, columns), DIMS(1));
-  Value listed = ir_unsqueeze(b, replace_where(b, ir_ge(b, columns, ends), -1, targets), 1);
-  return ir_reduce(b, PRIM_ADD, ir_convert(b, ir_eq(b, ir_unsqueeze(b, columns, 2), listed), dtype),
-                   DIMS(2));
+  Value listed = replace_where(b, ir_ge(b, columns, ends), -1, targets);
+  Value zeros = ir_full(b, dtype, shape, 0);
+  return ir_put_along(b, PRIM_ADD, zeros, 1, listed, ir_full(b, dtype, shape, 1));
 }
 
-/* The violations are [N, listed class, other class]. */
-static void read_multilabel_margin(Op *op, Value *out_counts, Value *out_violations) {
+/* Both are [N, classes]. */
+static void read_multilabel_margin(Op *op, Value *out_scores, Value *out_counts) {
   Builder *b = op->b;
   Arg *scores = arg(op, "self"), *target = arg(op, "target");
-  *out_counts = *out_violations = 0;
+  *out_scores = *out_counts = 0;
   check_margin_scores(op, scores->shape);
   REQUIRE(op,
           scores->shape.count == 2 ? dims_equal(target->shape, scores->shape)
@@ -365,22 +366,35 @@ static void read_multilabel_margin(Op *op, Value *out_counts, Value *out_violati
           dims_text(scores->shape).text);
   REQUIRE_KIND(op, scores->dtype, KIND_FLOAT);
   Dims shape = dims_concat(dims_filled(2 - scores->shape.count, 1), scores->shape);
-  Value x = ir_reshape(b, load_wide(op, scores), shape);
-  *out_counts = count_listed(op, shape, dtype_of(b, x));
-  Value is_listed = is_above(b, *out_counts, 0);
+  *out_scores = ir_reshape(b, load_wide(op, scores), shape);
+  *out_counts = count_listed(op, shape, dtype_of(b, *out_scores));
+}
+
+/* As [N, listed class, other class]. */
+static Value pair_violations(Builder *b, Value x, Value counts) {
+  Value is_listed = is_above(b, counts, 0);
   Value is_pair =
       ir_and(b, ir_unsqueeze(b, is_listed, 2), ir_not(b, ir_unsqueeze(b, is_listed, 1)));
   Value violations = ir_add(b, one_minus(b, ir_unsqueeze(b, x, 2)), ir_unsqueeze(b, x, 1));
-  *out_violations = keep_where(b, ir_and(b, is_pair, is_above(b, violations, 0)), violations);
+  return keep_where(b, ir_and(b, is_pair, is_above(b, violations, 0)), violations);
+}
+
+static Chunks begin_samples(Builder *b, Value x, Value *total) {
+  return chunks_begin(b, size_of(b, x, 0), size_of(b, x, 1) * size_of(b, x, 1), total, 1);
 }
 
 static void lower_multilabel_margin(Op *op) {
   Builder *b = op->b;
   Arg *scores = arg(op, "self");
-  Value counts, violations;
-  read_multilabel_margin(op, &counts, &violations);
-  Value sums =
-      ir_reduce(b, PRIM_ADD, ir_mul(b, violations, ir_unsqueeze(b, counts, 2)), DIMS(1, 2));
+  Value x, counts;
+  read_multilabel_margin(op, &x, &counts);
+  Value sums = ir_full(b, dtype_of(b, x), DIMS(size_of(b, x, 0)), 0);
+  Chunks chunks = begin_samples(b, x, &sums);
+  Value listed = chunk_take(&chunks, counts, 0);
+  Value violations = pair_violations(b, chunk_take(&chunks, x, 0), listed);
+  Value terms = ir_mul(b, violations, ir_unsqueeze(b, listed, 2));
+  sums = chunk_put(&chunks, sums, 0, ir_reduce(b, PRIM_ADD, terms, DIMS(1, 2)));
+  chunks_end(&chunks);
   Value losses = ir_reshape(b, over(b, sums, (double)size_of(b, counts, 1)),
                             dims_slice(scores->shape, 0, scores->shape.count - 1));
   result(op, ir_convert(b, reduce_losses(op, losses), scores->dtype));
@@ -390,12 +404,19 @@ static void lower_multilabel_margin(Op *op) {
 
 static void lower_multilabel_margin_backward(Op *op) {
   Builder *b = op->b;
-  Value counts, violations;
-  read_multilabel_margin(op, &counts, &violations);
+  Value x, counts;
+  read_multilabel_margin(op, &x, &counts);
   require_shape(op, arg(op, "is_target"), arg(op, "target")->shape);
-  Value active = ir_mul(b, ir_sign(b, violations), ir_unsqueeze(b, counts, 2));
-  result_margin_grad(op, ir_sub(b, ir_reduce(b, PRIM_ADD, active, DIMS(1)),
-                                ir_reduce(b, PRIM_ADD, active, DIMS(2))));
+  Value slopes = ir_full(b, dtype_of(b, x), shape_of(b, x), 0);
+  Chunks chunks = begin_samples(b, x, &slopes);
+  Value listed = chunk_take(&chunks, counts, 0);
+  Value violations = pair_violations(b, chunk_take(&chunks, x, 0), listed);
+  Value active = ir_mul(b, ir_sign(b, violations), ir_unsqueeze(b, listed, 2));
+  Value as_other = ir_reduce(b, PRIM_ADD, active, DIMS(1));
+  slopes =
+      chunk_put(&chunks, slopes, 0, ir_sub(b, as_other, ir_reduce(b, PRIM_ADD, active, DIMS(2))));
+  chunks_end(&chunks);
+  result_margin_grad(op, slopes);
 }
 
 static const ElementLoss SQUARED_ERROR = {squared_error, squared_error_slope};

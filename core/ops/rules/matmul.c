@@ -58,12 +58,31 @@ static Value contract(Op *op, Value left, Value right, DType dtype) {
   return ir_dot(op->b, left, right, &axes, dtype);
 }
 
+static bool repeats_one_matrix(const Arg *batch) {
+  return batch->shape.count == 3 && batch->shape.at[0] > 1 && batch->strides.at[0] == 0;
+}
+
+/* A matrix that was expanded to a batch is read once, or the compiler would write out each copy. */
+static Value contract_with_shared(Op *op, Arg *left, Arg *right, DType dtype) {
+  Builder *b = op->b;
+  Value x = load(op, left), y = load(op, right);
+  if (repeats_one_matrix(right)) {
+    DotAxes axes = {.left_contracted = DIMS(2), .right_contracted = DIMS(0)};
+    return ir_dot(b, x, ir_squeeze(b, ir_narrow(b, y, 0, 0, 1), 0), &axes, dtype);
+  }
+  DotAxes axes = {.left_contracted = DIMS(1), .right_contracted = DIMS(1)};
+  x = ir_squeeze(b, ir_narrow(b, x, 0, 0, 1), 0);
+  return ir_swap_axes(b, ir_dot(b, x, y, &axes, dtype), 0, 1);
+}
+
 static Arg *left_factor(Op *op) { return arg(op, ((const Factors *)op->rule->data)->left); }
 static Arg *right_factor(Op *op) { return arg(op, ((const Factors *)op->rule->data)->right); }
 
 static Value wide_product(Op *op) {
   Arg *left = left_factor(op), *right = right_factor(op);
   check_factors(op, left, right);
+  if (op->rule->variant == KEEPS_BATCH && (repeats_one_matrix(left) || repeats_one_matrix(right)))
+    return contract_with_shared(op, left, right, dtype_opmath(left->dtype));
   return contract(op, load(op, left), load(op, right), dtype_opmath(left->dtype));
 }
 
