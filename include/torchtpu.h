@@ -207,6 +207,9 @@ TT_API TtStatus tt_finish_compiles(void);
 /* As tt_synchronize, but launches pending work only if it may, and the work has a device check. */
 TT_API TtStatus tt_report_failures(bool may_launch);
 
+/* Whether some value that is still held was lost to an error, so that reading it would fail. */
+TT_API bool tt_has_lost_values(void);
+
 /* Turns an exit status of 0 into 1. */
 TT_API void tt_fail_at_exit(void);
 

@@ -20,14 +20,16 @@ def on_chip(run_script):
     return run
 
 
-def test_a_tpu_opens_one_device_and_leaves_sigterm_to_the_program(on_chip):
+def test_a_tpu_opens_one_device_and_leaves_signals_to_the_program(on_chip):
     script = """
         import os, signal, torch
         from torch_tpu import _core, _runtime
 
         _runtime._SLOW_START_SECONDS = 0.01
         signal.signal(signal.SIGTERM, lambda *_: print("saved a checkpoint"))
+        signal.signal(signal.SIGUSR1, lambda *_: None)
         device = torch.tpu.get_device_properties()
+        os.kill(os.getpid(), signal.SIGUSR1)
         print(device.platform, device.name, device.total_memory >> 30, _core.device_place()[2])
         os.kill(os.getpid(), signal.SIGTERM)
         print((torch.ones(2).to("tpu") * 3).tolist())

@@ -132,6 +132,22 @@ def test_only_the_updates_after_the_op_that_does_not_fit_are_undone(run_script):
     run_script(TRAINING + script, **posing_as("v6e"), PYTHONPATH=ROOT)
 
 
+def test_a_save_that_runs_out_or_meets_a_lost_tensor_leaves_the_last_file(run_script):
+    script = """
+    wide = torch.ones(1024, 1).to("tpu")
+    torch.save({"step": 1}, "last.pt")
+    with room_for(1):
+        state = {"step": 2, "weights": wide, "scores": (wide * wide.T).cos()}
+        for _ in ("pending", "lost"):
+            with pytest.raises(torch.OutOfMemoryError):
+                torch.save(state, "last.pt")
+            assert torch.load("last.pt") == {"step": 1}
+    torch.save(state["weights"], "last.pt")
+    assert torch.equal(torch.load("last.pt"), wide)
+    """
+    run_script(TRAINING + script, **posing_as("v6e"), PYTHONPATH=ROOT)
+
+
 def test_pooled_memory_is_reserved_until_the_cache_is_emptied(run_script):
     script = """
         import time, torch

@@ -155,14 +155,32 @@ static TtStatus initialize_once(const PJRT_Api *api) {
   return NULL;
 }
 
+/* libtpu installs handlers as it starts. It may keep only those for signals that the program has
+ * left alone and that nobody sends to end it. */
+typedef struct Handlers {
+  struct sigaction of[NSIG];
+} Handlers;
+
+static void save_handlers(Handlers *out_handlers) {
+  *out_handlers = (Handlers){0};
+  for (int number = 1; number < NSIG; number++) sigaction(number, NULL, &out_handlers->of[number]);
+}
+
+static void restore_handlers(const Handlers *handlers) {
+  for (int number = 1; number < NSIG; number++)
+    if (handlers->of[number].sa_handler != SIG_DFL || number == SIGTERM || number == SIGINT ||
+        number == SIGHUP)
+      sigaction(number, &handlers->of[number], NULL);
+}
+
 TtStatus plugin_load(const char *path, const PJRT_Api **out_api) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&lock);
-  struct sigaction on_termination;
-  sigaction(SIGTERM, NULL, &on_termination);
+  Handlers handlers;
+  save_handlers(&handlers);
   TtStatus status = open_library(path, out_api);
   if (!status) status = initialize_once(*out_api);
-  sigaction(SIGTERM, &on_termination, NULL);
+  restore_handlers(&handlers);
   pthread_mutex_unlock(&lock);
   return with_path(status, path);
 }
@@ -170,10 +188,10 @@ TtStatus plugin_load(const char *path, const PJRT_Api **out_api) {
 TtStatus plugin_create_client(const PJRT_Api *api, const PJRT_NamedValue *options, size_t count,
                               PJRT_Client **out_client) {
   PJRT_ARGS(Client_Create, args, .create_options = options, .num_options = count);
-  struct sigaction on_termination;
-  sigaction(SIGTERM, NULL, &on_termination);
+  Handlers handlers;
+  save_handlers(&handlers);
   TtStatus status = PJRT_CALL(api, Client_Create, &args);
-  sigaction(SIGTERM, &on_termination, NULL);
+  restore_handlers(&handlers);
   if (!status) *out_client = args.client;
   return status;
 }

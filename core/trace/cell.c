@@ -41,6 +41,7 @@ void cell_empty(Cell *cell) {
     gauge_remove(&engine.memory.buffer_bytes, cell_buffer_bytes(cell));
     buffer_release(engine.device, cell->buffer);
   }
+  engine.lost_cells -= cell->loss != NULL;
   if (cell->loss) tt_status_free(cell->loss);
   if (cell->transfer) cell->transfer->release(cell->transfer);
   cell->transfer = NULL;
@@ -68,6 +69,14 @@ void cell_lose(Cell *cell, TtStatus cause) {
   TtStatus loss = status_copy(cause);
   cell_empty(cell);
   cell->loss = loss;
+  engine.lost_cells += loss != NULL;
+}
+
+bool tt_has_lost_values(void) {
+  engine_lock();
+  bool has_some = engine.lost_cells > 0;
+  engine_unlock();
+  return has_some;
 }
 
 TtStatus cell_await(Cell *cell) {

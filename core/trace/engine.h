@@ -19,6 +19,7 @@ typedef struct Engine {
   TtStats stats;
   TtMemory memory;
   int64_t host_copy_bytes; /* see Cell */
+  int64_t lost_cells;
 } Engine;
 
 extern Engine engine;

@@ -158,6 +158,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_synchronize": (_STATUS,),
     "tt_poll": (_STATUS, POINTER(c_bool)),
     "tt_finish_compiles": (_STATUS,),
+    "tt_has_lost_values": (c_bool,),
     "tt_report_failures": (_STATUS, c_bool),
     "tt_fail_at_exit": (None,),
     "tt_precompile_for": (_STATUS, c_char_p, c_char_p, c_char_p, c_void_p),

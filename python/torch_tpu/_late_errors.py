@@ -36,6 +36,7 @@ def watch() -> None:
     """For a process that has opened the device."""
     for module, names in _SAVERS.items():
         after_import(module, functools.partial(_guard_savers, names))
+    torch.save = torch.serialization.save = _rehearsed(torch.save)
     sys.addaudithook(_before_emptying_a_file)
     if multiprocessing.parent_process():  # a forked worker skips atexit
         multiprocessing.util.Finalize(None, _end_worker, exitpriority=0)
@@ -63,11 +64,32 @@ def _guard_savers(names: tuple[str, ...], module: Any) -> None:
 def _guarded(save: Any) -> Any:
     @functools.wraps(save)
     def check_and_save(*args: Any, **kwargs: Any) -> Any:
-        if _may_wait():
-            _core.check("tt_report_failures", _drives_the_device())
+        _settle()
         return save(*args, **kwargs)
 
     return check_and_save
+
+
+def _settle() -> None:
+    if not _may_wait():
+        return
+    if _drives_the_device():
+        _core.check("tt_synchronize")
+    else:
+        _core.check("tt_report_failures", False)
+
+
+def _rehearsed(save: Any) -> Any:
+    """A tensor that an earlier error has lost would raise only when its turn to be written came."""
+
+    @functools.wraps(save)
+    def rehearse_and_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        if _may_wait() and _core.call("tt_has_lost_values"):
+            with open(os.devnull, "wb") as nowhere:
+                save(obj, nowhere, *args, **kwargs)
+        return save(obj, f, *args, **kwargs)
+
+    return rehearse_and_save
 
 
 @_location.hidden_from_dynamo

@@ -135,6 +135,7 @@ PJRT_Error *chip_Client_Create(PJRT_Client_Create_Args *args) {
   RETURN_IF(read_slice(sizes));
   place_devices(sizes);
   if (is_tpu()) (void)signal(SIGTERM, on_termination);
+  if (is_tpu()) (void)signal(SIGUSR1, on_termination);
   usleep((useconds_t)number_setting("STRICT_PLUGIN_OPEN_MILLISECONDS", 0) * 1000);
 
   PJRT_NamedValue replicas = named_int("cpu_device_count", is_tpu() ? device_count : 1);
