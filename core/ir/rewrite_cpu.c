@@ -94,7 +94,7 @@ enum { MOST_PARTS = 64 };
 /* The time to compile one kernel grows as the cube of its operands. The barrier keeps the groups
  * from being joined again. */
 static Value concat_by_groups(Builder *b, Node node) {
-  enum { GROUP = MOST_PARTS / 2 };
+  enum { GROUP = 8 }; /* few, since the ops that make the parts are fused into it */
   int count = (node.operand_count + GROUP - 1) / GROUP, axis = (int)node_number(&node, 0);
   Value *groups = builder_scratch(b, count * sizeof *groups);
   if (!groups) return 0;
