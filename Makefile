@@ -28,7 +28,7 @@ CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla
 
 .PHONY: build demo test test-strict test-posed verify-programs test-long test-install sanitize sanitize-threads fuzz lint format bench \
 	bench-serve vllm-environment sglang-environment ecosystem architectures \
-	conformance random-programs rounding-programs accelerator accelerator-kit clean
+	conformance random-programs rounding-programs replay accelerator accelerator-kit clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -155,6 +155,10 @@ conformance: build $(VENV)/.extra-dev
 
 random-programs: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.random_programs $(ARGS)
+
+# Run it with ARGS=--save before a change, and without after it.
+replay: build $(VENV)/.extra-dev
+	$(BIN)/python -m tests.replay $(ARGS)
 
 rounding-programs: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.random_programs --rounding --count 2000 $(ARGS)

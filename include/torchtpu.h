@@ -170,6 +170,31 @@ TT_API void tt_assume_accelerator(void);
 /* Says that a size of the coming work varies from step to step, up to `bound`. */
 TT_API void tt_mark_dynamic(int64_t size, int64_t bound);
 
+/* X(name, label): what can be switched off. docs/api.md says what each does. */
+#define TT_OPTIMIZATIONS(X)                 \
+  X(DONATION, "donation")                   \
+  X(REWRITES, "rewrites")                   \
+  X(BACKWARD_CUTS, "backward_cuts")         \
+  X(LOOP_CUTS, "loop_cuts")                 \
+  X(AHEAD_CUTS, "ahead_cuts")               \
+  X(SETUP_SPLITS, "setup_splits")           \
+  X(OBSTACLE_SPLITS, "obstacle_splits")     \
+  X(OP_BY_OP, "op_by_op")                   \
+  X(PARALLEL_COMPILES, "parallel_compiles") \
+  X(MEMORY_POOL, "memory_pool")
+
+#define TT_OPTIMIZATION_ENUMERATOR(name, label) TT_OPTIMIZE_##name,
+typedef enum TtOptimization {
+  TT_OPTIMIZATIONS(TT_OPTIMIZATION_ENUMERATOR) TT_OPTIMIZATION_COUNT
+} TtOptimization;
+#undef TT_OPTIMIZATION_ENUMERATOR
+
+/* NULL from TT_OPTIMIZATION_COUNT on. */
+TT_API const char *tt_optimization_label(TtOptimization optimization);
+
+/* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */
+TT_API void tt_disable(unsigned optimizations);
+
 /* X(name, label): why pending work became a program. */
 #define TT_CUTS(X)            \
   X(OP, "op")                 \
@@ -259,6 +284,7 @@ enum {
   TT_LOG_PROGRAM_CHANGES = 8,
   TT_LOG_SUSPECTS = 16, /* the op that changed last is being called in yet another way */
   TT_LOG_WORK = 32,     /* see torchtpu_check.h */
+  TT_LOG_PROGRAMS = 64, /* comments on a new program, a blank line, and its text */
 };
 
 /* Runs on the thread whose call caused the event, before that call returns, with no lock held. */

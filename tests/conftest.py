@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.namespaces import two_hosts  # noqa: F401 (a fixture)
-from torch_tpu import _core, _platform, _settings  # also opts in beside another accelerator
+from torch_tpu import _core, _platform, _runtime, _settings  # also asks for the device
 
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
@@ -78,6 +78,19 @@ def set_bounds():
 
     apply("auto")
     return apply
+
+
+@pytest.fixture
+def disable():
+    """Takes names of TORCH_TPU_DISABLE, and forgets the programs that were made without them."""
+
+    def apply(*names):
+        _runtime.open_device()
+        _core.disable(names)
+        _core.library().tt_clear_programs()
+
+    yield apply
+    apply(*_settings.disabled(_core.optimizations()))
 
 
 @pytest.fixture

@@ -53,7 +53,8 @@ Value place_anywhere(Builder *b, Node node) {
   if (node.prim == PRIM_ERF && node.dtype != TT_F64) return saturating_erf(b, node);
   if (node.prim == PRIM_MUL && dtype_is(node.dtype, KIND_COMPLEX))
     return complex_product(b, node.operands[0], node.operands[1]);
-  if (dtype_is(node.dtype, KIND_FLOAT) && plain_combiner(b, &node) == PRIM_ADD) {
+  if (rewrites_for_speed() && dtype_is(node.dtype, KIND_FLOAT) &&
+      plain_combiner(b, &node) == PRIM_ADD) {
     Node sum = node_at(b, node.operands[0]);
     Value pick = sum_as_pick(b, sum.operands[0], node_list(&sum, 0));
     if (pick) return pick;

@@ -2,7 +2,11 @@
 #ifndef TT_IR_REWRITE_H
 #define TT_IR_REWRITE_H
 
+#include "base/optimizations.h"
 #include "ir/emit.h"
+
+/* Rewrites that are only for speed ask this. Those that a right result needs do not. */
+static inline bool rewrites_for_speed(void) { return is_enabled(TT_OPTIMIZE_REWRITES); }
 
 Place place_anywhere, place_on_cpu, place_on_tpu;
 Place place_convolution_on_cpu, place_dot_on_cpu;

@@ -234,7 +234,7 @@ Value place_convolution_on_cpu(Builder *b, Node node) {
                           .batch_groups = node_number(&node, CONVOLUTION_BATCH_GROUPS)};
   Dims layout = node_list(&node, CONVOLUTION_OUTPUT_LAYOUT);
   Value faster = 0;
-  if (dims_product(node_shape(&node)) && numel_of(b, node.operands[1])) {
+  if (rewrites_for_speed() && dims_product(node_shape(&node)) && numel_of(b, node.operands[1])) {
     Plain plain = {in_plain_layout(b, &node, 0, CONVOLUTION_INPUT_LAYOUT),
                    in_plain_layout(b, &node, 1, CONVOLUTION_KERNEL_LAYOUT), settings,
                    dims_pick(node_shape(&node), layout)};

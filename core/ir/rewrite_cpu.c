@@ -80,7 +80,7 @@ static Value place_result(Builder *b, Node node) {
   Node op = node_at(b, node.operands[0]);
   bool is_wide = node.dtype == TT_F32 || node.dtype == TT_F64;
   Prim combiner = is_wide ? plain_combiner(b, &node) : PRIM_POISON;
-  if (!combiner || numel_of(b, op.operands[0]) < FEWEST_ELEMENTS_TO_TUNE)
+  if (!combiner || !rewrites_for_speed() || numel_of(b, op.operands[0]) < FEWEST_ELEMENTS_TO_TUNE)
     return place_anywhere(b, node);
   Dims axes = node_list(&op, 0);
   Value x = op.operands[0];
@@ -162,7 +162,8 @@ Value place_on_cpu(Builder *b, Node node) {
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
   if (node.prim == PRIM_LOG1P && (node.dtype == TT_F32 || node.dtype == TT_F64))
     return corrected_log(b, node.operands[0]);
-  if (node.prim == PRIM_CONCAT && node.operand_count > MOST_PARTS) return concat_by_groups(b, node);
+  if (node.prim == PRIM_CONCAT && node.operand_count > MOST_PARTS && rewrites_for_speed())
+    return concat_by_groups(b, node);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
   if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)
     return place_convolution_on_cpu(b, node);

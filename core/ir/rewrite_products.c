@@ -109,7 +109,7 @@ static Value dot_by_blocks(Builder *b, Node node) {
 Value place_dot_on_cpu(Builder *b, Node node) {
   if (adds_long_sequence(b, &node)) return dot_by_blocks(b, node);
   DType dtype = node.dtype, wide = dtype_opmath(dtype); /* its kernels accumulate in this */
-  if (wide != TT_F32) return compute_in(b, node, wide);
+  if (wide != TT_F32 || !rewrites_for_speed()) return compute_in(b, node, wide);
   node.dtype = wide;
   if (suits_bfloat16_kernels(b, &node)) return ir_convert(b, emit_node(b, node), dtype);
   Value operands[] = {ir_convert(b, node.operands[0], wide), ir_convert(b, node.operands[1], wide)};

@@ -121,7 +121,7 @@ static Value place_convolution(Builder *b, Node node) {
       takes_passes ? convolution_by_passes(b, node, precision == TT_PRECISION_HIGH ? 2 : MOST_PARTS)
                    : place_anywhere(b, node);
   bool is_gradient = node.dtype == TT_F32 && is_stored_by_input_channel(&node);
-  return is_gradient ? laid_out_as_kernel(b, result) : result;
+  return is_gradient && rewrites_for_speed() ? laid_out_as_kernel(b, result) : result;
 }
 
 /* It has no 64-bit integer products, and no double-precision Fourier transform. */

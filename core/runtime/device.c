@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/optimizations.h"
 #include "runtime/host.h"
 #include "runtime/identity.h"
 #include "runtime/protobuf.h"
@@ -154,7 +155,7 @@ static TtStatus open_device(Device *device, const TtOptions *options) {
       identify_compiler(options->plugin_path, &device->info, true, &device->identity))
     device->disk = options->cache;
   TRY(device_probe_raw_pointers(device));
-  if (device->has_raw_pointers)
+  if (device->has_raw_pointers && is_enabled(TT_OPTIMIZE_MEMORY_POOL))
     recycler_attach((const void *)device->api->PJRT_Client_Create,
                     (size_t)device->info.memory_bytes / 4);
   return NULL;

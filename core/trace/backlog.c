@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/optimizations.h"
 #include "base/timeline.h"
 #include "trace/compiles.h"
 #include "trace/engine.h"
@@ -50,6 +51,7 @@ static bool must_repad(const Batch *batch, int input) {
 
 bool backlog_admits(const Batch *batch, const Plan *plan) {
   if (!first && (plan->is_ready || compiles_is_settled(plan->executable))) return false;
+  if (!is_enabled(TT_OPTIMIZE_PARALLEL_COMPILES)) return false;
   /* The log and a profile charge a compile to the line that is running when it ends. */
   if (launch_count == MOST_LAUNCHES || log_wants(TT_LOG_COMPILES) || timeline_is_on()) return false;
   int64_t memory = device_info(engine.device)->memory_bytes;

@@ -1,5 +1,6 @@
 #include "trace/cut.h"
 
+#include "base/optimizations.h"
 #include "base/timeline.h"
 #include "trace/backlog.h"
 #include "trace/collectives.h"
@@ -57,6 +58,9 @@ static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
   int update_count = reason == TT_CUT_STEP ? count - backward_end : 0;
   int one_off = one_off_bring_forward(count, optimizer_start, &update_count);
   engine.stats.cuts[reason]++;
+  engine.last_cut.reason = reason;
+  engine.last_cut.count = count;
+  engine.last_cut.split_reason = NULL;
   /* The habits of a loop must outlast its cuts, and the cuts inside a step do not end it. */
   bool ends_step = reason != TT_CUT_LOOP && reason != TT_CUT_COLLECTIVE && reason != TT_CUT_AHEAD;
   engine.epoch += ends_step;
@@ -98,7 +102,7 @@ static TtStatus cut_at_second_backward(bool in_backward) {
   if (in_backward == was_in_backward) return NULL;
   was_in_backward = in_backward;
   if (!in_backward) backward_end = engine.pending.records.count;
-  if (!in_backward ||
+  if (!in_backward || !is_enabled(TT_OPTIMIZE_BACKWARD_CUTS) ||
       records_op_count(engine.pending.records.items, backward_end) < FEWEST_OPS_PER_BACKWARD)
     return NULL;
   return cut_and_pace(backward_end, TT_CUT_BACKWARD);
@@ -107,7 +111,9 @@ static TtStatus cut_at_second_backward(bool in_backward) {
 /* Inference mostly ends in a read that the next pass needs, so host and device would take turns.
  * Each part is twice the last, which keeps a model of any depth to a few programs. */
 static TtStatus give_head_start(void) {
-  if (is_training || engine.pending.records.count < head_start) return NULL;
+  if (is_training || engine.pending.records.count < head_start ||
+      !is_enabled(TT_OPTIMIZE_AHEAD_CUTS))
+    return NULL;
   if (head_start < MOST_PENDING_OPS) head_start *= 2;
   return cut_and_pace(engine.pending.records.count, TT_CUT_AHEAD);
 }
@@ -139,7 +145,7 @@ static TtStatus wait_for_all(void) {
 
 /* An interruption only puts these cuts off: the op is recorded, and its call has succeeded. */
 static TtStatus cut_if_too_long(void) {
-  TtStatus status = cut_loop();
+  TtStatus status = is_enabled(TT_OPTIMIZE_LOOP_CUTS) ? cut_loop() : NULL;
   if (!status && engine.pending.op_count >= MOST_PENDING_OPS)
     status = cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
   if (!is_interruption(status)) return status;

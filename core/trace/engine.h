@@ -16,6 +16,11 @@ typedef struct Engine {
   Recording pending;
   uint64_t epoch; /* counts cuts */
   uint64_t stamp; /* a new one marks the objects that a walk has seen */
+  struct {
+    TtCut reason;
+    int count;                /* of records */
+    const char *split_reason; /* NULL while they are one launch */
+  } last_cut;
   TtStats stats;
   TtMemory memory;
   int64_t host_copy_bytes; /* see Cell */

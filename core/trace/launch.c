@@ -5,6 +5,7 @@
 #include "base/timeline.h"
 #include "trace/backlog.h"
 #include "trace/capture.h"
+#include "trace/dump.h"
 #include "trace/engine.h"
 #include "trace/faults.h"
 #include "trace/hollow.h"
@@ -134,6 +135,7 @@ static TtStatus start(const Plan *plan, Buffer **out_outputs, Fence **out_done) 
 }
 
 static TtStatus execute(Plan *plan, unsigned flags) {
+  dump_program(plan->program, &batch); /* first, since the compiler may refuse it */
   if (flags & LAUNCH_LATER && backlog_admits(&batch, plan)) return put_off(plan);
   TRY(wait_for_turn(plan));
   if (!engine.is_hollow) TRY(room_check(plan->executable));
@@ -159,6 +161,7 @@ static TtStatus execute(Plan *plan, unsigned flags) {
 }
 
 static TtStatus launch_pieces(void) {
+  engine.last_cut.split_reason = "some ops cannot be padded, and run apart from those that can";
   int *pieces = batch.pieces.items, count = batch.pieces.count;
   memset(&batch.pieces, 0, sizeof batch.pieces); /* each launch fills the batch anew */
   TtStatus status = NULL;
@@ -170,6 +173,7 @@ static TtStatus launch_pieces(void) {
 /* Each launch moves up the records behind it, so only a few are in sight at a time. */
 static TtStatus launch_op_by_op(int count) {
   enum { IN_SIGHT = 128 };
+  engine.last_cut.split_reason = "steps keep differing in their ops, so they run op by op";
   TtStatus status = NULL;
   while (count && !status) {
     int few = count < IN_SIGHT ? count : IN_SIGHT;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "base/optimizations.h"
 #include "trace/engine.h"
 #include "trace/launch.h"
 
@@ -160,7 +161,9 @@ static int choose(const Search *search, bool *out_chosen) {
 
 int one_off_bring_forward(int count, int optimizer_start, int *last_count) {
   Recording *pending = &engine.pending;
-  if (count < 2 || !is_promising(pending, count, optimizer_start)) return 0;
+  if (count < 2 || !is_enabled(TT_OPTIMIZE_SETUP_SPLITS) ||
+      !is_promising(pending, count, optimizer_start))
+    return 0;
   int chosen_count = 0;
   size_t records = (size_t)pending->records.count;
   Search search = {pending, count, optimizer_start,

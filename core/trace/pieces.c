@@ -1,6 +1,7 @@
 #include "trace/pieces.h"
 
 #include "base/map.h"
+#include "base/optimizations.h"
 #include "ir/padding.h"
 #include "trace/engine.h"
 #include "trace/kin.h"
@@ -111,7 +112,9 @@ static bool charge(Clan *clan, const Batch *batch) {
 }
 
 TtStatus pieces_choose(Batch *batch) {
-  if (engine.bounding == TT_BOUNDING_OFF || batch->end.record < 2) return NULL;
+  if (engine.bounding == TT_BOUNDING_OFF || !is_enabled(TT_OPTIMIZE_OBSTACLE_SPLITS) ||
+      batch->end.record < 2)
+    return NULL;
   Clan *clan = find_clan(batch);
   if (!clan || !VECTOR_RESERVE(&batch->pieces, clan->count)) return status_no_memory();
   int spared = 0, specialised = 0;

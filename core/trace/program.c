@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "base/optimizations.h"
 #include "base/text.h"
 #include "base/timeline.h"
 #include "ir/collectives.h"
@@ -235,7 +236,8 @@ static TtStatus assemble(Builder *b, const Batch *batch, const bool *wishes, TtP
   TRY(builder_finish(b, assembly.values, program->output_count, kept, &program->graph));
 
   for (int i = 0; i < inputs + EXTRA_PARAMETERS; i++) program->donations[i] = NOT_DONATED;
-  choose_donations(b, batch, wishes, kept, program->donations);
+  if (is_enabled(TT_OPTIMIZE_DONATION))
+    choose_donations(b, batch, wishes, kept, program->donations);
   for (int i = 0; i < inputs + EXTRA_PARAMETERS; i++) {
     if (!kept[i]) continue;
     program->donations[program->parameter_count] = program->donations[i];

@@ -18,6 +18,7 @@ struct TtProgram {
   int *parameters;
   int *donations;
   bool runs_once; /* as far as we can tell, so it is not worth a long compile */
+  bool is_dumped; /* changes, under the lock */
 
   /* For each record, if it was made during a profile. */
   const char **names;

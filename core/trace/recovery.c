@@ -97,6 +97,7 @@ static void narrow_down(Search *search, TtStatus failure) {
 
 TtStatus recovery_salvage(int count, int update_count, TtStatus original) {
   Recording *pending = &engine.pending;
+  engine.last_cut.split_reason = "the whole failed, or did not fit in memory";
   /* Some of the records may have run before the failure. */
   if (update_count > pending->records.count || !room_is_lacking(original)) update_count = 0;
   Search search = {count, update_count};

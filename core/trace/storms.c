@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "base/optimizations.h"
 #include "trace/engine.h"
 #include "trace/kin.h"
 
@@ -60,7 +61,7 @@ static uint64_t hash_repertoire(const Batch *batch) {
 }
 
 TtStatus storms_judge(Batch *batch) {
-  if (engine.bounding == TT_BOUNDING_OFF || batch->team || batch->end.record < FEWEST_RECORDS)
+  if (!is_enabled(TT_OPTIMIZE_OP_BY_OP) || batch->team || batch->end.record < FEWEST_RECORDS)
     return NULL;
   batch->repertoire = hash_repertoire(batch);
   uint64_t hash = batch_hash_wiring(batch);

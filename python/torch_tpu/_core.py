@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch_tpu import _splices
 LIBRARY_PATH = Path(__file__).with_name("libtorchtpu.so")
 
 LOG_TOPICS = {"compiles": 1, "cuts": 2}
-OP_CHANGES, PROGRAM_CHANGES, SUSPECTS, WORK = 4, 8, 16, 32  # the other topics
+OP_CHANGES, PROGRAM_CHANGES, SUSPECTS, WORK, PROGRAMS = 4, 8, 16, 32, 64  # the other topics
 _COUNTERS = ("ops", "launches", "compiles", "memory_hits", "disk_hits")
 
 _INTERRUPTED = 10
@@ -152,6 +152,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_check_nans": (c_bool,),
     "tt_is_open": (c_bool,),
     "tt_is_tracing": (c_bool,),
+    "tt_optimization_label": (c_char_p, c_int),
+    "tt_disable": (None, c_int),
     "tt_cut_label": (c_char_p, c_int),
     "tt_end_step": (_STATUS,),
     "tt_step_was_undone": (c_bool,),
@@ -337,9 +339,18 @@ def poll() -> bool:
 
 
 @functools.cache
-def _cut_labels() -> list[str]:
-    labels = map(_function("tt_cut_label"), itertools.count())
-    return [_decode(label) for label in itertools.takewhile(bool, labels)]
+def _labels(function: str) -> tuple[str, ...]:
+    labels = map(_function(function), itertools.count())
+    return tuple(_decode(label) for label in itertools.takewhile(bool, labels))
+
+
+def optimizations() -> tuple[str, ...]:
+    return _labels("tt_optimization_label")
+
+
+def disable(names: Iterable[str]) -> None:
+    """Switches these optimisations off, and all others on."""
+    call("tt_disable", sum({1 << optimizations().index(name) for name in names}))
 
 
 @functools.cache
@@ -348,7 +359,7 @@ def _stats_type() -> type[ctypes.Structure]:
         _fields_ = (
             *((name, c_int64) for name in _COUNTERS),
             ("compile_seconds", c_double),
-            ("cuts", c_int64 * len(_cut_labels())),
+            ("cuts", c_int64 * len(_labels("tt_cut_label"))),
         )
 
     return Stats
@@ -358,7 +369,9 @@ def stats() -> dict[str, Any]:
     raw = _stats_type()()
     call("tt_stats", byref(raw))
     result = {name: getattr(raw, name) for name in (*_COUNTERS, "compile_seconds")}
-    result["cuts"] = {label: n for label, n in zip(_cut_labels(), raw.cuts, strict=True) if n}
+    result["cuts"] = {
+        label: n for label, n in zip(_labels("tt_cut_label"), raw.cuts, strict=True) if n
+    }
     return result
 
 

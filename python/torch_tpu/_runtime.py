@@ -11,6 +11,7 @@ from torch_tpu import (
     _C,
     _core,
     _disk_cache,
+    _dump,
     _late_errors,
     _launch,
     _location,
@@ -26,6 +27,7 @@ _lock = threading.RLock()
 _is_configured = False
 _is_open = False
 _watcher: Callable[[str], None] | None = None
+_programs: _dump.Dump | None = None
 
 
 def is_open() -> bool:
@@ -34,21 +36,28 @@ def is_open() -> bool:
 
 def configure() -> None:
     """Applies the environment's settings, once, so that they never undo the program's own."""
-    global _is_configured
+    global _is_configured, _programs
     if _is_configured:
         return
     with _lock:
         if _is_configured:
             return
+        _core.disable(_settings.disabled(_core.optimizations()))
+        if folder := _settings.dump_folder():
+            _programs = _dump.Dump(folder)
         _core.check("tt_set_mode", _settings.MODES.index(_settings.eager_mode()))
         _core.library().tt_set_bounding(_settings.BOUNDINGS.index(_settings.bounding()))
         if _settings.check_nans():
             _core.check("tt_set_check_nans", True)
             keep_forward_tracebacks()
         topics = sum(_core.LOG_TOPICS.get(topic, 0) for topic in _settings.log_topics())
-        _C.set_log_topics(topics | _recompiles.TOPICS)
+        _C.set_log_topics(topics | _recompiles.TOPICS | _dump_topic())
         atexit.register(_before_exit)
         _is_configured = True
+
+
+def _dump_topic() -> int:
+    return _core.PROGRAMS if _programs else 0
 
 
 def open_device() -> None:
@@ -112,12 +121,14 @@ def watch_work(watcher: Callable[[str], None] | None) -> None:
     """Passes on the messages of include/torchtpu_check.h, in place of the log. None ends both."""
     global _watcher
     _watcher = watcher
-    _C.set_log_topics(_core.WORK if watcher else 0)
+    _C.set_log_topics((_core.WORK if watcher else 0) | _dump_topic())
 
 
 @_location.hidden_from_dynamo
 def on_log_event(topic: int, message: str) -> None:
-    if _watcher:
+    if topic == _core.PROGRAMS and _programs:
+        _programs.write(message)
+    elif _watcher:
         _watcher(message)
     elif topic & _recompiles.TOPICS:
         _recompiles.take_event(topic, message)

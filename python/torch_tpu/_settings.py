@@ -145,9 +145,21 @@ def allows_fallback() -> bool:
     return _choose("TORCH_TPU_FALLBACK", word, {"warn": True, "error": False})
 
 
+def _choose_names(variable: str, noun: str, names: tuple[str, ...]) -> set[str]:
+    words = map(_tidy, re.split(r"[,;\s]+", read(variable)))
+    return {_choose_name(f"{noun} in {variable}", word, names) for word in words if word}
+
+
 def log_topics() -> set[str]:
-    words = map(_tidy, re.split(r"[,;\s]+", read("TORCH_TPU_LOG")))
-    return {_choose_name("A topic in TORCH_TPU_LOG", word, _LOG_TOPICS) for word in words if word}
+    return _choose_names("TORCH_TPU_LOG", "A topic", _LOG_TOPICS)
+
+
+def disabled(optimizations: tuple[str, ...]) -> set[str]:
+    return _choose_names("TORCH_TPU_DISABLE", "A name", optimizations)
+
+
+def dump_folder() -> Path | None:
+    return _path("TORCH_TPU_DUMP") if _TRUTH.get(read("TORCH_TPU_DUMP").lower(), True) else None
 
 
 def cache_place() -> Path | str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from torch_tpu import tpu
+from torch_tpu import _settings, tpu
 from torch_tpu._internal.sync import synchronize as end_program
 from torch_tpu._recompiles import RecompileWarning
 from torchtpu._serving.attention import Cache
@@ -24,6 +24,7 @@ def prepare_worker(local_rank: int, local_size: int) -> None:
     """Before the device opens. Buckets take the place of bounds, and each one is compiled."""
     os.environ |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(local_size)}
     os.environ["TORCH_TPU_BOUNDS"] = "off"
+    os.environ["TORCH_TPU_DISABLE"] = _settings.read("TORCH_TPU_DISABLE") + ",op_by_op"
     warnings.simplefilter("ignore", RecompileWarning)
 
 
