@@ -40,7 +40,7 @@ demo: build $(VENV)/.extra-demo
 
 # The build comes second, since it looks for libtpu.
 test: $(VENV)/.extra-dev build
-	$(BIN)/ctest --test-dir build/release --output-on-failure
+	$(BIN)/ctest --test-dir build/release --parallel $(JOBS) --output-on-failure
 	$(PYTEST) --numprocesses $(JOBS) $(ARGS)
 
 # The strict plugin wraps the CPU one, and behaves as a device with its own memory does.
@@ -69,7 +69,7 @@ test-long: build $(VENV)/.extra-dev
 	$(PYTEST) -m long --ignore tests/ecosystem $(ARGS)
 
 test-install: build $(VENV)/.extra-dev
-	$(PYTEST) -m install tests/test_install.py $(ARGS)
+	$(PYTEST) -m install tests/startup/test_install.py $(ARGS)
 
 # The tests that lean most on PyTorch and JAX, under other releases of them.
 TORCH ?= 2.16.0
@@ -87,7 +87,7 @@ sanitize: $(VENV)/.base
 		-DTORCHTPU_SANITIZE=address,undefined
 	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
 	LSAN_OPTIONS="suppressions='$(CURDIR)/tests/core/leaks.supp'" \
-		$(BIN)/ctest --test-dir build/sanitize --output-on-failure
+		$(BIN)/ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure
 
 # The plugin is not instrumented, so only the core's own accesses are judged.
 sanitize-threads: $(VENV)/.base

@@ -7,6 +7,7 @@ import ctypes
 import os
 import sys
 
+from tests.quick_compiles import QUICK_FLAGS
 from torch_tpu import _core, _platform
 
 STRICT_PLUGIN = _core.LIBRARY_PATH.with_name("libstrict_plugin.so")
@@ -35,4 +36,6 @@ def controls():
 
 
 if __name__ == "__main__":
-    os.execvpe(sys.argv[2], sys.argv[2:], os.environ | posing_as(sys.argv[1]))
+    # The machine code is a CPU's whatever the pose, and `make test` tries that at full effort.
+    quick = {"XLA_FLAGS": " ".join(QUICK_FLAGS)}
+    os.execvpe(sys.argv[2], sys.argv[2:], quick | os.environ | posing_as(sys.argv[1]))

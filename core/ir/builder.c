@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/map.h"
-#include "ir/emit.h"
+#include "ir/emit/emit.h"
 
 Builder *builder_create(TtPrecision precision) {
   Builder *b = memory_zeroed(sizeof *b);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "ir/rewrite.h"
+#include "ir/rewrite/rewrite.h"
 
 Value ir_collective(Builder *b, Prim prim, Prim combiner, Value x, Group group) {
   int blocks = prim_facts[prim].blocks;

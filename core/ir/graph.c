@@ -1,5 +1,5 @@
 /* Whole graphs: finishing, copying and verifying them. */
-#include "ir/emit.h"
+#include "ir/emit/emit.h"
 
 void graph_release(Graph *graph) {
   if (!graph) return;

@@ -4,8 +4,8 @@
 
 #include "base/text.h"
 #include "ir/collectives.h"
-#include "ir/emit.h"
-#include "runtime/options.h"
+#include "ir/emit/emit.h"
+#include "runtime/compile/options.h"
 
 typedef struct Printer {
   Text text;

@@ -4,7 +4,7 @@
 #define TT_OPS_FRAGMENT_H
 
 #include "base/memory.h"
-#include "ir/outline.h"
+#include "ir/padding/outline.h"
 
 /* The type of a storage's value. TT_NO_DTYPE if it was never written. */
 typedef struct ValueType {

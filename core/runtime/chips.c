@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "base/status.h"
-#include "runtime/host.h"
+#include "runtime/cpu/host.h"
 #include "torchtpu.h"
 
 enum { GOOGLE_PCI_VENDOR = 0x1ae0 };

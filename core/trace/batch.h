@@ -2,7 +2,7 @@
 #ifndef TT_TRACE_BATCH_H
 #define TT_TRACE_BATCH_H
 
-#include "ir/bounds.h"
+#include "ir/padding/bounds.h"
 #include "trace/survey.h"
 
 /* Zero is empty, and one may be used for launch after launch. */

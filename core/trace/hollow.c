@@ -1,7 +1,7 @@
 #include "trace/hollow.h"
 
 #include "ir/collectives.h"
-#include "ir/variants.h"
+#include "ir/rewrite/variants.h"
 #include "torchtpu_check.h"
 #include "trace/cut.h"
 #include "trace/engine.h"

@@ -4,7 +4,7 @@
 #include <time.h>
 
 #include "base/timeline.h"
-#include "runtime/host.h"
+#include "runtime/cpu/host.h"
 #include "trace/engine.h"
 
 enum { MOST_ENTRIES = 1024 };

@@ -2,7 +2,7 @@
 #ifndef TT_TRACE_MARKS_H
 #define TT_TRACE_MARKS_H
 
-#include "ir/bounds.h"
+#include "ir/padding/bounds.h"
 
 /* Gives the marked sizes their bounds, and so the sizes that moved in step with one since
  * `earlier`. Returns whether there was any. */

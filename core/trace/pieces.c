@@ -2,7 +2,7 @@
 
 #include "base/map.h"
 #include "base/optimizations.h"
-#include "ir/padding.h"
+#include "ir/padding/padding.h"
 #include "trace/engine.h"
 #include "trace/kin.h"
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
-#include "runtime/tracer.h"
+#include "runtime/pjrt/tracer.h"
 #include "trace/compiles.h"
 #include "trace/engine.h"
 #include "trace/kin.h"

@@ -5,7 +5,7 @@
 #include "base/map.h"
 #include "base/text.h"
 #include "base/timeline.h"
-#include "runtime/tracer.h"
+#include "runtime/pjrt/tracer.h"
 #include "trace/engine.h"
 
 typedef struct Scope {

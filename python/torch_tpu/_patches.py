@@ -1,4 +1,4 @@
-"""Every patch of PyTorch, each with its reason. tests/test_patches.py says when one can go."""
+"""Each patch of PyTorch, with its reason. tests/pytorch/test_patches.py says when one can go."""
 
 import functools
 import importlib

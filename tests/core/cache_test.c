@@ -1,5 +1,5 @@
 /* The disk cache: its format, its faults, eviction, claims, and its use by a device. */
-#include "runtime/cache.h"
+#include "runtime/cache/cache.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -1,6 +1,6 @@
 /* Finding TPUs on a mock PCI bus, and the names of offline targets. */
+#include "runtime/offline/target.h"
 #include "runtime/runtime.h"
-#include "runtime/target.h"
 #include "scratch.h"
 
 static const char *add_card(Scratch *scratch, const char *slot, const char *vendor,

@@ -1,11 +1,11 @@
 /* Buffers, launches and the cache, on the CPU plugin and on the strict one. */
-#include "runtime/device.h"
+#include "runtime/pjrt/device.h"
 
 #include <math.h>
 
 #include "base/text.h"
 #include "programs.h"
-#include "runtime/recycler.h"
+#include "runtime/cpu/memory_pool.h"
 
 static void test_round_trips(Device *device) {
   for (DType dtype = TT_BOOL; dtype < TT_DTYPE_COUNT; dtype++) {
@@ -154,13 +154,13 @@ static void test_large_blocks_are_recycled(Device *device) {
   char *data = memory_zeroed((size_t)48 * MIB);
   device_clear_executables(device);
   upload_and_release(device, data, MIB);
-  CHECK(recycler_idle_bytes() == 0);
+  CHECK(memory_pool_idle_bytes() == 0);
   for (int i = 0; i < 3; i++) upload_and_release(device, data, (int64_t)(40 - i) * MIB);
-  CHECK(recycler_idle_bytes() / MIB == 40);
+  CHECK(memory_pool_idle_bytes() / MIB == 40);
   upload_and_release(device, data, (int64_t)48 * MIB);
-  CHECK(recycler_idle_bytes() / MIB == 48);
+  CHECK(memory_pool_idle_bytes() / MIB == 48);
   device_clear_executables(device);
-  CHECK(recycler_idle_bytes() == 0);
+  CHECK(memory_pool_idle_bytes() == 0);
   memory_free(data);
 }
 

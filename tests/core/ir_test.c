@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "check.h"
-#include "ir/emit.h"
+#include "ir/emit/emit.h"
 
 static Value input(Builder *b, Dims shape) { return ir_parameter(b, TT_F32, shape); }
 static Prim prim_of(const Builder *b, Value x) { return node_at(b, x).prim; }

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "programs.h"
-#include "runtime/plugin.h"
+#include "runtime/pjrt/plugin.h"
 
 #define MATRIX "tensor<512x512xbf16>"
 #define PRODUCT(left, right)                                                                       \

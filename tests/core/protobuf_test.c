@@ -1,10 +1,10 @@
 /* The protobuf reader, and estimates from a hand-made module, whole and damaged. */
-#include "runtime/protobuf.h"
+#include "base/protobuf.h"
 
 #include "base/memory.h"
 #include "base/text.h"
 #include "check.h"
-#include "runtime/estimate.h"
+#include "runtime/offline/estimate.h"
 
 #define BYTES(literal) ((Bytes){(literal), sizeof(literal) - 1})
 

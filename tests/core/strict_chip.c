@@ -7,7 +7,7 @@
 
 #include "base/map.h"
 #include "base/memory.h"
-#include "runtime/options.h"
+#include "runtime/compile/options.h"
 #include "strict_parts.h"
 #include "strict_plugin.h"
 

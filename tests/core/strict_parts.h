@@ -2,8 +2,8 @@
 #ifndef TT_TESTS_STRICT_PARTS_H
 #define TT_TESTS_STRICT_PARTS_H
 
-#include "runtime/plugin.h"
-#include "runtime/protobuf.h"
+#include "base/protobuf.h"
+#include "runtime/pjrt/plugin.h"
 
 /* ---- strict_plugin.c ---- */
 

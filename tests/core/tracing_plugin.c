@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/tracer_api.h"
+#include "runtime/pjrt/tracer_api.h"
 
 enum { MOST_OPTION_BYTES = 127 };
 

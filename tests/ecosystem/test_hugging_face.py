@@ -70,7 +70,8 @@ def test_training_with_dropout_resumes_and_reloads(words, train, tmp_path):
     torch.testing.assert_close(reloaded(ids).logits, expected)
 
 
-@pytest.mark.parametrize("words", ["", pytest.param("--lora", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("words", ["", "--lora"])
 def test_ranks_under_torchrun_train_one_model(words, tmp_path):
     def run(*more, **options):
         output = examples.output_of(

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "fuzzer.h"
-#include "runtime/bucket.h"
+#include "runtime/cache/bucket.h"
 
 static const Digest key;
 

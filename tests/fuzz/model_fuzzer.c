@@ -1,7 +1,7 @@
 /* Exported models. The size and the checksum are put right, or no change would get past them. */
 #include "export/model_file.h"
 #include "fuzzer.h"
-#include "runtime/options.h"
+#include "runtime/compile/options.h"
 
 static void use(const ModelFile *file, const uint8_t *end) {
   for (int i = 0; i < file->weight_count; i++)

@@ -1,6 +1,6 @@
 /* The compiler's protobuf description of a program, and the estimate that is made of it. */
 #include "fuzzer.h"
-#include "runtime/estimate.h"
+#include "runtime/offline/estimate.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   TtEstimate estimate = {.flops = -1, .bytes_accessed = -1};

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests import test_export, test_kernels
+from tests.compile import test_export
 from tests.distributed import test_slices
+from tests.kernels import test_kernels
 from tests.quick_compiles import use_quick_compiles
 from torch_tpu.tpu.distributed import rehearse
 

@@ -1,7 +1,7 @@
 """Teaches Pallas's interpreter copies whose size is known only at run time.
 
 A pipeline makes one wherever its blocks do not divide an array, and Helion runs every kernel as a
-pipeline. Other copies are left to JAX. tests/test_patches.py says when this can go.
+pipeline. Other copies are left to JAX. tests/pytorch/test_patches.py says when this can go.
 """
 
 import functools

@@ -1,0 +1,79 @@
+/* Emitters of contractions, transforms and factorisations. */
+#include "ir/emit/emit.h"
+
+/* A TPU multiplies in bfloat16 unless it is told otherwise, which loses nothing only for operands
+ * that are no wider. */
+static Dims precision_for(const Builder *b, DType dtype, bool follows_setting) {
+  if (follows_setting && dtype_real(dtype) == TT_F32) return DIMS(b->precision, true);
+  bool fits_one_pass = dtype == TT_BF16 || dtype_bytes(dtype) == 1;
+  return DIMS(fits_one_pass ? TT_PRECISION_MEDIUM : TT_PRECISION_HIGHEST, false);
+}
+
+static Value emit_dot(Builder *b, Value left, Value right, const DotAxes *axes, DType dtype,
+                      bool follows_setting) {
+  return emit(b,
+              (Draft){PRIM_DOT, OPERANDS(left, right),
+                      LISTS(precision_for(b, dtype_of(b, left), follows_setting), axes->left_batch,
+                            axes->right_batch, axes->left_contracted, axes->right_contracted),
+                      dtype});
+}
+
+Value ir_dot(Builder *b, Value left, Value right, const DotAxes *axes, DType dtype) {
+  return emit_dot(b, left, right, axes, dtype, true);
+}
+
+static Value emit_matmul(Builder *b, Value left, Value right, bool follows_setting) {
+  int rank = rank_of(b, left);
+  DotAxes axes = {dims_range(0, rank - 2), dims_range(0, rank_of(b, right) - 2), DIMS(rank - 1),
+                  DIMS(rank - 2)};
+  return emit_dot(b, left, right, &axes, dtype_of(b, left), follows_setting);
+}
+
+Value ir_matmul(Builder *b, Value left, Value right) { return emit_matmul(b, left, right, true); }
+
+Value ir_matmul_exact(Builder *b, Value left, Value right) {
+  return emit_matmul(b, left, right, false);
+}
+
+static Dims or_identity(Dims layout, int rank) {
+  return layout.count ? layout : dims_range(0, rank);
+}
+
+Value ir_convolution(Builder *b, Value input, Value kernel, const Convolution *convolution,
+                     DType dtype) {
+  int rank = rank_of(b, input), spatial = rank - 2;
+  Dims lists[CONVOLUTION_LIST_COUNT] = {
+      [PRECISION_LIST] = precision_for(b, dtype_of(b, input), true),
+      [WINDOW_STRIDES] = or_filled(convolution->strides, spatial, 1),
+      [WINDOW_LOW] = or_filled(convolution->pad_low, spatial, 0),
+      [WINDOW_HIGH] = or_filled(convolution->pad_high, spatial, 0),
+      [WINDOW_BASE_DILATION] = or_filled(convolution->input_dilation, spatial, 1),
+      [WINDOW_DILATION] = or_filled(convolution->kernel_dilation, spatial, 1),
+      [CONVOLUTION_FEATURE_GROUPS] =
+          DIMS(convolution->feature_groups ? convolution->feature_groups : 1),
+      [CONVOLUTION_BATCH_GROUPS] = DIMS(convolution->batch_groups ? convolution->batch_groups : 1),
+      [CONVOLUTION_INPUT_LAYOUT] = or_identity(convolution->input_layout, rank),
+      [CONVOLUTION_KERNEL_LAYOUT] = or_identity(convolution->kernel_layout, rank),
+      [CONVOLUTION_OUTPUT_LAYOUT] = or_identity(convolution->output_layout, rank),
+  };
+  return emit(b, (Draft){PRIM_CONVOLUTION, OPERANDS(input, kernel), lists, COUNT_OF(lists), dtype});
+}
+
+Value ir_fft(Builder *b, FftKind kind, Value x, Dims lengths) {
+  return emit(b, (Draft){PRIM_FFT, OPERANDS(x), LISTS(DIMS(kind), lengths)});
+}
+
+Value ir_cholesky(Builder *b, Value x) {
+  Value factor = emit(b, (Draft){PRIM_CHOLESKY, OPERANDS(x)});
+  /* StableHLO leaves the other triangle undefined. */
+  Dims square = DIMS(size_of(b, x, -1), size_of(b, x, -1));
+  Value rows = ir_iota(b, TT_I32, square, 0), columns = ir_iota(b, TT_I32, square, 1);
+  Value is_lower = ir_ge(b, rows, columns);
+  return ir_select(b, is_lower, factor, ir_like(b, x, 0));
+}
+
+Value ir_triangular_solve(Builder *b, Value matrix, Value right_side, Triangular form) {
+  return emit(
+      b, (Draft){PRIM_TRIANGULAR_SOLVE, OPERANDS(matrix, right_side),
+                 LISTS(DIMS(form.is_left), DIMS(form.is_lower), DIMS(form.has_unit_diagonal))});
+}

@@ -1,0 +1,172 @@
+/* Forms that XLA's CPU compiler gets wrong, or runs slowly. */
+#include "ir/rewrite/rewrite.h"
+
+/* The array whose buffer x may share. */
+static Value buffer_owner(const Builder *b, Value x) {
+  while (node_at(b, x).prim == PRIM_RESHAPE || node_at(b, x).prim == PRIM_TRANSPOSE ||
+         node_at(b, x).prim == PRIM_BITCAST)
+    x = node_at(b, x).operands[0];
+  return x;
+}
+
+/* True also when memory is too short to tell. */
+static bool depends_on(const Builder *b, Value x, Value source) {
+  if (x < source) return false;
+  bool *is_needed = memory_zeroed(x - source + 1);
+  if (!is_needed) return true;
+  is_needed[x - source] = true;
+  for (Value at = x; at > source && !is_needed[0]; at--) {
+    Node node = node_at(b, at);
+    for (int i = 0; is_needed[at - source] && i < node.operand_count; i++)
+      if (node.operands[i] >= source) is_needed[node.operands[i] - source] = true;
+  }
+  bool depends = is_needed[0];
+  memory_free(is_needed);
+  return depends;
+}
+
+/* A barrier is gone before fusion, but a branch that it hides stays. */
+Value materialized(Builder *b, Value x) {
+  Value index = ir_int(b, TT_I32, 0), branches[2], result = 0;
+  ir_barrier(b, &index, 1, &index);
+  for (int i = 0; i < 2; i++) branches[i] = ir_block_end(b, ir_block(b, NULL, 0, NULL), &x, 1);
+  ir_case(b, index, branches, 2, &result);
+  return result;
+}
+
+/* It fuses the making of an update into the loop that stores it in place. Behind a reshape, even
+ * one of its own, it misses that the loop then reads what it has already overwritten. A scatter
+ * of one window becomes such a loop too. */
+static Value update_safely(Builder *b, Node node) {
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  Value *update = &operands[node.prim == PRIM_SCATTER ? 2 : 1];
+  if (numel_of(b, *update) > 1 && depends_on(b, *update, buffer_owner(b, operands[0])))
+    *update = materialized(b, *update);
+  return emit_on(b, node, operands);
+}
+
+/* Smaller reductions gain less than the extra loops cost to compile. */
+enum { FEWEST_ELEMENTS_TO_TUNE = 1 << 14 };
+
+/* Otherwise a large array is fused across the barrier, and made again for each of its uses. */
+static Value place_barrier(Builder *b, Node node) {
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  for (int i = 0; i < node.operand_count; i++)
+    if (numel_of(b, operands[i]) >= FEWEST_ELEMENTS_TO_TUNE)
+      operands[i] = materialized(b, operands[i]);
+  node.operands = operands;
+  return emit_node(b, node);
+}
+
+/* Maps floats' bits to integers of the same order, and back. */
+static Value flip_negatives(Builder *b, Value bits) {
+  DType dtype = dtype_of(b, bits);
+  Value sign = ir_sar(b, bits, ir_int(b, dtype, 8 * dtype_bytes(dtype) - 1));
+  return ir_xor(b, bits, ir_shr(b, sign, ir_int(b, dtype, 1)));
+}
+
+/* A maximum that keeps NaN is not vectorised, and is 18 times slower than a sum. One of integers
+ * is, and the most extreme integer maps back to a NaN. */
+static Value extreme_by_bits(Builder *b, Prim combiner, Value x, Dims axes) {
+  DType dtype = dtype_signed(dtype_bytes(dtype_of(b, x)));
+  Value winner = ir_identity(b, combiner == PRIM_MAX ? PRIM_MIN : PRIM_MAX, dtype);
+  Value keys = ir_select(b, ir_ne(b, x, x), winner, flip_negatives(b, ir_bitcast(b, x, dtype)));
+  return ir_bitcast(b, flip_negatives(b, ir_reduce(b, combiner, keys, axes)), dtype_of(b, x));
+}
+
+static Value place_result(Builder *b, Node node) {
+  Node op = node_at(b, node.operands[0]);
+  bool is_wide = node.dtype == TT_F32 || node.dtype == TT_F64;
+  Prim combiner = is_wide ? plain_combiner(b, &node) : PRIM_POISON;
+  if (!combiner || !rewrites_for_speed() || numel_of(b, op.operands[0]) < FEWEST_ELEMENTS_TO_TUNE)
+    return place_anywhere(b, node);
+  Dims axes = node_list(&op, 0);
+  Value x = op.operands[0];
+  if (combiner == PRIM_MAX || combiner == PRIM_MIN) return extreme_by_bits(b, combiner, x, axes);
+  Value sum = combiner == PRIM_ADD ? leading_sum_by_product(b, x, axes) : 0;
+  return sum ? ir_reshape(b, sum, node_shape(&node)) : place_anywhere(b, node);
+}
+
+enum { MOST_PARTS = 64 };
+
+/* The time to compile one kernel grows as the cube of its operands. The barrier keeps the groups
+ * from being joined again. */
+static Value concat_by_groups(Builder *b, Node node) {
+  enum { GROUP = 8 }; /* few, since the ops that make the parts are fused into it */
+  int count = (node.operand_count + GROUP - 1) / GROUP, axis = (int)node_number(&node, 0);
+  Value *groups = builder_scratch(b, count * sizeof *groups);
+  if (!groups) return 0;
+  for (int i = 0, first = 0; i < count; i++, first += GROUP) {
+    int left = node.operand_count - first;
+    groups[i] = ir_concat(b, node.operands + first, left < GROUP ? left : GROUP, axis);
+    ir_barrier(b, &groups[i], 1, &groups[i]);
+  }
+  node.operands = groups;
+  node.operand_count = count;
+  return place_on_cpu(b, node);
+}
+
+/* Its own log1p rounds in one way or another, as the ops around it vary, and loses two digits of a
+ * float64. This adds back what rounding 1 + x lost, times the logarithm's slope. */
+static Value corrected_log(Builder *b, Value x) {
+  Value one = ir_like(b, x, 1), sum = ir_add(b, x, one), plain = ir_log(b, sum);
+  Value correction = ir_div(b, ir_sub(b, x, ir_sub(b, sum, one)), sum);
+  Value y = ir_select(b, ir_is_finite(b, plain), ir_add(b, plain, correction), plain);
+  return ir_select(b, ir_eq(b, sum, one), x, y);
+}
+
+static bool only_moves_elements(const Builder *b, const Node *node) {
+  switch (node->prim) {
+    case PRIM_RESHAPE:
+    case PRIM_TRANSPOSE: /* these keep bits anyway, and a dot may take them over */
+    case PRIM_BROADCAST: return node_at(b, node->operands[0]).prim == PRIM_BITCAST;
+    case PRIM_SCATTER: {
+      Node body = node_at(b, node->operands[3]);
+      return body.prim == PRIM_COMBINER && node_number(&body, COMBINER_PRIM) == SCATTER_REPLACE;
+    }
+    case PRIM_SLICE:
+    case PRIM_CONCAT:
+    case PRIM_REVERSE:
+    case PRIM_PAD:
+    case PRIM_DYNAMIC_SLICE:
+    case PRIM_DYNAMIC_UPDATE:
+    case PRIM_GATHER:
+    case PRIM_SELECT: return true;
+    default: return false;
+  }
+}
+
+/* It moves bfloat16 and 8-bit floats by way of a wider type, which loses subnormals and the
+ * payloads of NaNs. */
+static bool is_widened(DType dtype) {
+  return dtype == TT_BF16 || (dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1);
+}
+
+static Value move_as_bits(Builder *b, Node node) {
+  DType dtype = node.dtype, bits = dtype_unsigned(dtype_bytes(dtype));
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  for (int i = 0; i < node.operand_count; i++)
+    if (dtype_of(b, operands[i]) == dtype) operands[i] = ir_bitcast(b, operands[i], bits);
+  if (node.prim == PRIM_SCATTER) operands[3] = ir_combiner(b, SCATTER_REPLACE, bits);
+  node.operands = operands;
+  node.dtype = bits;
+  return ir_bitcast(b, place_on_cpu(b, node), dtype);
+}
+
+Value place_on_cpu(Builder *b, Node node) {
+  if (is_widened(node.dtype) && only_moves_elements(b, &node)) return move_as_bits(b, node);
+  if (node.prim == PRIM_RESULT) return place_result(b, node);
+  if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
+  if (node.prim == PRIM_LOG1P && (node.dtype == TT_F32 || node.dtype == TT_F64))
+    return corrected_log(b, node.operands[0]);
+  if (node.prim == PRIM_CONCAT && node.operand_count > MOST_PARTS && rewrites_for_speed())
+    return concat_by_groups(b, node);
+  if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
+  if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)
+    return place_convolution_on_cpu(b, node);
+  if (node.prim == PRIM_DOT && node.dtype != TT_BOOL) return place_dot_on_cpu(b, node);
+  return place_anywhere(b, node);
+}

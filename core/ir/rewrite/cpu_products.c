@@ -1,0 +1,140 @@
+/* Matrix products for XLA's CPU compiler. Its library is near the peak on plain operands, but packs
+ * a transposed one an element at a time, down the columns. */
+#include "ir/rewrite/rewrite.h"
+
+enum {
+  FEWEST_ELEMENTS = 1 << 16,
+  /* Rows that are a multiple of this long put a whole column into a few sets of the cache. */
+  ALIASING_ROW = 512,
+  CACHE_LINE = 16,
+};
+
+static bool has_aliasing_rows(const Builder *b, Value x) {
+  return numel_of(b, x) >= FEWEST_ELEMENTS && size_of(b, x, 1) % ALIASING_ROW == 0;
+}
+
+static Value with_longer_rows(Builder *b, Value x) {
+  return ir_pad_axis(b, x, ir_like(b, x, 0), 1, 0, CACHE_LINE);
+}
+
+/* Or XLA would fold what follows back into the product. */
+static Value kept_apart(Builder *b, Value x) {
+  ir_barrier(b, &x, 1, &x);
+  return x;
+}
+
+/* [m, k] by [n, k], as in a Linear's forward pass. */
+static Value by_transposed_right(Builder *b, Node node) {
+  Value left = node.operands[0], right = node.operands[1];
+  int64_t rows = node.sizes[0], columns = node.sizes[1], depth = size_of(b, left, 1);
+  if (numel_of(b, right) >= FEWEST_ELEMENTS && 4 * rows * (depth + columns) <= columns * depth)
+    return ir_swap_axes(b, kept_apart(b, emit_on(b, node, (Value[]){right, left})), 0, 1);
+  if (!has_aliasing_rows(b, right)) return emit_node(b, node);
+  return emit_on(b, node, (Value[]){with_longer_rows(b, left), with_longer_rows(b, right)});
+}
+
+/* [k, m] by [k, n], as for a Linear's weight gradient. */
+static Value by_transposed_left(Builder *b, Node node) {
+  Value left = node.operands[0];
+  if (!has_aliasing_rows(b, left) || node.sizes[0] == ALIASING_ROW) return emit_node(b, node);
+  Value longer = emit_on(b, node, (Value[]){with_longer_rows(b, left), node.operands[1]});
+  return ir_narrow(b, kept_apart(b, longer), 0, 0, node.sizes[0]);
+}
+
+static Value place_float_dot(Builder *b, Node node) {
+  bool is_matrix_product = node.rank == 2 && node.sizes[0] > 1 && node.sizes[1] > 1 &&
+                           rank_of(b, node.operands[0]) == 2 && rank_of(b, node.operands[1]) == 2 &&
+                           node_list(&node, DOT_LEFT_CONTRACTED).count == 1;
+  int64_t left = node_number(&node, DOT_LEFT_CONTRACTED);
+  if (!is_matrix_product || left != node_number(&node, DOT_RIGHT_CONTRACTED))
+    return emit_node(b, node);
+  return (left ? by_transposed_right : by_transposed_left)(b, node);
+}
+
+static bool processor_multiplies_bfloat16(void) {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+/* The library then takes about half the time, unless the left operand is transposed. */
+static bool suits_bfloat16_kernels(const Builder *b, const Node *node) {
+  Value left = node->operands[0], right = node->operands[1];
+  return dtype_of(b, left) == TT_BF16 && dtype_of(b, right) == TT_BF16 &&
+         (numel_of(b, left) >= FEWEST_ELEMENTS || numel_of(b, right) >= FEWEST_ELEMENTS) &&
+         dims_equal(node_list(node, DOT_LEFT_CONTRACTED), DIMS(rank_of(b, left) - 1)) &&
+         processor_multiplies_bfloat16();
+}
+
+enum { BLOCK_TERMS = 512 };
+
+/* A dot with few results gets a plain loop, whose one running total stops growing at last. */
+static bool adds_long_sequence(const Builder *b, const Node *node) {
+  enum { MOST_RESULTS = 64, MOST_TERMS = 1 << 13 };
+  Dims left = shape_of(b, node->operands[0]), contracted = node_list(node, DOT_LEFT_CONTRACTED);
+  int64_t batch = dims_product(dims_pick(left, node_list(node, DOT_LEFT_BATCH)));
+  return dtype_is(node->dtype, KIND_INEXACT) && contracted.count &&
+         left.at[contracted.at[contracted.count - 1]] > MOST_TERMS &&
+         node_numel(node) <= MOST_RESULTS * batch && left.count < TT_MAX_RANK &&
+         rank_of(b, node->operands[1]) < TT_MAX_RANK && node->rank < TT_MAX_RANK;
+}
+
+/* Splits the last contracted axis of one side into blocks, which become the first batch axis. */
+static Value split_into_blocks(Builder *b, Value x, Dims *batch, Dims *contracted) {
+  int axis = (int)contracted->at[contracted->count - 1];
+  int64_t length = size_of(b, x, axis), blocks = (length + BLOCK_TERMS - 1) / BLOCK_TERMS;
+  for (int i = 0; i < batch->count; i++) batch->at[i] += batch->at[i] > axis;
+  for (int i = 0; i < contracted->count; i++) contracted->at[i] += contracted->at[i] >= axis;
+  *batch = dims_insert(*batch, 0, axis);
+  Dims shape = dims_insert(dims_replace(shape_of(b, x), axis, BLOCK_TERMS), axis, blocks);
+  x = ir_pad_axis(b, x, ir_like(b, x, 0), axis, 0, blocks * BLOCK_TERMS - length);
+  return ir_reshape(b, x, shape);
+}
+
+static Value dot_by_blocks(Builder *b, Node node) {
+  DType wide = dtype_opmath(node.dtype);
+  Dims lists[DOT_LIST_COUNT];
+  Value operands[2];
+  for (int i = 0; i < DOT_LIST_COUNT; i++) lists[i] = node_list(&node, i);
+  for (int side = 0; side < 2; side++)
+    operands[side] =
+        split_into_blocks(b, ir_convert(b, node.operands[side], wide),
+                          &lists[DOT_LEFT_BATCH + side], &lists[DOT_LEFT_CONTRACTED + side]);
+  Value sums = emit(b, (Draft){PRIM_DOT, operands, 2, lists, DOT_LIST_COUNT, wide});
+  return ir_convert(b, ir_reduce(b, PRIM_ADD, kept_apart(b, sums), DIMS(0)), node.dtype);
+}
+
+Value place_dot_on_cpu(Builder *b, Node node) {
+  if (adds_long_sequence(b, &node)) return dot_by_blocks(b, node);
+  DType dtype = node.dtype, wide = dtype_opmath(dtype); /* its kernels accumulate in this */
+  if (wide != TT_F32 || !rewrites_for_speed()) return compute_in(b, node, wide);
+  node.dtype = wide;
+  if (suits_bfloat16_kernels(b, &node)) return ir_convert(b, emit_node(b, node), dtype);
+  Value operands[] = {ir_convert(b, node.operands[0], wide), ir_convert(b, node.operands[1], wide)};
+  node.operands = operands;
+  return ir_convert(b, place_float_dot(b, node), dtype);
+}
+
+/* The library adds in sequence, so a long sum goes in blocks, to keep its accuracy. */
+static int64_t block_count(int64_t terms) {
+  enum { MOST_TERMS = 4096, MOST_BLOCKS = 256 };
+  for (int64_t blocks = (terms + MOST_TERMS - 1) / MOST_TERMS; blocks <= MOST_BLOCKS; blocks++)
+    if (terms % blocks == 0) return blocks;
+  return 0;
+}
+
+Value leading_sum_by_product(Builder *b, Value x, Dims axes) {
+  enum { ROWS = 4 }; /* a single row would be fused with the making of x, and walk its columns */
+  Dims shape = shape_of(b, x);
+  int64_t terms = dims_product(dims_pick(shape, axes)), blocks = block_count(terms);
+  if (!blocks || axes.count == shape.count || !dims_equal(axes, dims_range(0, axes.count)))
+    return 0;
+  int64_t length = terms / blocks, width = numel_of(b, x) / terms;
+  if (length < CACHE_LINE || width < CACHE_LINE) return 0;
+  Value ones = ir_full(b, dtype_of(b, x), DIMS(ROWS, length), 1);
+  Value sums = ir_matmul_exact(b, ones, ir_reshape(b, x, DIMS(length, blocks * width)));
+  sums = ir_reshape(b, ir_narrow(b, kept_apart(b, sums), 0, 0, 1), DIMS(blocks, width));
+  return ir_reduce(b, PRIM_ADD, sums, DIMS(0));
+}

@@ -1,0 +1,43 @@
+/* What the rewrites for each back end share. Private to this folder. */
+#ifndef TT_IR_REWRITE_REWRITE_H
+#define TT_IR_REWRITE_REWRITE_H
+
+#include "base/optimizations.h"
+#include "ir/emit/emit.h"
+
+/* Rewrites that are only for speed ask this. Those that a right result needs do not. */
+static inline bool rewrites_for_speed(void) { return is_enabled(TT_OPTIMIZE_REWRITES); }
+
+Place place_anywhere, place_on_cpu, place_on_tpu;
+Place place_convolution_on_cpu, place_dot_on_cpu;
+
+/* A sum over leading axes, as for a bias's gradient, is many times as fast on the CPU as a product
+ * with ones. Gives the flat sums, or zero where the form does not suit. */
+Value leading_sum_by_product(Builder *b, Value x, Dims axes);
+
+/* A sum that takes at most one element of each row, in a cheaper form. Zero if it has none. */
+Value sum_as_pick(Builder *b, Value x, Dims axes);
+
+/* Gives x a buffer of its own on the CPU, whose compiler then knows nothing of its value. */
+Value materialized(Builder *b, Value x);
+
+/* The same graph, in which the compiler cannot merge two ops into one that rounds otherwise. */
+TtStatus pin_results(const Graph *graph, Backend backend, Graph **out_graph);
+
+/* For the RESULT of a reduction of one operand from its combiner's identity, that combiner. For any
+ * other node, PRIM_POISON. */
+Prim plain_combiner(Builder *b, const Node *node);
+
+/* A graph with the same parameters, and each other node given to `place`. */
+TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph);
+TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, Graph **out_graph);
+
+Value emit_at_precision(Builder *b, Node product, TtPrecision precision);
+
+/* The node again, on other operands, giving their dtype. */
+Value emit_on(Builder *b, Node node, const Value *operands);
+
+/* A node of one or two operands, computed in another dtype. */
+Value compute_in(Builder *b, Node node, DType dtype);
+
+#endif

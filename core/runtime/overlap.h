@@ -1,9 +1,0 @@
-/* Counting a compiled program's collectives, and those that run beside computation. */
-#ifndef TT_RUNTIME_OVERLAP_H
-#define TT_RUNTIME_OVERLAP_H
-
-#include "runtime/hlo.h"
-
-void count_collectives(const HloComputation *entry, TtEstimate *estimate);
-
-#endif
