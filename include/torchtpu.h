@@ -221,6 +221,10 @@ TT_API TtStatus tt_end_step(void);       /* launches pending work; cheap when th
 TT_API TtStatus tt_synchronize(void);    /* launches, waits, and reports failed device checks */
 TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has finished */
 
+/* Launches pending work only if, run op by op, it would have run out of memory. If it then does,
+ * the error comes before the caller has built on the gradients. Does nothing before tt_open. */
+TT_API TtStatus tt_end_backward(void);
+
 /* Whether this thread's last tt_end_step ran out of memory, and so put back the values that the
  * optimizer had updated. */
 TT_API bool tt_step_was_undone(void);
@@ -232,8 +236,8 @@ TT_API TtStatus tt_finish_compiles(void);
 /* As tt_synchronize, but launches pending work only if it may, and the work has a device check. */
 TT_API TtStatus tt_report_failures(bool may_launch);
 
-/* Whether some value that is still held was lost to an error, so that reading it would fail. */
-TT_API bool tt_has_lost_values(void);
+/* Counts the storages whose values were lost to an error, and gives up to `most` addresses. */
+TT_API int tt_lost_storages(void **out_addresses, int most);
 
 /* Turns an exit status of 0 into 1. */
 TT_API void tt_fail_at_exit(void);

@@ -72,13 +72,6 @@ void cell_lose(Cell *cell, TtStatus cause) {
   engine.lost_cells += loss != NULL;
 }
 
-bool tt_has_lost_values(void) {
-  engine_lock();
-  bool has_some = engine.lost_cells > 0;
-  engine_unlock();
-  return has_some;
-}
-
 TtStatus cell_await(Cell *cell) {
   if (!cell->transfer) return NULL;
   const void *data = NULL;

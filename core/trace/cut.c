@@ -11,6 +11,7 @@
 #include "trace/loops.h"
 #include "trace/one_off.h"
 #include "trace/recovery.h"
+#include "trace/room.h"
 #include "trace/spent.h"
 #include "trace/tracing.h"
 
@@ -67,7 +68,7 @@ static TtStatus cut_with(int count, TtCut reason, unsigned flags) {
   if (ends_step) head_start = FIRST_HEAD_START;
   is_training &= count < engine.pending.records.count;
   backward_end = backward_end > count ? backward_end - count : 0;
-  uploaded_bytes = 0;
+  uploaded_bytes = engine.eager_peak_bytes = 0;
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s", count, count == 1 ? "" : "s", tt_cut_label(reason));
   int64_t start = span_begin();
   bool is_final = false;
@@ -173,6 +174,17 @@ TtStatus cut_after_upload(int64_t bytes) {
   if (engine.pending.records.count) uploaded_bytes += bytes;
   if (uploaded_bytes <= most_pending_upload_bytes) return NULL;
   return cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
+}
+
+TtStatus tt_end_backward(void) {
+  if (!tt_is_open() || tt_is_forked() || trace_current()) return NULL;
+  engine_lock();
+  bool fits = true;
+  /* Ranks must cut a step with collectives alike, however much memory each has left. */
+  TtStatus status = engine.is_hollow || collectives_end() ? NULL : room_for_eager_peak(&fits);
+  if (!status && !fits) status = cut_first(engine.pending.records.count, TT_CUT_BACKWARD);
+  engine_unlock();
+  return status;
 }
 
 static _Thread_local bool was_step_undone;

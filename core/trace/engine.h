@@ -25,6 +25,7 @@ typedef struct Engine {
   TtMemory memory;
   int64_t host_copy_bytes; /* see Cell */
   int64_t lost_cells;
+  int64_t eager_peak_bytes; /* the most that storages have come to since the last cut */
 } Engine;
 
 extern Engine engine;

@@ -14,6 +14,19 @@ static int64_t undo_count;
 
 int64_t recovery_undo_count(void) { return undo_count; }
 
+int tt_lost_storages(void **out_addresses, int most) {
+  int count = 0;
+  engine_lock();
+  for (const TtStorage *each = engine.lost_cells ? storage_newest() : NULL; each;
+       each = each->older) {
+    if (!each->cell || !each->cell->loss) continue;
+    if (count < most) out_addresses[count] = tt_storage_address(each);
+    count++;
+  }
+  engine_unlock();
+  return count;
+}
+
 void recovery_spread_losses(void) {
   Recording *pending = &engine.pending;
   for (Cursor at = {0}, next; at.record < pending->records.count; at = next) {

@@ -36,6 +36,8 @@ TtStorage *storage_create(int64_t bytes, uint64_t trace) {
   if (!trace) {
     gauge_add(&engine.memory.storages, 1);
     gauge_add(&engine.memory.storage_bytes, bytes);
+    if (engine.memory.storage_bytes.current > engine.eager_peak_bytes)
+      engine.eager_peak_bytes = engine.memory.storage_bytes.current;
   }
   return storage;
 }

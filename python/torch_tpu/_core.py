@@ -155,12 +155,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tt_optimization_label": (c_char_p, c_int),
     "tt_disable": (None, c_int),
     "tt_cut_label": (c_char_p, c_int),
+    "tt_end_backward": (_STATUS,),
     "tt_end_step": (_STATUS,),
     "tt_step_was_undone": (c_bool,),
     "tt_synchronize": (_STATUS,),
     "tt_poll": (_STATUS, POINTER(c_bool)),
     "tt_finish_compiles": (_STATUS,),
-    "tt_has_lost_values": (c_bool,),
+    "tt_lost_storages": (c_int, c_void_p, c_int),
     "tt_report_failures": (_STATUS, c_bool),
     "tt_fail_at_exit": (None,),
     "tt_precompile_for": (_STATUS, c_char_p, c_char_p, c_char_p, c_void_p),
@@ -342,6 +343,15 @@ def poll() -> bool:
 def _labels(function: str) -> tuple[str, ...]:
     labels = map(_function(function), itertools.count())
     return tuple(_decode(label) for label in itertools.takewhile(bool, labels))
+
+
+def lost_addresses() -> set[int]:
+    """Of the storages whose values were lost to an error."""
+    if not (count := call("tt_lost_storages", None, 0)):
+        return set()
+    addresses = (c_void_p * count)()
+    call("tt_lost_storages", addresses, count)
+    return set(filter(None, addresses))
 
 
 def optimizations() -> tuple[str, ...]:

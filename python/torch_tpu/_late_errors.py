@@ -84,7 +84,7 @@ def _rehearsed(save: Any) -> Any:
 
     @functools.wraps(save)
     def rehearse_and_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        if _may_wait() and _core.call("tt_has_lost_values"):
+        if _may_wait() and _core.lost_addresses():
             with open(os.devnull, "wb") as nowhere:
                 save(obj, nowhere, *args, **kwargs)
         return save(obj, f, *args, **kwargs)

@@ -85,7 +85,7 @@ def open_device() -> None:
         finally:
             notice.cancel()
             notice.join()
-        _steps.watch_optimizers()
+        _steps.watch()
         _late_errors.watch()
         _is_open = True
         _describe_plugin(_core.device_info())

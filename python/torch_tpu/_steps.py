@@ -1,7 +1,12 @@
-"""The end of an optimizer's step, where its work is launched, or undone for lack of memory."""
+"""The ends of a backward pass and of an optimizer's step.
 
+There the pending work is launched, or undone for lack of memory.
+"""
+
+import functools
 import itertools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,14 +16,59 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torch_tpu import _core
+from torch_tpu import _core, _location
 
 _current = threading.local()
 
 
-def watch_optimizers() -> None:
+def watch() -> None:
+    autograd: Any = torch.autograd  # it has no hook for the start or the end of a pass
+    autograd._engine_run_backward = _watched(autograd._engine_run_backward)
     register_optimizer_step_pre_hook(_begin_step)
     register_optimizer_step_post_hook(_end_step)
+
+
+def _watched(run_backward: Any) -> Any:
+    @functools.wraps(run_backward)
+    @_location.hidden_from_dynamo
+    def run_and_check(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if _core.lost_addresses():
+            _drop_gradients(roots, also_new=False)
+        gradients = run_backward(roots, *args, **kwargs)
+        try:
+            _core.check("tt_end_backward")
+        except torch.OutOfMemoryError:
+            _drop_gradients(roots, also_new=kwargs.get("accumulate_grad", False))
+            raise
+        return gradients
+
+    return run_and_check
+
+
+def _drop_gradients(roots: Any, also_new: bool) -> None:
+    """Those that a failed batch has lost, which would spoil each later pass.
+
+    A new one, which nothing has been added to, is all the work of the pass that has just failed.
+    """
+    lost = _core.lost_addresses()
+    for leaf in _leaves(roots):
+        gradient = leaf.grad
+        if type(gradient) is not torch.Tensor or gradient.is_sparse or leaf.device.type != "tpu":
+            continue
+        if gradient.untyped_storage().data_ptr() in lost or (also_new and not gradient._version):
+            leaf.grad = None
+
+
+def _leaves(roots: Any) -> Iterator[torch.Tensor]:
+    nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    seen = {None}
+    while nodes:
+        if (node := nodes.pop()) in seen:
+            continue
+        seen.add(node)
+        nodes.extend(earlier for earlier, _ in node.next_functions)
+        if isinstance(node, torch._C._functions.AccumulateGrad):
+            yield node.variable
 
 
 def _begin_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:

@@ -116,6 +116,60 @@ def test_running_out_at_any_point_of_a_step_loses_nothing(run_script):
     run_script(TRAINING + script, **posing_as("v6e"), PYTHONPATH=ROOT)
 
 
+def test_loops_that_are_written_in_other_ways_go_on_too(run_script):
+    script = """
+    def backward(self, rows, scale=lambda loss: loss):
+        loss = self.model(torch.ones(rows, 8).to(self.device)).square().mean()
+        scale(loss).backward()
+        return loss
+
+    def reading_before_the_update(self, rows):
+        backward(self, rows).item()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def replacing_the_data(self, rows):
+        self.model.zero_grad()
+        loss = backward(self, rows)
+        self.rows_seen = self.rows_seen + loss.detach()
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data - 1e-4 * parameter.grad
+
+    def scaling(self, rows):
+        scaler = vars(self).setdefault("scaler", torch.amp.GradScaler(self.device, 4.0))
+        self.optimizer.zero_grad()
+        backward(self, rows, scaler.scale)
+        scaler.step(self.optimizer)
+        scaler.update()
+
+    def accumulating(self, rows):
+        backward(self, 4)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            if self.device == "tpu" or rows == 8:
+                backward(self, rows)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    Trainer.step = accumulating
+    assert compare(adamw, 1024, [(8, 9), (1024, 2), (8, 9)]) == 0
+
+    for Trainer.step in (reading_before_the_update, replacing_the_data, scaling):
+        assert compare(adamw, 1024, [(8, 9), (1024, 2), (8, 9), (8, 9)]) == 1
+
+    # Here the memory is taken only after the backward pass, so the read is what raises.
+    ours, theirs = (Trainer(device, adamw, 1024) for device in ("tpu", "cpu"))
+    with contextlib.ExitStack() as limit, pytest.raises(torch.OutOfMemoryError):
+        limit.enter_context(room_for(99))
+        used, loss = controls().strict_plugin_bytes_in_use(), backward(ours, 1024)
+        controls().strict_plugin_set_memory_limit(ctypes.c_int64(used + 2**20))
+        loss.item()
+    for trainer in (ours, theirs):
+        reading_before_the_update(trainer, 8)
+    assert_close(ours.state(), theirs.state(), check_device=False)
+    """
+    run_script(TRAINING + script, **posing_as("v6e"), PYTHONPATH=ROOT)
+
+
 def test_only_the_updates_after_the_op_that_does_not_fit_are_undone(run_script):
     script = """
     x, wide = torch.ones(4).to("tpu"), torch.ones(1024, 1).to("tpu")
