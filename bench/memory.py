@@ -1,17 +1,21 @@
 """The peak memory of each op with its gradients, beside that of PyTorch's CPU. Linux only."""
 
 import argparse
+import ctypes
 import gc
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 
 from bench.memory_cases import CASES, Case, Indices
 from torch_tpu import tpu
+from torch_tpu._recompiles import RecompileWarning
 
 ALLOWED_RATIO = 3
+M_MMAP_THRESHOLD = -3  # of glibc's mallopt
 COMPILER_MIB = 64  # what compiling a program takes, whatever its sizes
 
 
@@ -49,6 +53,8 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args()
     torch.manual_seed(0)
+    warnings.simplefilter("ignore", RecompileWarning)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)  # so that freed arrays leave the count
     for device in ("cpu", "tpu"):
         peak_mib(CASES["mv"], [torch.ones(2, 2), torch.ones(2)], device)
     print(f"{'op':28}{'CPU MiB':>9}{'ours':>9}{'ratio':>8}")

@@ -42,9 +42,8 @@ def recur(cell: Callable[..., tuple[Tensor, ...]], states: int) -> Callable[...,
 
 def align(scores: Tensor, targets: Tensor) -> Tensor:
     steps, batch, _ = scores.shape
-    return F.ctc_loss(
-        scores.log_softmax(2), targets + 1, [steps] * batch, [targets.shape[1]] * batch
-    )
+    heard, spoken = torch.full((batch,), steps), torch.full((batch,), targets.shape[1])
+    return F.ctc_loss(scores.log_softmax(2), targets + 1, heard, spoken)
 
 
 def bag(mode: str) -> Case:

@@ -60,14 +60,16 @@ def _drop_gradients(roots: Any, also_new: bool) -> None:
 
 
 def _leaves(roots: Any) -> Iterator[torch.Tensor]:
-    nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    seen = {None}
+    nodes: list[Any] = [
+        root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots
+    ]
+    seen: set[Any] = {None}
     while nodes:
         if (node := nodes.pop()) in seen:
             continue
         seen.add(node)
         nodes.extend(earlier for earlier, _ in node.next_functions)
-        if isinstance(node, torch._C._functions.AccumulateGrad):
+        if node.name() == "torch::autograd::AccumulateGrad":
             yield node.variable
 
 
