@@ -74,7 +74,9 @@ def test_properties():
     assert 0 < free <= total == properties.total_memory
 
 
-def test_memory_statistics():
+def test_memory_statistics(no_garbage):
+    torch.tpu.synchronize()
+    torch.tpu.empty_cache()
     torch.tpu.reset_peak_memory_stats()
     torch.tpu.reset_accumulated_memory_stats()
     allocated, reserved = torch.tpu.memory_allocated(), torch.tpu.memory_reserved()
