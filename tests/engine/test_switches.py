@@ -129,6 +129,24 @@ def test_a_name_switches_its_optimisation_off(name, job, shows, disable, set_bou
 
 
 @pytest.mark.slow
+def test_with_everything_off_training_is_right_and_no_memory_is_pooled(run_script):
+    script = """
+        import torch
+        from bench import workloads
+
+        for mode in ("fused", "strict"):
+            torch.tpu.set_eager_mode(mode)
+            ours, theirs = (workloads.prepare("mlp", device) for device in ("tpu", "cpu"))
+            for _ in range(3):
+                torch.testing.assert_close(ours(), theirs(), rtol=1e-5, atol=0)
+        (torch.ones(1 << 24, device="tpu") + 1).sum().item()
+        assert torch.tpu.memory_reserved() == torch.tpu.memory_allocated()
+    """
+    names = ",".join(_core.optimizations())
+    run_script(script, TORCH_TPU_DISABLE=names, PYTHONPATH=Path(__file__).parents[2])
+
+
+@pytest.mark.slow
 def test_a_replay_shows_what_changed(tmp_path, monkeypatch):
     def replay(*arguments):
         command = [sys.executable, "-m", "tests.replay", "mlp", "--folder", tmp_path]
