@@ -233,7 +233,8 @@ TT_API bool tt_step_was_undone(void);
  * before tt_open. */
 TT_API TtStatus tt_finish_compiles(void);
 
-/* As tt_synchronize, but launches pending work only if it may, and the work has a device check. */
+/* As tt_synchronize, but launches pending work only if it may, and the work has a device check or
+ * may not fit in memory. */
 TT_API TtStatus tt_report_failures(bool may_launch);
 
 /* Counts the storages whose values were lost to an error, and gives up to `most` addresses. */

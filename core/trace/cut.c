@@ -176,13 +176,18 @@ TtStatus cut_after_upload(int64_t bytes) {
   return cut_and_pace(engine.pending.records.count, TT_CUT_CAP);
 }
 
+static TtStatus cut_if_too_large(TtCut reason) {
+  /* Ranks must cut a step with collectives alike, however much memory each has left. */
+  if (engine.is_hollow || collectives_end()) return NULL;
+  bool fits = true;
+  TRY(room_for_eager_peak(&fits));
+  return fits ? NULL : cut_first(engine.pending.records.count, reason);
+}
+
 TtStatus tt_end_backward(void) {
   if (!tt_is_open() || tt_is_forked() || trace_current()) return NULL;
   engine_lock();
-  bool fits = true;
-  /* Ranks must cut a step with collectives alike, however much memory each has left. */
-  TtStatus status = engine.is_hollow || collectives_end() ? NULL : room_for_eager_peak(&fits);
-  if (!status && !fits) status = cut_first(engine.pending.records.count, TT_CUT_BACKWARD);
+  TtStatus status = cut_if_too_large(TT_CUT_BACKWARD);
   engine_unlock();
   return status;
 }
@@ -220,7 +225,8 @@ static bool has_pending_checks(void) {
 TtStatus tt_report_failures(bool may_launch) {
   if (!tt_is_open() || tt_is_forked()) return NULL;
   engine_lock();
-  TtStatus status = may_launch && has_pending_checks() ? cut_all(TT_CUT_SYNC) : backlog_run();
+  TtStatus status = may_launch ? cut_if_too_large(TT_CUT_SYNC) : NULL;
+  if (!status) status = may_launch && has_pending_checks() ? cut_all(TT_CUT_SYNC) : backlog_run();
   if (!status) status = wait_for_all();
   engine_unlock();
   return status;

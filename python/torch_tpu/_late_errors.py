@@ -64,19 +64,11 @@ def _guard_savers(names: tuple[str, ...], module: Any) -> None:
 def _guarded(save: Any) -> Any:
     @functools.wraps(save)
     def check_and_save(*args: Any, **kwargs: Any) -> Any:
-        _settle()
+        if _may_wait():
+            _core.check("tt_report_failures", _drives_the_device())
         return save(*args, **kwargs)
 
     return check_and_save
-
-
-def _settle() -> None:
-    if not _may_wait():
-        return
-    if _drives_the_device():
-        _core.check("tt_synchronize")
-    else:
-        _core.check("tt_report_failures", False)
 
 
 def _rehearsed(save: Any) -> Any:
