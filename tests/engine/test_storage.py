@@ -118,9 +118,13 @@ def test_a_small_part_of_a_large_storage_is_cut_out_on_the_device(launches):
     assert launches() == 1
 
 
-def test_the_host_may_change_after_an_upload():
-    host = numbers(64, 64).pin_memory()
-    moved = host.to("tpu", non_blocking=True)
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_the_host_may_change_after_an_upload(is_pinned, non_blocking):
+    host = numbers(64, 64).pin_memory() if is_pinned else numbers(64, 64)
+    moved = host.to("tpu", non_blocking=non_blocking)
+    if is_pinned and non_blocking:  # as on CUDA, a chip reads it until the next wait
+        torch.tpu.synchronize()
     host.zero_()
     assert_close(moved.to("cpu", non_blocking=True), numbers(64, 64))
 
