@@ -1,6 +1,7 @@
 // Tensors on either side of the bridge, and the kernels that touch nothing but their metadata.
 #include "bridge.h"
 
+#include <ATen/Context.h>
 #include <ATen/native/Resize.h>
 #include <ATen/native/ResizeCommon.h>
 #include <ATen/native/TensorFactories.h>
