@@ -22,7 +22,7 @@ from tests import quick_compiles
 from tests.ecosystem import small_models, vision
 
 TOLERANCE = 2e-3  # of a tensor's norm, and for gradients of all of theirs together
-MOST_SECONDS, MOST_BYTES = 300, 12 << 30
+MAX_SECONDS, MAX_BYTES = 300, 12 << 30
 NEW_TOKENS = 3
 
 
@@ -63,8 +63,6 @@ def compare(model, inputs, expected, tokens):
     """Gives the cause of a failure, or nothing."""
     model, inputs = model.to("tpu"), {k: x.to("tpu") for k, x in inputs.items()}
     outputs, gradients = both_passes(model, inputs)
-    if torch.tpu.default_generators[0].get_offset():
-        return "skip: it draws random numbers in evaluation"
     for index, pair in enumerate(zip(outputs, expected[0], strict=True)):
         if (off := distance([pair[0]], [pair[1]])) > TOLERANCE:
             return f"output {index} differs by {off:.1e}"
@@ -116,6 +114,13 @@ def unrest(model, inputs):
     return max(distance(*pair) for pair in [*pairs, (gradients, before[1])])
 
 
+def draws_numbers(model, inputs):
+    """Only the CPU is asked, so that a fault of the device cannot excuse a model."""
+    before = torch.get_rng_state()
+    model(**inputs)
+    return not torch.equal(before, torch.get_rng_state())
+
+
 def try_one(library, name, tell):
     source = small_models if library == "transformers" else vision
     for head, model, inputs in source.candidates(name):
@@ -123,6 +128,9 @@ def try_one(library, name, tell):
             expected = both_passes(model, inputs)
         except Exception:
             continue
+        if draws_numbers(model, inputs):
+            tell(cause="it draws random numbers in evaluation")
+            return
         try:
             tokens = generate(model, inputs) if head in ("causal", "seq2seq") else None
         except Exception:
@@ -135,7 +143,7 @@ def try_one(library, name, tell):
                 cause += explain(model, inputs)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
-        tell(cause=cause, runs_on_cpu=not cause.startswith("skip"))
+        tell(cause=cause)
         return
 
 
@@ -145,8 +153,8 @@ def in_a_child(library, name):
     start = time.monotonic()
     if not (child := os.fork()):
         try:
-            signal.alarm(MOST_SECONDS)
-            resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+            signal.alarm(MAX_SECONDS)
+            resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
             try_one(library, name, lambda **x: os.write(writing, f"{json.dumps(x)}\n".encode()))
         finally:
             os._exit(0)
@@ -156,7 +164,7 @@ def in_a_child(library, name):
         for line in lines:
             result |= json.loads(line)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    ending = f"over {MOST_SECONDS} s" if status == -signal.SIGALRM else f"it ended with {status}"
+    ending = f"over {MAX_SECONDS} s" if status == -signal.SIGALRM else f"it ended with {status}"
     return {"cause": ending} | result | {"seconds": round(time.monotonic() - start, 1)}
 
 
