@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import flex_attention as flex
 
-from torch_tpu import _jax, export
+from torch_tpu import export
+from torch_tpu._ops import _jax
 from torch_tpu.tpu.programs import Estimate, compile_text_for
 
 HEADS, DEPTH = 8, 128

@@ -12,7 +12,7 @@ import torch
 
 from bench.memory_cases import CASES, Case, Indices
 from torch_tpu import tpu
-from torch_tpu._recompiles import RecompileWarning
+from torch_tpu._reports._recompiles import RecompileWarning
 
 ALLOWED_RATIO = 3
 M_MMAP_THRESHOLD = -3  # of glibc's mallopt

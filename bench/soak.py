@@ -14,7 +14,7 @@ from torch import nn
 from torch_tpu import tpu
 
 QUARTERS = 4
-MOST_GROWTH = 1.02  # from the third quarter to the fourth; the caches fill before that
+MAX_GROWTH = 1.02  # from the third quarter to the fourth; the caches fill before that
 
 
 def training() -> Callable[[int], object]:
@@ -73,7 +73,7 @@ def main() -> int:
                 print(
                     f"after {number + 1}: {figures}, {tpu.stats()['compiles']} compiles", flush=True
                 )
-    grown = [name for name, value in usages[-1].items() if value > MOST_GROWTH * usages[-2][name]]
+    grown = [name for name, value in usages[-1].items() if value > MAX_GROWTH * usages[-2][name]]
     print(f"Still growing: {', '.join(grown)}" if grown else "Flat.")
     return len(grown)
 

@@ -22,7 +22,7 @@ from bench import workloads
 
 CHECKED_STEPS = 4
 ROUND_SECONDS = 0.25
-FEWEST_STEPS_A_ROUND = 3
+MIN_STEPS_A_ROUND = 3
 
 # A step, and a function that counts the programs compiled so far.
 Started = tuple[workloads.Step, Callable[[], int]]
@@ -90,7 +90,7 @@ def timed(step: workloads.Step) -> tuple[float, float]:
 def time_round(step: workloads.Step) -> float:
     times: list[float] = []
     end = time.perf_counter() + ROUND_SECONDS
-    while len(times) < FEWEST_STEPS_A_ROUND or time.perf_counter() < end:
+    while len(times) < MIN_STEPS_A_ROUND or time.perf_counter() < end:
         times.append(timed(step)[0])
     return statistics.median(times)
 

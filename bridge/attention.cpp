@@ -8,22 +8,22 @@ namespace at::native {
 namespace {
 
 // No rule tiles fewer scores than these, for a head and in all: see core/ops/lib/tiles.c.
-constexpr int64_t kMostPlainScores = int64_t{1024} * 1024;
-constexpr int64_t kMostPlainScoresInAll = int64_t{1} << 24;
-constexpr int64_t kMostCopiedKeyElements = int64_t{1} << 22;
+constexpr int64_t kMaxPlainScores = int64_t{1024} * 1024;
+constexpr int64_t kMaxPlainScoresInAll = int64_t{1} << 24;
+constexpr int64_t kMaxCopiedKeyElements = int64_t{1} << 22;
 
 // PyTorch's own path widens half types to float32, whose products cost a TPU six times as much.
 // Other types keep it while they are short: it can be differentiated twice, and XLA fuses it well.
 bool gains_from_fusing(const Tensor &query, const Tensor &key) {
   if (query.scalar_type() == kBFloat16 || query.scalar_type() == kHalf) return true;
   c10::SymInt scores = query.sym_size(-2) * key.sym_size(-2);
-  if (scores > kMostPlainScores) return true;
+  if (scores > kMaxPlainScores) return true;
   c10::SymInt heads = 1;
   for (int64_t axis = 0; axis < query.dim() - 2; axis++) heads *= query.sym_size(axis);
-  if (heads * scores > kMostPlainScoresInAll) return true;
+  if (heads * scores > kMaxPlainScoresInAll) return true;
   // That path also copies the keys for each head that shares them.
   const c10::SymInt copied = heads * key.sym_size(-2) * key.sym_size(-1);
-  return copied > kMostCopiedKeyElements && copied > key.sym_numel();
+  return copied > kMaxCopiedKeyElements && copied > key.sym_numel();
 }
 
 // What does not fit is left to PyTorch's own path, which broadcasts it or says what is wrong.

@@ -110,7 +110,7 @@ void write_storage(const c10::Storage &storage, const at::Tensor &like, const vo
 
 void bind_distributed(PyObject *python_module);
 
-// ---- module.cpp: the functions of torch_tpu._hooks. Each takes the GIL itself. ----
+// ---- module.cpp: the functions of torch_tpu._startup._hooks. Each takes the GIL itself. ----
 
 namespace hooks {
 void lazy_init();

@@ -315,10 +315,10 @@ void Transfer::run() {
 // Small inputs ride along, which spares all the hops of Gloo's own collectives.
 at::Tensor Transfer::compare_calls() const {
   constexpr int64_t kCallBytes = sizeof(TtCallText);
-  constexpr int64_t kMostRidingBytes = 256 << 10;  // of all ranks together
+  constexpr int64_t kMaxRidingBytes = 256 << 10;  // of all ranks together
   const int64_t size = peers_.size();
   const auto bytes = static_cast<int64_t>(input_.nbytes());
-  const int64_t room = kCallBytes + (kMostRidingBytes / size);
+  const int64_t room = kCallBytes + (kMaxRidingBytes / size);
   const bool rides = kCallBytes + bytes <= room;
   const TtCallText call = request_.call();
   at::Tensor mine = bytes_at(&call, kCallBytes);

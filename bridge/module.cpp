@@ -15,7 +15,9 @@
 namespace torchtpu {
 namespace {
 
-py::object hook(const char *name) { return py::module_::import("torch_tpu._hooks").attr(name); }
+py::object hook(const char *name) {
+  return py::module_::import("torch_tpu._startup._hooks").attr(name);
+}
 
 py::object number_to_python(const c10::Scalar &number) {
   if (number.isBoolean()) return py::bool_(number.toBool());
@@ -91,11 +93,12 @@ std::optional<Results> call_python(py::handle function, const c10::FunctionSchem
   return results;
 }
 
-// A Python function that is traced once for each signature, and from then on is one op.
+// A Python function that is traced once for each signature, and from then on is one op. It finds
+// its first `lent_count` arguments by itself, and so sees those very tensors while it is traced.
 class Traced {
  public:
-  Traced(std::string name, py::function function)
-      : name_(std::move(name)), function_(std::move(function)) {}
+  Traced(std::string name, py::function function, int lent_count)
+      : name_(std::move(name)), function_(std::move(function)), lent_count_(lent_count) {}
 
   py::object call(const py::sequence &arguments) {
     Stack stack;
@@ -124,11 +127,14 @@ class Traced {
     }
     const c10::Argument results("", c10::ListType::create(c10::AnyType::get()));
     const c10::FunctionSchema schema("traced::" + name_, "", std::move(parameters), {results});
-    return operators_.try_emplace(count, schema, /*draws=*/true).first->second;
+    Operator &op = operators_.try_emplace(count, schema, /*draws=*/true).first->second;
+    op.lent_count = lent_count_;
+    return op;
   }
 
   std::string name_;
   py::function function_;
+  int lent_count_;
   std::map<size_t, Operator> operators_;  // by the number of arguments; the GIL guards it
 };
 
@@ -203,7 +209,8 @@ PYBIND11_MODULE(_C, module) {
       [](int topics) { tt_set_logger(topics, topics != 0 ? torchtpu::log_event : nullptr); },
       py::call_guard<py::gil_scoped_release>());
   py::class_<Traced>(module, "Traced")
-      .def(py::init<std::string, py::function>(), py::arg("name"), py::arg("function"))
+      .def(py::init<std::string, py::function, int>(), py::arg("name"), py::arg("function"),
+           py::arg("lent_count") = 0)
       .def("__call__", [](Traced &self, const py::sequence &arguments) {
         HANDLE_TH_ERRORS
         return self.call(arguments);

@@ -66,6 +66,7 @@ struct Operator {
   std::optional<int> pin_memory;  // the index of that parameter
   bool is_random;
   bool has_out = false, writes_list = false, uploads = false;
+  int lent_count = 0;  // see tt_trace_begin
 
   std::atomic<const Decomposition *> decomposition = nullptr;  // null until it is looked up
   std::atomic<bool> is_traceable = true;

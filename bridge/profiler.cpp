@@ -23,11 +23,13 @@ namespace {
 
 using libkineto::ActivityType;
 
-constexpr size_t kMostSpans = size_t{1} << 21;
-constexpr size_t kMostForwardScopes = size_t{1} << 16;
+constexpr size_t kMaxSpans = size_t{1} << 21;
+constexpr size_t kMaxForwardScopes = size_t{1} << 16;
 
 // The caller holds the GIL.
-py::object hook(const char *name) { return py::module_::import("torch_tpu._profiling").attr(name); }
+py::object hook(const char *name) {
+  return py::module_::import("torch_tpu._reports._profiling").attr(name);
+}
 
 // ---- Scopes ----
 
@@ -70,7 +72,7 @@ void enter_op(Place &place, const at::RecordFunction &op) {
   }
   if (op.seqNr() < 0) return;
   place.forward_scopes[op.seqNr()] = place.scope;
-  if (place.forward_scopes.size() > kMostForwardScopes) {
+  if (place.forward_scopes.size() > kMaxForwardScopes) {
     place.forward_scopes.erase(place.forward_scopes.begin());
   }
 }
@@ -119,7 +121,7 @@ std::vector<Sighting> sightings;  // the core's calls come one at a time
 thread_local std::vector<uint64_t> open_ops;
 
 void on_span(const TtSpan *span) noexcept {
-  if (sightings.size() == kMostSpans) return;
+  if (sightings.size() == kMaxSpans) return;
   const auto op = static_cast<int32_t>(open_ops.empty() ? 0 : open_ops.back());
   sightings.push_back({*span, libkineto::systemThreadId(), op});
 }
@@ -180,7 +182,7 @@ class Session final : public libkineto::IActivityProfilerSession {
     const std::string failure = status != nullptr ? take_message(status) : "";
     const py::gil_scoped_acquire gil;
     hook("end")(config_, py::bytes(trace ? trace.get() : "", size), failure,
-                sightings.size() == kMostSpans);
+                sightings.size() == kMaxSpans);
   }
 
   void processTrace(libkineto::ActivityLogger &logger) override {

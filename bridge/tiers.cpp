@@ -88,13 +88,16 @@ std::optional<Results> evaluate(const Operator &op, const Decomposition &decompo
 Stack make_stand_ins(Arguments arguments, c10::ArrayRef<TtStorage *> core_storages) {
   ska::flat_hash_map<TtStorage *, c10::Storage> storages;
   for (TtStorage *storage : core_storages) {
-    if (storages.count(storage) == 0) storages.emplace(storage, adopt_storage(storage));
+    if (storage != nullptr && storages.count(storage) == 0) {
+      storages.emplace(storage, adopt_storage(storage));
+    }
   }
   Stack stand_ins;
   const auto *next = core_storages.begin();
   for (const c10::IValue &argument : arguments) {
     stand_ins.push_back(map_tensors(argument, [&](const at::Tensor &tensor) {
-      return is_on_device(tensor) ? view_over(storages.at(*next++), tensor) : tensor;
+      TtStorage *storage = is_on_device(tensor) ? *next++ : nullptr;
+      return storage == nullptr ? tensor : view_over(storages.at(storage), tensor);
     }));
   }
   return stand_ins;
@@ -146,7 +149,7 @@ Trace trace(const Operator &op, const Decomposition &decomposition, Arguments ar
   const Call call(op, arguments);
   std::vector<TtStorage *> storages(call.tensors.size());
   TtTrace *core_trace = nullptr;
-  if (!succeeds(tt_trace_begin(&call.core, storages.data(), &core_trace))) {
+  if (!succeeds(tt_trace_begin(&call.core, op.lent_count, storages.data(), &core_trace))) {
     return Trace::kImpossible;
   }
   const bool outer_needs_host = std::exchange(trace_needs_host, false);

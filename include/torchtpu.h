@@ -446,7 +446,7 @@ typedef struct TtCall {
   TtRandom *random;                      /* the caller guards it; NULL if the op draws nothing */
   bool in_backward;                      /* autograd is running; marks where steps end */
   bool is_recomputing; /* a forward op that runs again in backward, as under checkpointing */
-  bool is_inference;   /* gradients are off, outside a backward pass */
+  bool is_inference;   /* gradients are off, outside a backward pass and an autograd Function */
 } TtCall;
 
 typedef enum TtResultKind {
@@ -492,8 +492,13 @@ typedef struct TtTrace TtTrace;
 
 /* Fills out_stand_ins with one storage for each tensor argument. Arguments that share a storage get
  * the same pointer, and the caller owns each distinct one. `call` must outlive the trace. The
- * caller must not hold a generator's lock: random ops in a trace leave their generator alone. */
-TT_API TtStatus tt_trace_begin(const TtCall *call, TtStorage **out_stand_ins, TtTrace **out_trace);
+ * caller must not hold a generator's lock: random ops in a trace leave their generator alone.
+ *
+ * The first `lent_count` tensor arguments are lent: until the trace ends, their own storages are
+ * the stand-ins, and out_stand_ins has NULL for those. So a function can be traced that finds them
+ * by itself, as a model finds its weights. */
+TT_API TtStatus tt_trace_begin(const TtCall *call, int lent_count, TtStorage **out_stand_ins,
+                               TtTrace **out_trace);
 
 /* Whether this thread is inside a trace. */
 TT_API bool tt_is_tracing(void);
@@ -519,6 +524,9 @@ TT_API TtProgram *tt_capture_program(const TtCapture *capture, int index); /* th
 TT_API void tt_capture_release(TtCapture *capture);
 TT_API void tt_program_release(TtProgram *program);
 
+/* Whether it is set-up work, which a TPU's compiler is told to spend less time on. */
+TT_API bool tt_program_runs_once(const TtProgram *program);
+
 /* Succeeds for the name of a TPU target, and otherwise lists the right ones. */
 TT_API TtStatus tt_check_target(const char *name);
 
@@ -541,9 +549,10 @@ typedef struct TtEstimate {
 TT_API TtStatus tt_compile_for(const char *text, const char *target, const char *libtpu_path,
                                TtEstimate *out_estimate);
 
-/* Compiles in the same way, and keeps the result where the first device of such a TPU looks. */
-TT_API TtStatus tt_precompile_for(const char *text, const char *target, const char *libtpu_path,
-                                  TtCache *cache);
+/* Compiles in the same way, and keeps the result where the first device of such a TPU looks.
+ * `runs_once` is what tt_program_runs_once said. */
+TT_API TtStatus tt_precompile_for(const char *text, bool runs_once, const char *target,
+                                  const char *libtpu_path, TtCache *cache);
 
 /* ---- Exporting: see docs/export.md ---- */
 

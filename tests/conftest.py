@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from tests.namespaces import two_hosts  # noqa: F401 (a fixture)
-from torch_tpu import _core, _platform, _runtime, _settings  # also asks for the device
+from torch_tpu import _core
+from torch_tpu._startup import _platform, _runtime, _settings  # also asks for the device
 
 os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
@@ -20,6 +21,13 @@ os.environ["TORCH_TPU_CACHE_DIR"] = "off"  # tests count compiles
 def pytest_addoption(parser):
     text = "have libtpu compile each program that a test runs, for a target such as v6e-1"
     parser.addoption("--compile-for", metavar="TARGET", help=text)
+
+
+def pytest_runtest_setup(item):
+    needed = {name for mark in item.iter_markers("needs") for name in mark.args}
+    assert needed <= set(_core.optimizations())
+    if off := needed & _settings.disabled(_core.optimizations()):
+        pytest.skip(f"it needs {', '.join(sorted(off))}")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -74,7 +82,7 @@ def set_bounds():
     """Takes a value of TORCH_TPU_BOUNDS. No test's sizes count towards another's bounds."""
 
     def apply(name):
-        _core.library().tt_set_bounding(_settings.BOUNDINGS.index(name))
+        _core.set_bounding(name)
 
     apply("auto")
     return apply

@@ -8,7 +8,8 @@ import os
 import sys
 
 from tests.quick_compiles import QUICK_FLAGS
-from torch_tpu import _core, _platform
+from torch_tpu import _core
+from torch_tpu._startup import _platform
 
 STRICT_PLUGIN = _core.LIBRARY_PATH.with_name("libstrict_plugin.so")
 _CHIPS_PER_HOST = {"v4": 4, "v5e": 8, "v5p": 4, "v6e": 8, "tpu7x": 4}

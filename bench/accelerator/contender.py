@@ -16,7 +16,7 @@ from bench import worker, workloads
 
 ROUNDS = 5
 # A step with a larger batch would time the bus, so such a batch stays on the device.
-MOST_UPLOADED_BYTES = 16 << 20
+MAX_UPLOADED_BYTES = 16 << 20
 
 # Every contender uses TF32 on a GPU, and bfloat16 on a TPU: by PyTorch's name, then by JAX's.
 PRECISIONS = {
@@ -33,7 +33,7 @@ class Started(NamedTuple):
 
 
 def keeps_its_batch(workload: workloads.Workload) -> bool:
-    return sum(tensor.nbytes for tensor in workload.batch) > MOST_UPLOADED_BYTES
+    return sum(tensor.nbytes for tensor in workload.batch) > MAX_UPLOADED_BYTES
 
 
 def start_in_torch(
@@ -85,7 +85,7 @@ def start_twin(name: str, workload: workloads.Workload, platform: str) -> Starte
 def time_round(started: Started) -> float:
     """Seconds a step. What a step leaves running after its loss is read is waited for too."""
     steps, start = 0, time.perf_counter()
-    while steps < worker.FEWEST_STEPS_A_ROUND or time.perf_counter() < start + worker.ROUND_SECONDS:
+    while steps < worker.MIN_STEPS_A_ROUND or time.perf_counter() < start + worker.ROUND_SECONDS:
         started.step()
         steps += 1
     started.wait()

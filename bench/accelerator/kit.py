@@ -14,7 +14,7 @@ from pathlib import Path
 from bench.accelerator import ROOT, StageError
 
 FOLDER = ROOT / "build" / "accelerator-kit"
-MOST_BYTES = 40 << 20
+MAX_BYTES = 40 << 20
 HEADER = "pjrt_c_api.h"
 PLUGIN = "xla_cpu_pjrt.so"
 PACKED_PLUGIN = f"{PLUGIN}.xz"
@@ -87,8 +87,8 @@ def main() -> None:
         print("Compressing XLA's CPU plugin, which takes a few minutes.", flush=True)
     size = gather(package, FOLDER, options.header_only)
     print(f"{FOLDER} holds {size / 2**20:.1f} MiB.")
-    if size > MOST_BYTES:
-        raise SystemExit(f"That is over the {MOST_BYTES >> 20} MiB that a kit may take.")
+    if size > MAX_BYTES:
+        raise SystemExit(f"That is over the {MAX_BYTES >> 20} MiB that a kit may take.")
 
 
 if __name__ == "__main__":

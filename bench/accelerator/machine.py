@@ -18,7 +18,7 @@ _DISTRIBUTIONS = (
 
 def choose_platform() -> str:
     """The user's choice, or else a TPU, an NVIDIA GPU or the CPU, in that order."""
-    from torch_tpu import _platform, _settings
+    from torch_tpu._startup import _platform, _settings
 
     if (asked := _settings.platform()) != "auto":
         return asked

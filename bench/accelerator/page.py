@@ -9,7 +9,7 @@ from bench.accelerator.verdicts import OURS
 
 STAGES = ("build", "demo", "selftest", *sizes.PARTS)
 
-_LEAST_SPEED_OVER_EAGER, _MOST_TIME_OVER_THE_TWIN = 1.3, 1.15
+_MIN_SPEED_OVER_EAGER, _MAX_TIME_OVER_THE_TWIN = 1.3, 1.15
 _PRODUCTS = {"cpu": "in full", "cuda": "in TF32", "tpu": "in bfloat16"}
 
 
@@ -135,14 +135,14 @@ def _aims(report: Report) -> Iterator[str]:
     if eager:
         yield (
             f"Over {eager[1]} of {len(sizes.WORKLOADS)} workloads, Fused has {eager[0]:.2f} times "
-            f"the speed of CUDA eager. The aim of {_LEAST_SPEED_OVER_EAGER} is "
-            f"{'met' if eager[0] >= _LEAST_SPEED_OVER_EAGER else 'missed'}."
+            f"the speed of CUDA eager. The aim of {_MIN_SPEED_OVER_EAGER} is "
+            f"{'met' if eager[0] >= _MIN_SPEED_OVER_EAGER else 'missed'}."
         )
     if twin:
         yield (
             f"Over {twin[1]} of {len(sizes.WORKLOADS)} workloads, Fused takes {1 / twin[0]:.2f} "
-            f"times as long as the JAX twins. The aim of {_MOST_TIME_OVER_THE_TWIN} is "
-            f"{'met' if 1 / twin[0] <= _MOST_TIME_OVER_THE_TWIN else 'missed'}."
+            f"times as long as the JAX twins. The aim of {_MAX_TIME_OVER_THE_TWIN} is "
+            f"{'met' if 1 / twin[0] <= _MAX_TIME_OVER_THE_TWIN else 'missed'}."
         )
 
 

@@ -19,7 +19,7 @@ PARTS = {
 UNSCALED = ("adds", "mlp")
 
 _GIBIBYTES_A_UNIT = 15  # a device shows a little less than its name says
-_MOST_UNITS = 5
+_MAX_UNITS = 5
 
 
 def small(name: str) -> Sizes:
@@ -40,7 +40,7 @@ def filling(name: str, gibibytes: float) -> Sizes:
 
     XLA gets only part of a GPU, and needs room there to try out its kernels.
     """
-    units = min(max(int(gibibytes / _GIBIBYTES_A_UNIT), 1), _MOST_UNITS)
+    units = min(max(int(gibibytes / _GIBIBYTES_A_UNIT), 1), _MAX_UNITS)
     table: dict[str, Sizes] = {
         "chain": {"size": 4096, "repeats": 12 * units},
         "transformer": {"layers": 4, "width": 1024, "length": 512, "batch": 28 * units},

@@ -48,15 +48,25 @@ static void link_to_bucket(const Map *map, MapEntry *entry) {
   *bucket = entry;
 }
 
+static MapEntry *find_entry(const Map *map, const void *key, size_t size, uint64_t hash) {
+  MapEntry *entry = map->count ? *bucket_of(map, hash) : NULL;
+  while (entry &&
+         (entry->hash != hash || entry->size != size || memcmp(entry->key, key, size) != 0))
+    entry = entry->next_in_bucket;
+  return entry;
+}
+
 static void **find_hashed(Map *map, const void *key, size_t size, uint64_t hash) {
-  if (!map->count) return NULL;
-  for (MapEntry *entry = *bucket_of(map, hash); entry; entry = entry->next_in_bucket) {
-    if (entry->hash != hash || entry->size != size || memcmp(entry->key, key, size) != 0) continue;
-    unlink_use(map, entry);
-    link_as_newest(map, entry);
-    return &entry->value;
-  }
-  return NULL;
+  MapEntry *entry = find_entry(map, key, size, hash);
+  if (!entry) return NULL;
+  unlink_use(map, entry);
+  link_as_newest(map, entry);
+  return &entry->value;
+}
+
+void *map_peek(const Map *map, const void *key, size_t size) {
+  const MapEntry *entry = find_entry(map, key, size, hash_bytes(key, size));
+  return entry ? entry->value : NULL;
 }
 
 void **map_find(Map *map, const void *key, size_t size) {

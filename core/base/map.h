@@ -30,6 +30,9 @@ typedef struct Map {
 void **map_find(Map *map, const void *key, size_t size);
 void **map_insert(Map *map, const void *key, size_t size);
 
+/* The key's value, or NULL. It changes nothing. */
+void *map_peek(const Map *map, const void *key, size_t size);
+
 /* For the entry that was used longest ago, in a map that has one: give its value, mark it as just
  * used, or remove it and give its value. */
 void *map_oldest(const Map *map);

@@ -2,6 +2,7 @@
 #ifndef TT_BASE_STATUS_H
 #define TT_BASE_STATUS_H
 
+#include <assert.h>
 #include <stdarg.h>
 
 #include "torchtpu.h"
@@ -28,6 +29,10 @@ TtStatus status_prefix(TtStatus status, const char *format, ...) PRINTF_LIKE(2, 
 
 /* Returns the first failure and frees the other. */
 TtStatus status_first(TtStatus first, TtStatus second);
+
+static inline bool is_interruption(TtStatus status) {
+  return status && tt_status_code(status) == TT_INTERRUPTED;
+}
 
 /* The host is out of memory. Gives the size that was refused, if there is room to say it. */
 TtStatus status_no_memory(void) __attribute__((returns_nonnull));

@@ -5,15 +5,17 @@
 
 _Atomic(TtSpanSink) timeline_sink;
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t run_ended = PTHREAD_COND_INITIALIZER;
-static int64_t launches, runs_in_flight, last_run_end;
+static struct {
+  pthread_mutex_t lock;
+  pthread_cond_t ended;
+  int64_t launched, in_flight, last_end;
+} runs = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 void timeline_set_sink(TtSpanSink sink) {
-  pthread_mutex_lock(&mutex);
-  while (runs_in_flight) pthread_cond_wait(&run_ended, &mutex);
+  pthread_mutex_lock(&runs.lock);
+  while (runs.in_flight) pthread_cond_wait(&runs.ended, &runs.lock);
   timeline_sink = sink;
-  pthread_mutex_unlock(&mutex);
+  pthread_mutex_unlock(&runs.lock);
 }
 
 int64_t timeline_now(void) {
@@ -30,27 +32,27 @@ static int64_t deliver(TtSpan span) {
 }
 
 void timeline_report(TtSpan span) {
-  pthread_mutex_lock(&mutex);
+  pthread_mutex_lock(&runs.lock);
   deliver(span);
-  pthread_mutex_unlock(&mutex);
+  pthread_mutex_unlock(&runs.lock);
 }
 
 TtSpan timeline_begin_run(int64_t launch_start) {
-  pthread_mutex_lock(&mutex);
-  TtSpan span = {TT_SPAN_LAUNCH, launch_start, .amount = ++launches};
+  pthread_mutex_lock(&runs.lock);
+  TtSpan span = {TT_SPAN_LAUNCH, launch_start, .amount = ++runs.launched};
   deliver(span);
-  runs_in_flight++;
-  pthread_mutex_unlock(&mutex);
+  runs.in_flight++;
+  pthread_mutex_unlock(&runs.lock);
   span.kind = TT_SPAN_RUN;
   return span;
 }
 
 /* PJRT tells only when a launch ends. They run in order, so one starts when the last has ended. */
 void timeline_end_run(TtSpan run, bool has_run) {
-  pthread_mutex_lock(&mutex);
-  if (run.start < last_run_end) run.start = last_run_end;
-  if (has_run) last_run_end = deliver(run);
-  runs_in_flight--;
-  pthread_cond_broadcast(&run_ended);
-  pthread_mutex_unlock(&mutex);
+  pthread_mutex_lock(&runs.lock);
+  if (run.start < runs.last_end) run.start = runs.last_end;
+  if (has_run) runs.last_end = deliver(run);
+  runs.in_flight--;
+  pthread_cond_broadcast(&runs.ended);
+  pthread_mutex_unlock(&runs.lock);
 }

@@ -1,19 +1,18 @@
 /* Printing a trace as a function that stands alone. */
 #include "base/text.h"
+#include "engine/api/engine.h"
+#include "ops/markers.h"
 #include "ops/schema.h"
-#include "trace/engine.h"
-#include "trace/markers.h"
-#include "trace/tracing.h"
 
 /* Each op's dots carry the precision that they were recorded with. */
 static TtPrecision any_precision(void) { return TT_PRECISION_HIGHEST; }
 
-static TtOp export_op = {.qualified_name = "export"};
-static const TtCall export_call = {.op = &export_op, .matmul_precision = any_precision};
+static const TtOp export_op = {.qualified_name = "export"};
+static const TtCall export_call = {.op = (TtOp *)&export_op, .matmul_precision = any_precision};
 
 TtStatus tt_export_begin(TtTrace **out_trace) {
-  TRY(tt_trace_begin(&export_call, NULL, out_trace));
-  trace_set_export(*out_trace);
+  TRY(tt_trace_begin(&export_call, 0, NULL, out_trace));
+  (*out_trace)->is_export = true;
   return NULL;
 }
 
@@ -44,13 +43,13 @@ TtStatus tt_export_end(TtTrace *trace, TtExport *out_export) {
   *out_export = (TtExport){0};
   Operands none = {.call = &export_call};
   Draft draft;
-  engine_lock();
+  Engine *engine = engine_lock();
   TtStatus status = draft_initialize(&draft, &none);
   if (!status) {
     status = print(trace, &draft, out_export);
     draft_deinitialize(&draft);
   }
-  engine_unlock();
+  engine_unlock(engine);
   tt_trace_abandon(trace);
   if (status) {
     memory_free(out_export->cpu_text);

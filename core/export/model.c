@@ -4,11 +4,12 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "engine/api/engine.h"
 #include "export/model_file.h"
-#include "trace/engine.h"
 
 /* Immutable once it is loaded, so threads may run it at once. */
 struct TtModel {
+  Device *device;
   Arena arena;
   ModelFile file; /* but for what pointed into the file's bytes */
   Executable *executable;
@@ -53,27 +54,26 @@ static int count_with_data(const TtModelTensor *tensors, int count) {
   return with_data;
 }
 
-static TtStatus upload(const TtModelTensor *tensors, const void *const *data, int count,
-                       Buffer **out_buffers) {
+static TtStatus upload(Device *device, const TtModelTensor *tensors, const void *const *data,
+                       int count, Buffer **out_buffers) {
   for (int i = 0; i < count; i++) {
     const TtModelTensor *tensor = &tensors[i];
     if (!tensor->bytes) continue;
     if (!data[i]) return status_create(TT_VALUE_ERROR, "the input '%s' is NULL", tensor->name);
-    TRY(buffer_create(engine.device, tensor->dtype, tensor->rank, tensor->sizes, data[i],
-                      out_buffers++));
+    TRY(buffer_create(device, tensor->dtype, tensor->rank, tensor->sizes, data[i], out_buffers++));
   }
   return NULL;
 }
 
-static void release_buffers(Buffer *const *buffers, int count) {
-  for (int i = 0; i < count; i++) buffer_release(engine.device, buffers[i]);
+static void release_buffers(Device *device, Buffer *const *buffers, int count) {
+  for (int i = 0; i < count; i++) buffer_release(device, buffers[i]);
 }
 
 static TtStatus compile(TtModel *model) {
   const ModelFile *file = &model->file;
-  bool is_tpu = strcmp(device_info(engine.device)->platform, "tpu") == 0;
+  bool is_tpu = strcmp(device_info(model->device)->platform, "tpu") == 0;
   Origin origin;
-  TRY(executable_obtain(engine.device, is_tpu ? file->tpu_text : file->cpu_text, &model->executable,
+  TRY(executable_obtain(model->device, is_tpu ? file->tpu_text : file->cpu_text, &model->executable,
                         &origin));
   int64_t results = 0;
   TRY(executable_count_outputs(model->executable, &results));
@@ -85,19 +85,23 @@ static TtStatus upload_weights(TtModel *model) {
   const ModelFile *file = &model->file;
   for (int i = count_with_data(file->weights, file->weight_count); i > 0; i--)
     if (!VECTOR_PUSH(&model->weights, NULL)) return status_no_memory();
-  return upload(file->weights, file->weight_data, file->weight_count, model->weights.items);
+  return upload(model->device, file->weights, file->weight_data, file->weight_count,
+                model->weights.items);
 }
 
-static TtStatus require_device(void) {
-  TRY(engine_enter());
-  engine_unlock();
-  return NULL;
+static TtStatus require_device(Device **out_device) {
+  Engine *engine;
+  TRY(engine_enter(&engine));
+  *out_device = engine->heap.device;
+  return engine_leave(engine, NULL);
 }
 
 TtStatus tt_model_load(const char *path, TtModel **out_model) {
-  TRY(require_device());
+  Device *device = NULL;
+  TRY(require_device(&device));
   TtModel *model = memory_zeroed(sizeof *model);
   if (!model) return status_no_memory();
+  model->device = device;
   uint8_t *bytes = NULL;
   size_t size = 0;
   TtStatus status = read_file(path, &bytes, &size);
@@ -114,7 +118,7 @@ TtStatus tt_model_load(const char *path, TtModel **out_model) {
 
 void tt_model_release(TtModel *model) {
   if (!model || tt_is_forked()) return;
-  release_buffers(model->weights.items, model->weights.count);
+  release_buffers(model->device, model->weights.items, model->weights.count);
   VECTOR_FREE(&model->weights);
   executable_release(model->executable);
   arena_deinitialize(&model->arena);
@@ -127,19 +131,20 @@ static TtStatus download(const TtModel *model, Buffer *const *results, void *con
   const TtModelInfo *info = &model->file.info;
   int32_t fault = 0;
   Buffer *last = results[count_with_data(info->outputs, info->output_count)];
-  TRY(buffer_read(engine.device, last, &fault, sizeof fault));
+  TRY(buffer_read(model->device, last, &fault, sizeof fault));
   if (fault) return model_file_fault(&model->file, fault);
   for (int i = 0; i < info->output_count; i++) {
     const TtModelTensor *tensor = &info->outputs[i];
     if (!tensor->bytes) continue;
     if (!outputs[i]) return status_create(TT_VALUE_ERROR, "the output '%s' is NULL", tensor->name);
-    TRY(buffer_read(engine.device, *results++, outputs[i], (size_t)tensor->bytes));
+    TRY(buffer_read(model->device, *results++, outputs[i], (size_t)tensor->bytes));
   }
   return NULL;
 }
 
 TtStatus tt_model_run(const TtModel *model, const void *const *inputs, void *const *outputs) {
-  TRY(require_device());
+  Device *device = NULL;
+  TRY(require_device(&device));
   const TtModelInfo *info = &model->file.info;
   int uploads = count_with_data(info->inputs, info->input_count);
   int argument_count = uploads + model->weights.count;
@@ -149,14 +154,14 @@ TtStatus tt_model_run(const TtModel *model, const void *const *inputs, void *con
   if (!arguments) return status_no_memory();
   Buffer **results = arguments + argument_count;
   for (int i = 0; i < model->weights.count; i++) arguments[uploads + i] = model->weights.items[i];
-  TtStatus status = upload(info->inputs, inputs, info->input_count, arguments);
+  TtStatus status = upload(model->device, info->inputs, inputs, info->input_count, arguments);
   if (!status)
     status = executable_launch(model->executable, arguments, argument_count, results, NULL);
   if (!status) {
     status = download(model, results, outputs);
-    release_buffers(results, result_count);
+    release_buffers(model->device, results, result_count);
   }
-  release_buffers(arguments, uploads);
+  release_buffers(model->device, arguments, uploads);
   memory_free((void *)arguments);
   return status;
 }

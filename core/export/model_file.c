@@ -120,9 +120,9 @@ static void read_tensor(Reader *reader, TtModelTensor *out_tensor) {
 }
 
 static const TtModelTensor *read_tensors(Reader *reader, int *out_count) {
-  enum { FEWEST_BYTES_EACH = 24, MOST_TENSORS = 1 << 24 };
-  size_t room = reader->size / FEWEST_BYTES_EACH;
-  int count = (int)read_number(reader, room < MOST_TENSORS ? room : MOST_TENSORS);
+  enum { MIN_BYTES_EACH = 24, MAX_TENSORS = 1 << 24 };
+  size_t room = reader->size / MIN_BYTES_EACH;
+  int count = (int)read_number(reader, room < MAX_TENSORS ? room : MAX_TENSORS);
   TtModelTensor *tensors =
       allocated(reader, arena_allocate(reader->arena, (size_t)count * sizeof *tensors));
   for (int i = 0; tensors && i < count && !reader->failure; i++) read_tensor(reader, &tensors[i]);

@@ -7,9 +7,9 @@
 Value ir_collective(Builder *b, Prim prim, Prim combiner, Value x, Group group) {
   int blocks = prim_facts[prim].blocks;
   Value operands[] = {x, blocks ? ir_combiner(b, combiner, dtype_of(b, x)) : 0};
-  return emit(b, (Draft){prim, operands, 1 + blocks,
-                         LISTS(DIMS(group.size), DIMS((int64_t)group.identity), DIMS(group.size),
-                               DIMS(0))});
+  return emit(b, (NodeSpec){prim, operands, 1 + blocks,
+                            LISTS(DIMS(group.size), DIMS((int64_t)group.identity), DIMS(group.size),
+                                  DIMS(0))});
 }
 
 void ir_place_collective(Builder *b, Placement placement) {

@@ -36,8 +36,9 @@ enum { NOT_DONATED = -1, DONATED_TO_ANY = -2 };
  * The text depends on nothing but these arguments. The caller frees it with memory_free. */
 TtStatus graph_print(const Graph *graph, Backend backend, const int *donations, char **out_text);
 
-/* Also gives each op of origin N, counting from 1, the location names[N - 1]. */
+/* Also gives each op of origin N, counting from 1, the location names[N - 1]. If asked, it
+ * tells whether the CPU's older emitters, which compile sooner, would make the program as fast. */
 TtStatus graph_print_named(const Graph *graph, Backend backend, const int *donations,
-                           const char *const *names, char **out_text);
+                           const char *const *names, char **out_text, bool *out_is_small);
 
 #endif

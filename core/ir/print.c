@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "ir/collectives.h"
 #include "ir/emit/emit.h"
-#include "runtime/compile/options.h"
 
 typedef struct Printer {
   Text text;
@@ -411,29 +410,29 @@ static bool reduces_several_axes(const Node *node) {
 /* The CPU's older emitters compile a small program sooner. But they make a scatter a loop with a
  * trip for each index, can take many seconds over a masked reduction of several axes, and do not
  * vectorise a loop that runs in place. */
-static bool is_light(const Graph *graph) {
-  enum { MOST_NODES = 256, MOST_ELEMENTS = 1 << 16 };
+static bool is_small(const Graph *graph) {
+  enum { MAX_NODES = 256, MAX_ELEMENTS = 1 << 16 };
   bool has_iota = false, has_wide_reduction = false;
   for (const Node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
     if (node->prim == PRIM_SCATTER || node->prim == PRIM_CALL) return false;
-    if (prim_facts[node->prim].kinds && node_numel(node) > MOST_ELEMENTS) return false;
+    if (prim_facts[node->prim].kinds && node_numel(node) > MAX_ELEMENTS) return false;
     has_iota |= node->prim == PRIM_IOTA;
     has_wide_reduction |= reduces_several_axes(node);
   }
-  return graph->node_count <= MOST_NODES && !(has_iota && has_wide_reduction);
+  return graph->node_count <= MAX_NODES && !(has_iota && has_wide_reduction);
 }
 
 TtStatus graph_print(const Graph *graph, Backend backend, const int *donations, char **out_text) {
-  return graph_print_named(graph, backend, donations, NULL, out_text);
+  return graph_print_named(graph, backend, donations, NULL, out_text, NULL);
 }
 
 TtStatus graph_print_named(const Graph *graph, Backend backend, const int *donations,
-                           const char *const *names, char **out_text) {
+                           const char *const *names, char **out_text, bool *out_is_small) {
   Graph *rewritten;
   TRY(rewrite_graph(graph, backend, &rewritten));
   Printer printer = {.nodes = rewritten->nodes, .names = names};
   put_module(&printer, rewritten, donations);
-  if (backend == BACKEND_CPU && is_light(rewritten)) put(&printer, LIGHT_COMMENT);
+  if (out_is_small) *out_is_small = is_small(rewritten);
   graph_release(rewritten);
   return text_finish(&printer.text, out_text);
 }

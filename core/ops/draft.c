@@ -104,17 +104,17 @@ void draft_result(Draft *draft, Result result) {
 
 /* What tells this fragment from others of its op, for the log. */
 static void describe(Draft *draft) {
-  enum { MOST_ITEMS = 8 };
+  enum { MAX_ITEMS = 8 };
   const Operands *operands = draft->operands;
   Text text = {0};
   text_format(&text, "%s(", draft->fragment->name);
-  for (int i = 0; i < operands->tensors.count && i < MOST_ITEMS; i++) {
+  for (int i = 0; i < operands->tensors.count && i < MAX_ITEMS; i++) {
     const TtTensor *tensor = operands->tensors.items[i].tensor;
     text_format(&text, "%s%s%s", i ? ", " : "", dtype_name(tensor->dtype),
                 dims_text(dims_from(tensor->sizes, tensor->rank)).text);
   }
-  text_append(&text, operands->tensors.count > MOST_ITEMS ? ", ...)" : ")");
-  for (int i = 0; i < draft->fragment->guards.count && i < MOST_ITEMS; i++) {
+  text_append(&text, operands->tensors.count > MAX_ITEMS ? ", ...)" : ")");
+  for (int i = 0; i < draft->fragment->guards.count && i < MAX_ITEMS; i++) {
     const Guard *guard = &draft->fragment->guards.items[i];
     if (guard->kind == GUARD_SCALAR_IS) text_format(&text, " with %g", guard->low);
     if (guard->kind == GUARD_OFFSET_IS && guard->number)

@@ -140,7 +140,7 @@ typedef struct Fragment {
   /* The cache's, under its lock. */
   int references;
   uint32_t id;
-  uint64_t epoch;
+  uint64_t step; /* in which it was made */
   bool keys_a_plan, has_own_room;
   Outline outline; /* made on first need */
   struct Fragment *next;

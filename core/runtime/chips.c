@@ -37,15 +37,17 @@ static const Chip *known_chip(int index) {
   return index < COUNT_OF(other_chips) ? &other_chips[index] : NULL;
 }
 
-static TtChips declared;
+static struct {
+  TtChips chips;
+  char name[32];
+} declared;
 
 void tt_declare_chips(const char *name, int chip_count) {
-  static char kept_name[32];
-  (void)snprintf(kept_name, sizeof kept_name, "%s", name);
+  (void)snprintf(declared.name, sizeof declared.name, "%s", name);
   int devices = 1;
   for (int i = 0; known_chip(i); i++)
     if (!strcmp(known_chip(i)->name, name)) devices = known_chip(i)->devices;
-  declared = (TtChips){chip_count * devices, kept_name, devices};
+  declared.chips = (TtChips){chip_count * devices, declared.name, devices};
 }
 
 /* ---- The PCI bus ---- */
@@ -107,7 +109,7 @@ static bool has_vfio_file(const char *pci_folder, const char *entry, const char 
 }
 
 TtChips tt_find_chips(const char *pci_folder, const char *device_folder) {
-  if (declared.count) return declared;
+  if (declared.chips.count) return declared.chips;
   if (!pci_folder) pci_folder = "/sys/bus/pci/devices";
   if (!device_folder) device_folder = "/dev";
   TtChips found = {0};

@@ -7,6 +7,8 @@
 
 #include "base/dtype.h"
 #include "base/status.h"
+#include "runtime/compile/module.h"
+#include "torchtpu_distributed.h"
 
 typedef struct Device Device;
 typedef struct PJRT_Buffer Buffer;
@@ -14,12 +16,16 @@ typedef struct PJRT_Event Fence;
 typedef struct Executable Executable;
 
 /* A launch beyond this many unfinished ones may block inside the plugin. */
-enum { MOST_LAUNCHES_IN_FLIGHT = 32 };
+enum { MAX_LAUNCHES_IN_FLIGHT = 32 };
 
 TtStatus device_create(const TtOptions *options, Device **out_device);
 void device_release(Device *device);
 const TtDeviceInfo *device_info(const Device *device);
 bool device_has_disk_cache(const Device *device);
+TtStatus device_place(const Device *device, TtPlace *out_place);
+
+/* Another client of the model's plugin and disk cache, with the devices 0 to count - 1. */
+TtStatus device_create_replicas(const Device *model, int count, Device **out_device);
 
 /* See tt_device_bytes_in_use. */
 int64_t device_bytes_in_use(Device *device);
@@ -44,11 +50,11 @@ Fence *buffer_fence(Device *device, Buffer *buffer);
 /* Whether an upload has reached the device by the time that buffer_create returns. */
 bool device_uploads_at_once(const Device *device);
 
-/* From then on buffer_create gives `hollow_buffer`, which reads as zeros and cannot be launched on,
- * for all but what hollow_keeps. */
+/* From then on buffer_create gives `dropped_buffer`, which reads as zeros and cannot be launched
+ * on, for all but what keeps_data. */
 void device_drop_data(Device *device);
-bool hollow_keeps(DType dtype, int64_t elements);
-extern Buffer *const hollow_buffer;
+bool keeps_data(DType dtype, int64_t elements);
+extern Buffer *const dropped_buffer;
 
 /* Waits for the buffer, then copies all of it, row-major. Reports the failure of its launch. */
 TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes);
@@ -58,9 +64,9 @@ void buffer_release(Device *device, Buffer *buffer);
 
 typedef enum Origin { ORIGIN_MEMORY, ORIGIN_DISK, ORIGIN_COMPILER } Origin;
 
-/* Gives a reference to the executable for this StableHLO text. If it is new to the cache in memory,
+/* Gives a reference to the executable for this module. If it is new to the cache in memory,
  * which is bounded and drops what was used longest ago, another thread now loads or compiles it. */
-TtStatus executable_request(Device *device, const char *text, Executable **out_executable,
+TtStatus executable_request(Device *device, const Module *module, Executable **out_executable,
                             bool *out_is_new);
 
 /* An executable may be used only once this has succeeded. See wait_for_task for `activity`. */
@@ -68,7 +74,7 @@ TtStatus executable_await(Executable *executable, const char *activity);
 bool executable_has_failed(Executable *executable); /* does not wait */
 Origin executable_origin(const Executable *executable, double *out_seconds);
 
-/* Requests and awaits. */
+/* Requests and awaits a plain module. */
 TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
                            Origin *out_origin);
 int64_t executable_working_bytes(

@@ -25,10 +25,11 @@ class Traced:
 
     Numbers and zero-dim CPU tensors are part of the signature. Random ops draw from the default
     generator. A function that cannot be traced, as when it reads a value, is called every time.
-    Autograd and autocast do not see inside it.
+    Autograd and autocast do not see inside it. While it is traced it gets stand-ins for its
+    tensors, but for the first `lent_count`, which it may therefore also reach in other ways.
     """
 
-    def __init__(self, name: str, function: Callable[..., object]) -> None: ...
+    def __init__(self, name: str, function: Callable[..., object], lent_count: int = 0) -> None: ...
     def __call__(
         self, arguments: Sequence[torch.Tensor | int | float | None], /
     ) -> list[torch.Tensor | int | None]:

@@ -16,7 +16,7 @@ _is_autoloading = "torch" in sys.modules and getattr(
 def _autoload() -> None:
     """The entry point that `import torch` calls."""
     if _is_autoloading:
-        importlib.import_module("torch_tpu._standby").autoload()
+        importlib.import_module("torch_tpu._startup._standby").autoload()
 
 
 def __getattr__(name: str) -> ModuleType:

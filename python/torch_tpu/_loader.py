@@ -8,17 +8,9 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from torch_tpu import (
-    _adapters,
-    _bridge,
-    _core,
-    _nested,
-    _patches,
-    _recurrent,
-    _settings,
-    _standby,
-    _versions,
-)
+from torch_tpu import _adapters, _core
+from torch_tpu._ops import _nested, _recurrent
+from torch_tpu._startup import _bridge, _settings, _standby, _versions
 
 _UNCLAIMED = "privateuseone"
 _SUBMODULES = ("amp", "distributed", "memory", "ops", "pallas", "profiler", "random", "streams")
@@ -50,7 +42,7 @@ def load(allow_xla_backend: bool | None = None) -> None:
     backend_registration.rename_privateuse1_backend("tpu")
     _bridge.initialize(bridge_path)
 
-    from torch_tpu import tpu
+    from torch_tpu import _patches, tpu  # they need the bridge
 
     torch._register_device_module("tpu", tpu)
     for name in _SUBMODULES:

@@ -6,7 +6,8 @@ import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from torch_tpu import _platform, tpu
+from torch_tpu import tpu
+from torch_tpu._startup import _platform
 
 __all__ = ["SingleTPUStrategy", "TPUAccelerator", "TPUDDPStrategy"]
 

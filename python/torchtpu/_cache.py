@@ -28,14 +28,15 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _show() -> int:
-    from torch_tpu import _disk_cache
+    from torch_tpu._cache import _disk_cache
 
     print(_disk_cache.describe())
     return 0
 
 
 def _clear() -> int:
-    from torch_tpu import _core, _disk_cache
+    from torch_tpu import _core
+    from torch_tpu._cache import _disk_cache
 
     folder, usage = _disk_cache.required_folder(), _core.CacheUsage(0, 0, True)
     if folder.exists():

@@ -87,7 +87,9 @@ def _probe() -> Iterator[Finding]:
     import torch
 
     was_autoloaded = "tpu" in vars(torch)
-    from torch_tpu import _C, _disk_cache, _platform, tpu
+    from torch_tpu import _C, tpu
+    from torch_tpu._cache import _disk_cache
+    from torch_tpu._startup import _platform
 
     yield "registered", "by `import torch`" if was_autoloaded else "once a program asks for it"
     yield "bridge", _C.__file__

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from torchtpu import _scripts
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
 
 def run(script: Path | None, arguments: list[str], target: str | None) -> int:
-    from torch_tpu import _core, _disk_cache, _settings
+    from torch_tpu import _core
+    from torch_tpu._cache import _disk_cache
+    from torch_tpu._startup import _settings
 
     if script:
         _scripts.check_exists(script)
@@ -40,11 +42,11 @@ def run(script: Path | None, arguments: list[str], target: str | None) -> int:
 
 
 def _workers() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    return min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
 
 
 def _show_progress(done: int, total: int, what: str) -> None:
-    from torch_tpu import _settings
+    from torch_tpu._startup import _settings
 
     if done == total or done * 10 // total > (done - 1) * 10 // total:
         _settings.say(f"{done} of {total} {what}")
@@ -52,7 +54,7 @@ def _show_progress(done: int, total: int, what: str) -> None:
 
 def _run_logging_compiles(script: Path, arguments: list[str]) -> int:
     """Gives the exit status as a shell would."""
-    from torch_tpu import _settings
+    from torch_tpu._startup import _settings
 
     _settings.say(f"running {script}; each program that is not in the cache gets a line")
     environment = os.environ | {"TORCH_TPU_LOG": ",".join(_settings.log_topics() | {"compiles"})}
@@ -81,7 +83,9 @@ def _build_stock() -> int:
 
 
 def _compile_for(target: str, script: Path | None, arguments: list[str]) -> int:
-    from torch_tpu import _core, _disk_cache, _platform, _settings, tpu
+    from torch_tpu import _core, tpu
+    from torch_tpu._cache import _disk_cache
+    from torch_tpu._startup import _platform, _settings
     from torch_tpu.tpu.programs import check_target
     from torchtpu import _stock
 
@@ -98,10 +102,13 @@ def _compile_for(target: str, script: Path | None, arguments: list[str]) -> int:
         status = _scripts.run(script, arguments) if script else 0
         for piece in [] if script else _stock.pieces():
             piece()
-    texts = list(dict.fromkeys(program.stablehlo(target) for program in programs))
+    wanted = dict.fromkeys(
+        (program.stablehlo(target), _core.call("tt_program_runs_once", program._handle))
+        for program in programs
+    )
     pool = concurrent.futures.ThreadPoolExecutor(_workers())
     try:
-        jobs = [pool.submit(_core.precompile_for, text, target, libtpu, cache) for text in texts]
+        jobs = [pool.submit(_core.precompile_for, *each, target, libtpu, cache) for each in wanted]
         for done, job in enumerate(jobs, 1):
             job.result()
             _show_progress(done, len(jobs), f"programs compiled for {target}")

@@ -1,7 +1,8 @@
 """The stock library: the kernels that small networks use under TORCH_TPU_BOUNDS=stock.
 
 Each piece of work runs ops as a training step does, at one size for each bound of
-core/trace/stock.c. Sizes that are equal make another kernel than sizes that only share a bound.
+core/engine/policy/stock.c. Sizes that are equal make another kernel than sizes that only share a
+bound.
 Run as a module with K and N, it does every Nth piece from the Kth, and prints a line for each.
 """
 

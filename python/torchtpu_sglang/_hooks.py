@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from torch_tpu import _versions, tpu
+from torch_tpu import tpu
+from torch_tpu._startup import _versions
 from torchtpu._serving import steps
 
 _GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"

@@ -39,4 +39,5 @@ def choose(
 
 def rehearse(logits: Tensor, logprobs: int) -> None:
     for settings in (sampling.Settings(), sampling.Settings(1), sampling.Settings(1, top_k=1)):
-        choose(logits, [settings], no_adjustments(logits), logprobs)
+        for adjustments in (None, no_adjustments(logits)):
+            choose(logits, [settings], adjustments, logprobs)

@@ -37,7 +37,7 @@ def test_a_batch_that_stays_on_the_device_gives_the_same_losses(run_script):
         import json
         from bench.accelerator import contender
 
-        contender.MOST_UPLOADED_BYTES, contender.ROUNDS = 0, 1
+        contender.MAX_UPLOADED_BYTES, contender.ROUNDS = 0, 1
         names = ("cpu:eager", "ours:fused", "jax:jit")
         print(json.dumps([contender.measure("mlp", name, "cpu", {})["losses"] for name in names]))
     """

@@ -12,7 +12,8 @@ import torch
 
 import torch_tpu
 from bench.accelerator import ROOT, StageError, building, kit, machine
-from torch_tpu import _core, _platform
+from torch_tpu import _core
+from torch_tpu._startup import _platform
 
 pytestmark = pytest.mark.not_strict
 

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from torch_tpu import _versions
 from torch_tpu._internal.compile import TpuBackend
+from torch_tpu._startup import _versions
 
 compiled = functools.partial(torch.compile, backend="tpu", fullgraph=True)
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")

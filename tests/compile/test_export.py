@@ -11,8 +11,9 @@ from torch import nn
 from torch._higher_order_ops import scan, while_loop
 
 import torchtpu
-from torch_tpu import _core, _platform
+from torch_tpu import _core
 from torch_tpu._internal.export.export import exported_to_mlir
+from torch_tpu._startup import _platform
 from torch_tpu.export import _model, export, load
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ import warnings
 import torch
 
 from tests.quick_compiles import use_quick_compiles
-from torch_tpu import _platform
+from torch_tpu._startup import _platform
 
 from . import manual, results
 from .compare import describe_error

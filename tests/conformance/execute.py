@@ -27,7 +27,7 @@ TPU_TARGET = "v6e-1"
 _SAMPLES_PER_PROGRAM = 48
 
 # Cases that run alone compile alone, so a check gives up after this many of them have failed.
-_MOST_LONE_FAILURES = 2
+_MAX_LONE_FAILURES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +132,7 @@ class _Run:
             check = trial.case.check
             if trial.actual is not None and not trial.has_raised:
                 self._judge(trial)
-            elif self._lone_failures[check] < _MOST_LONE_FAILURES or check == "errors":
+            elif self._lone_failures[check] < _MAX_LONE_FAILURES or check == "errors":
                 self._run_alone(trial)
                 self._lone_failures[check] += not self._judge(trial)
         if raised and not any(trial.has_raised for trial in together):

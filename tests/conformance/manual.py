@@ -5,7 +5,7 @@ import textwrap
 
 import torch
 
-from torch_tpu import _decompositions
+from torch_tpu._ops import _decompositions
 
 from . import results
 from .known_failures import KNOWN_FAILURES

@@ -33,7 +33,7 @@ _BROKEN_OUT = {"fft.ihfftn"}
 _HOST_ARGUMENTS = {"tensor_split": 1}
 
 # torch.compile takes far longer over a sample than all other checks together.
-_MOST_COMPILED_SAMPLES = 3
+_MAX_COMPILED_SAMPLES = 3
 
 
 def subjects():
@@ -75,7 +75,7 @@ def _make_cases(entry, dtype, checks, pick):
         for call in calls
     ]
     if "compile" in checks:
-        chosen = calls[:: math.ceil(len(calls) / _MOST_COMPILED_SAMPLES) or 1]
+        chosen = calls[:: math.ceil(len(calls) / _MAX_COMPILED_SAMPLES) or 1]
         cases += [call.case("compile", _Call.compiled) for call in chosen]
         if has_grad:
             cases += [call.case("compile", _Call.compiled_grad) for call in chosen[-1:]]

@@ -121,6 +121,23 @@ static Origin origin_of(Device *device, const char *text) {
   return origin;
 }
 
+static bool is_new(Device *device, Module module) {
+  Executable *executable = NULL;
+  bool was_missing = false;
+  CHECK_OK(executable_request(device, &module, &executable, &was_missing));
+  CHECK_OK(executable_await(executable, ""));
+  executable_release(executable);
+  return was_missing;
+}
+
+static void test_one_text_with_other_options_is_another_program(Device *device) {
+  device_clear_executables(device);
+  Module plain = plain_module(ADD), light = {plain.text, .is_light = true};
+  Module placed = {plain.text, .devices = &(int64_t){0}, .device_count = 1};
+  CHECK(is_new(device, plain) && is_new(device, light) && is_new(device, placed));
+  CHECK(!is_new(device, plain) && !is_new(device, light) && !is_new(device, placed));
+}
+
 static void test_cache(Device *device) {
   device_clear_executables(device);
   Executable *held;
@@ -199,6 +216,7 @@ static void test_plugin(const char *path, bool has_raw_pointers) {
   test_options_keep_nan_and_roundings(device);
   test_failures_leave_the_device_working(device);
   test_cache(device);
+  test_one_text_with_other_options_is_another_program(device);
   if (has_raw_pointers) test_large_blocks_are_recycled(device);
   test_threads(device);
   device_release(device);

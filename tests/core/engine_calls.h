@@ -6,7 +6,7 @@
 
 #define LENGTH_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
-enum { MOST_ELEMENTS = 64 };
+enum { MAX_ELEMENTS = 64 };
 
 /* Of rank 0 to 2. A view borrows its storage. */
 typedef struct Tensor {
@@ -111,8 +111,8 @@ static inline TtStatus upload(const Tensor *x, const void *data) {
 
 /* Writes 0, 1, 2 and so on. */
 static inline TtStatus upload_ramp(const Tensor *x) {
-  float data[MOST_ELEMENTS];
-  for (int i = 0; i < MOST_ELEMENTS; i++) data[i] = (float)i;
+  float data[MAX_ELEMENTS];
+  for (int i = 0; i < MAX_ELEMENTS; i++) data[i] = (float)i;
   return upload(x, data);
 }
 
@@ -129,7 +129,7 @@ static inline void release(Tensor *x) {
 
 /* Whether the whole storage is these bytes. */
 static inline bool holds(const Tensor *x, const void *expected, size_t bytes) {
-  int64_t data[MOST_ELEMENTS];
+  int64_t data[MAX_ELEMENTS];
   return tt_storage_bytes(x->storage) == (int64_t)bytes &&
          CHECK_OK(tt_storage_read(x->storage, data)) && memcmp(data, expected, bytes) == 0;
 }

@@ -121,17 +121,17 @@ static void trace_the_op(const Tensor *x, Tensor *out_escaped) {
   TtCall request = call_of(NO_RULE, args);
   Tensor stand_in = *x;
   TtTrace *trace = NULL;
-  CHECK_OK(tt_trace_begin(&request, &stand_in.storage, &trace));
+  CHECK_OK(tt_trace_begin(&request, 0, &stand_in.storage, &trace));
   CHECK_FAILS(tt_storage_read(stand_in.storage, (float[4]){0}), TT_DECLINED, "reads a value");
   CHECK(tt_is_tracing() && tt_trace_abandon(trace));
   release(&stand_in);
 
-  CHECK_OK(tt_trace_begin(&request, &stand_in.storage, &trace));
+  CHECK_OK(tt_trace_begin(&request, 0, &stand_in.storage, &trace));
   CHECK_FAILS(add_in_place(x, number(1)), TT_DECLINED, "not among its arguments");
   CHECK_FAILS(tt_trace_end(trace, NULL, 0), TT_DECLINED, "not among its arguments");
   release(&stand_in);
 
-  CHECK_OK(tt_trace_begin(&request, &stand_in.storage, &trace));
+  CHECK_OK(tt_trace_begin(&request, 0, &stand_in.storage, &trace));
   Tensor ones = unwritten(TT_F32, 4);
   CHECK_OK(upload(&ones, (float[]){1, 1, 1, 1}));
   CHECK_OK(add_in_place(&stand_in, tensor(&ones)));
@@ -152,6 +152,22 @@ static void test_traces(void) {
   release(&x);
   release(&escaped);
   release(&result);
+}
+
+static void test_a_lent_tensor_stands_in_for_itself(void) {
+  Tensor x = ramp(5), other = ramp(5);
+  TtArg args[] = {tensor(&x)};
+  TtCall request = call_of(NO_RULE, args);
+  TtStorage *stand_in = x.storage;
+  TtTrace *trace = NULL;
+  CHECK_OK(tt_trace_begin(&request, 1, &stand_in, &trace));
+  CHECK(!stand_in);
+  CHECK_OK(add_in_place(&x, number(10)));
+  CHECK_OK(tt_trace_end(trace, NULL, 0));
+  CHECK_OK(call(NO_RULE, (TtArg[]){tensor(&other)}, NULL));
+  CHECK(HOLDS(&x, float, 0, 1, 2, 3, 4) && HOLDS(&other, float, 10, 11, 12, 13, 14));
+  release(&x);
+  release(&other);
 }
 
 static void test_a_loop_is_cut_into_one_program(void) {
@@ -183,7 +199,7 @@ static void test_many_lengths_share_a_bounded_program(void) {
     CHECK_OK(add_in_place(&tail, number(100)));
     CHECK_OK(call(SUM, (TtArg[]){tensor(&x)}, &total));
     CHECK(HOLDS(&total, float, (float)(length * (length - 1)) / 2 + 300));
-    float data[MOST_ELEMENTS];
+    float data[MAX_ELEMENTS];
     CHECK_OK(tt_storage_read(x.storage, data));
     for (int i = 0; i < length; i++) CHECK(data[i] == (float)(i < length - 3 ? i : i + 100));
     release(&x);
@@ -283,6 +299,7 @@ int main(void) {
     run(test_launches_follow_the_mode);
   }
   run(test_traces);
+  run(test_a_lent_tensor_stands_in_for_itself);
   run(test_a_loop_is_cut_into_one_program);
   run(test_moving_offsets_stop_compiling);
   run(test_many_lengths_share_a_bounded_program);

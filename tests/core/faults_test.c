@@ -72,7 +72,7 @@ static TtStatus shift(Expectation *expected, float amount) {
 }
 
 static TtStatus inspect(const Expectation *expected) {
-  float data[MOST_ELEMENTS];
+  float data[MAX_ELEMENTS];
   if (!expected->tensor.storage) return NULL;
   TRY(tt_storage_read(expected->tensor.storage, data));
   CHECK(data[0] == expected->first || data[0] == expected->or_first);
@@ -92,7 +92,7 @@ static void set_scene(void) {
 
 /* Has uploads, scalars, donations and a device check. Stops at the first failure. */
 static TtStatus compute(void) {
-  int64_t backwards[MOST_ELEMENTS];
+  int64_t backwards[MAX_ELEMENTS];
   for (int i = 0; i < length; i++) backwards[i] = length - 1 - i;
   TRY(upload_ramp(&scene.x.tensor));
   scene.x.slope = 1;

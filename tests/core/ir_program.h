@@ -9,18 +9,18 @@
 #include "ir/builder.h"
 #include "runtime/runtime.h"
 
-enum { MOST_INPUTS = 64, MOST_OUTPUTS = 256, MOST_ELEMENTS = 64 };
+enum { MAX_INPUTS = 64, MAX_OUTPUTS = 256, MAX_ELEMENTS = 64 };
 
 typedef struct Program {
   Device *device;
   Builder *b;
-  Buffer *inputs[MOST_INPUTS];
-  Value outputs[MOST_OUTPUTS];
+  Buffer *inputs[MAX_INPUTS];
+  Value outputs[MAX_OUTPUTS];
   struct Expected {
     char label[160];
     int count;
-    double numbers[MOST_ELEMENTS];
-  } expected[MOST_OUTPUTS];
+    double numbers[MAX_ELEMENTS];
+  } expected[MAX_OUTPUTS];
   int input_count, output_count;
 } Program;
 
@@ -89,7 +89,7 @@ static inline TtStatus program_launch(Program *p, const Graph *graph, Backend ba
 /* Runs the forms meant for `backend` on the device, checks the outputs, and releases the program.
  */
 static inline void program_check(Program *p, Backend backend) {
-  static double actual[MOST_OUTPUTS * MOST_ELEMENTS];
+  static double actual[MAX_OUTPUTS * MAX_ELEMENTS];
   Value all = ir_concat(p->b, p->outputs, p->output_count, 0);
   Graph *graph = NULL;
   Buffer *result = NULL;

@@ -4,10 +4,10 @@
 #include "check.h"
 #include "scratch.h"
 
-enum { MOST_BYTES = 1 << 14, VERSION_AT = 8, CHECKSUM_AT = 12, SIZE_AT = 16 };
+enum { MAX_BYTES = 1 << 14, VERSION_AT = 8, CHECKSUM_AT = 12, SIZE_AT = 16 };
 
 typedef struct Bytes {
-  uint8_t at[MOST_BYTES];
+  uint8_t at[MAX_BYTES];
   size_t size;
 } Bytes;
 

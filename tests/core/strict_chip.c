@@ -30,7 +30,7 @@ struct PJRT_Device {
 };
 
 static const Model *model;
-static PJRT_Device devices[MOST_DEVICES], *handles[MOST_DEVICES];
+static PJRT_Device devices[MAX_DEVICES], *handles[MAX_DEVICES];
 static int device_count, first_own, own_count;
 static PJRT_Client *inner_client;
 static PJRT_Device *const *inner_devices;
@@ -104,7 +104,7 @@ static PJRT_Error *read_slice(int64_t *sizes) {
   first_own = (int)number_setting("CLOUD_TPU_TASK_ID", 0);
   own_count = 1;
   const char *visible = getenv("TPU_VISIBLE_DEVICES");
-  if (axes == 2 + model->cores && device_count <= MOST_DEVICES && first_own < device_count &&
+  if (axes == 2 + model->cores && device_count <= MAX_DEVICES && first_own < device_count &&
       visible && !strchr(visible, ','))
     return NULL;
   return refuse(PJRT_Error_Code_INVALID_ARGUMENT, "strict plugin: %s has no such slice",
@@ -200,7 +200,7 @@ void chip_reassign(Bytes compile_options, Assignment *assignment) {
   Bytes listed = proto_bytes(proto_bytes(compile_options, BUILD_OPTIONS), DEVICE_ASSIGNMENT);
   ProtoWalk ids = proto_walk(proto_bytes(listed, COMPUTATION_DEVICES), 1);
   assignment->replica_count = 0;
-  for (int64_t id; assignment->replica_count < MOST_DEVICES && proto_next_number(&ids, &id);)
+  for (int64_t id; assignment->replica_count < MAX_DEVICES && proto_next_number(&ids, &id);)
     assignment->device_ids[assignment->replica_count++] = (int)id;
 }
 
@@ -238,7 +238,7 @@ static void find_circles(char *text, const char *attribute, Assignment *assignme
         text++;
         continue;
       }
-      int replica = (int)strtol(text, &text, 10) % MOST_DEVICES;
+      int replica = (int)strtol(text, &text, 10) % MAX_DEVICES;
       if (first < 0) first = replica;
       join_circles(assignment, first, replica);
     }
@@ -259,21 +259,17 @@ static void keep_file(uint64_t hash, const char *suffix, Bytes bytes) {
  * machine code is not what is tested, so that is made in the quickest way. */
 static PJRT_Error *compile_inside(PJRT_Client_Compile_Args *args, const char *text) {
   static const char level_zero[] = "\x3a\x24\x0a\x1exla_backend_optimization_level\x12\x02\x18\x00";
-  if (!strncmp(text, DEVICES_COMMENT, strlen(DEVICES_COMMENT))) text = strchr(text, '\n') + 1;
-  size_t size = strlen(text) + sizeof LIGHT_COMMENT;
-  char *light = allocate(size);
-  (void)snprintf(light, size, "%s%s", text, LIGHT_COMMENT);
+  const Module light = {(char *)text, .is_light = true};
   CompileOptions usual;
-  if (options_encode(COMPILER_MEASURED_CPU, level_zero, 0, light, &usual)) abort();
+  if (options_encode(COMPILER_MEASURED_CPU, level_zero, 0, &light, &usual)) abort();
   char *options = memcpy(allocate(usual.size + sizeof level_zero), usual.bytes, usual.size);
   memcpy(options + usual.size, level_zero, sizeof level_zero);
-  PJRT_Program program = program_from_text(light, strlen(light));
+  PJRT_Program program = program_from_text(text, strlen(text));
   PJRT_ARGS(Client_Compile, theirs, .client = args->client, .program = &program,
             .compile_options = options, .compile_options_size = usual.size + sizeof level_zero - 1);
   PJRT_Error *error = INNER(Client_Compile, &theirs);
   memory_free(usual.bytes);
   free(options);
-  free(light);
   args->executable = theirs.executable;
   return error;
 }
@@ -294,7 +290,7 @@ PJRT_Error *chip_compile(PJRT_Client_Compile_Args *args, Assignment *out_assignm
   if (out_assignment->replica_count > device_count)
     return refuse(PJRT_Error_Code_INVALID_ARGUMENT, "strict plugin: more replicas than devices");
   char *text = memcpy(allocate(code.size), code.data, code.size);
-  for (int i = 0; i < MOST_DEVICES; i++) out_assignment->circles[i] = i;
+  for (int i = 0; i < MAX_DEVICES; i++) out_assignment->circles[i] = i;
   find_circles(text, "replica_groups = ", out_assignment);
   find_circles(text, "source_target_pairs = ", out_assignment);
   PJRT_Error *error = compile_inside(args, text);

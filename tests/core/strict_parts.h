@@ -39,13 +39,13 @@ PJRT_Error *chip_DeviceDescription_Id(PJRT_DeviceDescription_Id_Args *args);
 PJRT_Error *chip_DeviceDescription_Kind(PJRT_DeviceDescription_Kind_Args *args);
 PJRT_Error *chip_DeviceDescription_Attributes(PJRT_DeviceDescription_Attributes_Args *args);
 
-enum { MOST_DEVICES = 64 };
+enum { MAX_DEVICES = 64 };
 
 /* Which devices run a program, and which of its replicas need each other. */
 typedef struct Assignment {
   int replica_count;
-  int device_ids[MOST_DEVICES];
-  int circles[MOST_DEVICES]; /* equal for replicas that a chain of collectives joins */
+  int device_ids[MAX_DEVICES];
+  int circles[MAX_DEVICES]; /* equal for replicas that a chain of collectives joins */
 } Assignment;
 
 /* The first leaves the inner plugin's executable in the arguments. */

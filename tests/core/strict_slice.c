@@ -23,7 +23,7 @@ typedef struct Message {
 
 static char *folder;
 static int64_t patience_milliseconds;
-static int launches_with[MOST_DEVICES]; /* by the other device's id */
+static int launches_with[MAX_DEVICES]; /* by the other device's id */
 
 void slice_read_settings(void) {
   const char *path = getenv("STRICT_PLUGIN_LINKS");
@@ -164,8 +164,8 @@ PJRT_Error *slice_execute(PJRT_LoadedExecutable_Execute_Args *args, const Assign
   if (!folder || own == count || !args->options->launch_id)
     return refuse(PJRT_Error_Code_FAILED_PRECONDITION,
                   "strict plugin: a collective needs STRICT_PLUGIN_LINKS, this device and an id");
-  PJRT_Buffer **inputs[MOST_DEVICES] = {0}, **outputs[MOST_DEVICES] = {0};
-  PJRT_Event *events[MOST_DEVICES] = {0};
+  PJRT_Buffer **inputs[MAX_DEVICES] = {0}, **outputs[MAX_DEVICES] = {0};
+  PJRT_Event *events[MAX_DEVICES] = {0};
   bool is_in_order = gather(args, assignment, own, inputs, out_is_stuck);
   for (int i = 0; i < count; i++)
     outputs[i] = (PJRT_Buffer **)allocate(output_count * sizeof(void *));

@@ -18,7 +18,7 @@ static void *count_up(void *unused) {
   int length = 4 + counters_left % 3;
   Tensor own = ramp(length), found;
   for (int i = 1; i <= ROUNDS; i++) {
-    float seen[MOST_ELEMENTS], n = (float)i;
+    float seen[MAX_ELEMENTS], n = (float)i;
     CHECK_OK(add_in_place(&shared, number(1)));
     CHECK_OK(tt_storage_read(shared.storage, seen));
     CHECK(seen[0] >= n && seen[3] == seen[0] + 3);

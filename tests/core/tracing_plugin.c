@@ -8,11 +8,11 @@
 
 #include "runtime/pjrt/tracer_api.h"
 
-enum { MOST_OPTION_BYTES = 127 };
+enum { MAX_OPTION_BYTES = 127 };
 
 struct Tracer {
   bool has_started, has_stopped;
-  char trace[2 + MOST_OPTION_BYTES + 1];
+  char trace[2 + MAX_OPTION_BYTES + 1];
 };
 
 static TracerError *refuse(const char *message) { return (TracerError *)strdup(message); }
@@ -24,7 +24,7 @@ static void error_message(TracerErrorArgs *args) {
 }
 
 static TracerError *create(TracerCreateArgs *args) {
-  args->tracer = args->options_size <= MOST_OPTION_BYTES ? calloc(1, sizeof(Tracer)) : NULL;
+  args->tracer = args->options_size <= MAX_OPTION_BYTES ? calloc(1, sizeof(Tracer)) : NULL;
   if (!args->tracer) return refuse("no room for the options");
   args->tracer->trace[0] = 1 << 3 | 2;
   args->tracer->trace[1] = (char)args->options_size;

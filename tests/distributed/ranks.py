@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 
 from tests.quick_compiles import use_quick_compiles
-from torch_tpu import _core, _settings
+from torch_tpu import _core
 
 CARRIERS = ("gloo", "stablehlo")
-MOST_SECONDS = 240
+MAX_SECONDS = 240
 DIED = "died"
 
 _context = multiprocessing.get_context("forkserver")
@@ -28,7 +28,7 @@ _context.set_forkserver_preload(["tests.distributed.ranks", "torch._dynamo", "py
 
 def _run_one(rank, size, store, backend, timeout, function, arguments):
     use_quick_compiles()
-    _core.library().tt_set_bounding(_settings.BOUNDINGS.index("auto"))
+    _core.set_bounding("auto")
     dist.init_process_group(
         backend, f"file://{store}", timedelta(seconds=timeout), world_size=size, rank=rank
     )
@@ -89,7 +89,7 @@ class Ranks:
         return [results.get(rank, DIED) for rank in range(size)]
 
     def _collect(self, waiting):
-        results, deadline = {}, time.monotonic() + MOST_SECONDS
+        results, deadline = {}, time.monotonic() + MAX_SECONDS
         while waiting:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             assert ready, f"ranks {sorted(waiting.values())} hang"

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.distributed import training
-from torch_tpu import _launch, _platform
+from torch_tpu._startup import _launch, _platform
 from torch_tpu.tpu.distributed import _mesh
 from torchtpu._trial.jobs import free_port
 

@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 2, 8, 32, 128
-MOST_WEIGHTS = 30_000_000
+MAX_WEIGHTS = 30_000_000
 
 # In order of preference.
 HEADS = {
@@ -134,7 +134,7 @@ def candidates(architecture):
             config = kind.config_class()
             _shrink(config, patterns)
             with torch.device("meta"):
-                if kind(config).num_parameters() > MOST_WEIGHTS:
+                if kind(config).num_parameters() > MAX_WEIGHTS:
                     continue
             torch.manual_seed(0)
             model = kind(config).float().eval()
@@ -145,7 +145,7 @@ def candidates(architecture):
 
 def warm_up():
     """Imports what most models need, so that forks need not."""
-    importlib.import_module("torch_tpu._decompositions")
+    importlib.import_module("torch_tpu._ops._decompositions")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     for architecture in ("llama", "vit"):
         _, model, inputs = next(candidates(architecture))

@@ -9,7 +9,7 @@ import pytest
 
 from bench.isolation import LOOPBACK_ONLY
 from tests.ecosystem import examples
-from torch_tpu import _platform
+from torch_tpu._startup import _platform
 
 pytestmark = pytest.mark.long
 

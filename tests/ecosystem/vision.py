@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-MOST_WEIGHTS = 60_000_000
+MAX_WEIGHTS = 60_000_000
 SMALL_WORDS = (
     "test",
     "atto",
@@ -34,7 +34,7 @@ def _weights(name):
         with torch.device("meta"):
             return sum(x.numel() for x in timm().create_model(name).parameters())
     except Exception:
-        return MOST_WEIGHTS
+        return MAX_WEIGHTS
 
 
 def candidates(family):
@@ -43,7 +43,7 @@ def candidates(family):
 
     sizes = {x: _weights(x) for x in sorted(timm().list_models(module=family), key=promise)[:4]}
     name = min(sizes, key=sizes.get)
-    if sizes[name] <= MOST_WEIGHTS:
+    if sizes[name] <= MAX_WEIGHTS:
         torch.manual_seed(0)
         model = timm().create_model(name).eval()
         for size in ((3, 96, 96), model.pretrained_cfg["input_size"]):

@@ -15,7 +15,7 @@ from vllm.distributed.device_communicators import shm_broadcast
 
 from torch_tpu.tpu.distributed import rehearse
 from torchtpu._serving import steps
-from torchtpu._trial.inside import hollow
+from torchtpu._trial.inside import shapes_alone
 from torchtpu_vllm._worker import Worker
 
 PAGES = 32768
@@ -35,7 +35,7 @@ arguments = EngineArgs(
 config, new_group = arguments.create_engine_config(), dist.new_group
 steps.prepare_worker(0, 4)
 torch.tpu.init()
-hollow.drop_data()
+shapes_alone.drop_data()
 with (
     rehearse(4),
     set_current_vllm_config(config),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from torch_tpu._recompiles import RecompileWarning
+from torch_tpu._reports._recompiles import RecompileWarning
 
 # Another process claims every key in the cache, so no compile ends until it lets go.
 STALLING = """
@@ -224,7 +224,7 @@ def test_what_a_loop_makes_on_every_pass_stays_fused():
 
 @pytest.mark.parametrize(("mode", "passes"), [("fused", 16), ("strict", 36)])
 def test_a_loop_that_keeps_compiling_warns_once(mode, passes, set_bounds, monkeypatch):
-    monkeypatch.setattr("torch_tpu._recompiles._warned", set())
+    monkeypatch.setattr("torch_tpu._reports._recompiles._warned", set())
     x = torch.rand(2).to("tpu")
     set_bounds("off")
     with torch.tpu.set_eager_mode(mode), pytest.warns(RecompileWarning) as warned:

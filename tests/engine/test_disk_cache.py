@@ -14,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from torch_tpu import _core, _disk_cache, _settings
+from torch_tpu import _core
+from torch_tpu._cache import _disk_cache
+from torch_tpu._startup import _settings
 from torchtpu.__main__ import main
 
 pytestmark = pytest.mark.not_strict

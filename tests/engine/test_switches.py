@@ -9,14 +9,16 @@ import pytest
 import torch
 
 from tests.replay import jobs
-from torch_tpu import _core, _dump, _settings
+from torch_tpu import _core
+from torch_tpu._reports import _dump
+from torch_tpu._startup import _settings
 
 pytestmark = pytest.mark.not_strict
 
 DOUBLING = """\
-// cut: read
+// cut: read, because the host needs a value
 // split: no
-// padded: no
+// padded: no, because nothing calls for padding
 
 module @torchtpu {
 func.func @main(%1: tensor<3xf32>) -> (tensor<3xf32>) {
@@ -24,7 +26,6 @@ func.func @main(%1: tensor<3xf32>) -> (tensor<3xf32>) {
 "func.return"(%2) : (tensor<3xf32>) -> ()
 }
 }
-// light
 """
 
 
@@ -43,7 +44,35 @@ def test_each_program_is_written_once_with_its_reasons(run_script, tmp_path):
     exact, padded, setup, *_, step = (path.read_text() for path in paths)
     assert exact == f"// line: {tmp_path}/script.py:4\n{DOUBLING}"
     assert "// padded: size 5 to 8, " in padded
-    assert "// cut: step\n// split: 1 of the cut's" in setup and "set-up work" in step
+    assert "a step has ended\n// split: 1 of the cut's" in setup and "set-up work" in step
+
+
+@pytest.mark.slow
+def test_looking_on_changes_no_decision(run_script, tmp_path):
+    """A launch that waits in the queue has no buffer yet, which the memory in use shows."""
+    script = """
+        import contextlib, os, torch
+        from tests.replay import jobs
+
+        with contextlib.ExitStack() as stack:
+            if "TORCH_TPU_LOG" in os.environ:
+                stack.enter_context(torch.profiler.profile())
+                stack.enter_context(torch.tpu.capture())
+            with torch.tpu.set_eager_mode("strict"):
+                x = torch.ones(64).to("tpu")
+                queued = [x.sin(), x.cos()]
+                print(torch.tpu.memory_allocated())
+            jobs.train([9, 12, 15])
+            torch.tpu.synchronize()
+        print([torch.tpu.stats()[name] for name in ("launches", "compiles", "memory_hits", "cuts")])
+    """
+    root = Path(__file__).parents[2]
+    plain = run_script(script, PYTHONPATH=root)
+    watched = run_script(
+        script, PYTHONPATH=root, TORCH_TPU_LOG="compiles,cuts", TORCH_TPU_DUMP=tmp_path
+    )
+    assert watched.stdout == plain.stdout
+    assert ": step, because a step has ended" in watched.stderr
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path, capsys):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import torch_tpu
-from torch_tpu import _platform
+from torch_tpu._startup import _platform
 
 STRICT_PLUGIN = Path(torch_tpu.__file__).with_name("libstrict_plugin.so")
 

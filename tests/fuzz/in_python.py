@@ -8,7 +8,8 @@ import types
 
 import atheris
 
-from torch_tpu import _launch, _platform, _settings, _splices
+from torch_tpu._ops import _splices
+from torch_tpu._startup import _launch, _platform, _settings
 
 LAUNCH_VARIABLES = (
     *("TORCH_TPU_TOPOLOGY", "TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES"),

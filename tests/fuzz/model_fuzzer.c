@@ -9,8 +9,8 @@ static void use(const ModelFile *file, const uint8_t *end) {
             file->weights[i].bytes <= end - (const uint8_t *)file->weight_data[i]);
   for (int32_t number = -1; number < 4; number++) tt_status_free(model_file_fault(file, number));
   CompileOptions options;
-  if (succeeds_or_is(TT_VALUE_ERROR,
-                     options_encode(COMPILER_V6E, NULL, 0, file->tpu_text, &options)))
+  if (succeeds_or_is(TT_VALUE_ERROR, options_encode(COMPILER_V6E, NULL, 0,
+                                                    &(Module){(char *)file->tpu_text}, &options)))
     memory_free(options.bytes);
 }
 

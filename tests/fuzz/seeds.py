@@ -4,7 +4,7 @@ import hashlib
 import struct
 from pathlib import Path
 
-from torch_tpu import _splices
+from torch_tpu._ops import _splices
 
 
 def varint(number):
@@ -85,7 +85,7 @@ KERNEL = _splices.section("kernel_a", '"func.func"() <{sym_name = "kernel_a"}> (
 SEEDS = {
     "entry": entries(),
     "model": [(Path(__file__).parent.parent / "data/version1.ttm").read_bytes()],
-    "target": [b"v6e-8", b" V5litepod-256\r\n", SLICE, b"// devices: 1 0\n" + SLICE],
+    "target": [b"v6e-8", b" V5litepod-256\r\n", SLICE],
     "reply": list(replies()),
     "splices": [b"module {\n" + 2 * KERNEL + b"}\n"],
     "settings": [

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from torch_tpu import _C
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch_tpu._fallback.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::torch_tpu._ops._fallback.FallbackWarning")
 
 # No rule will ever cover these, so they always take the fallback.
 library = torch.library.Library("cpu_only", "DEF")

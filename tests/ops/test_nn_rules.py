@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_tpu import _versions
+from torch_tpu._startup import _versions
 
 aten = torch.ops.aten
 

@@ -45,7 +45,7 @@ def test_products_with_dense_matrices(entries):
     assert_close(program("tpu"), program("cpu"), check_device=False)
 
 
-@pytest.mark.filterwarnings("ignore::torch_tpu._fallback.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::torch_tpu._ops._fallback.FallbackWarning")
 def test_other_ops_fall_back(allow_fallback):
     def program(device):
         matrix = torch.eye(3).to(device).to_sparse()
@@ -54,7 +54,7 @@ def test_other_ops_fall_back(allow_fallback):
     assert_close(program("tpu"), program("cpu"), check_device=False)
 
 
-@pytest.mark.filterwarnings("ignore::torch_tpu._fallback.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::torch_tpu._ops._fallback.FallbackWarning")
 @pytest.mark.parametrize(
     "write",
     [

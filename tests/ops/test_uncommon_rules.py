@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests.ops.test_nn_rules import check, real, seeded, whole  # noqa: F401
-from torch_tpu import _versions
+from torch_tpu._startup import _versions
 
 aten = torch.ops.aten
 

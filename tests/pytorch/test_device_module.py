@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import torch_tpu.api
-from torch_tpu import _hooks, _loader
+from torch_tpu import _loader
 from torch_tpu._internal import execution_mode, sync
 from torch_tpu._internal.sync.sync import synchronize
+from torch_tpu._startup import _hooks
 
 EagerMode = torch.tpu.EagerMode
 MEBIBYTE = 1 << 20
@@ -268,7 +269,7 @@ def test_a_fallback_is_counted_and_warned_of_once(allow_fallback):
 
 
 def test_a_fallback_can_be_an_error(monkeypatch, allow_fallback):
-    monkeypatch.setattr("torch_tpu._fallback.allowed", None)
+    monkeypatch.setattr("torch_tpu._ops._fallback.allowed", None)
     assert execution_mode.enable_cpu_fallback
     monkeypatch.setenv("TORCH_TPU_FALLBACK", "Error")
     assert not execution_mode.enable_cpu_fallback

@@ -9,7 +9,8 @@ from torch._inductor.codegen import common
 from torch.optim.adam import adam
 from torch.optim.optimizer import _default_to_fused_or_foreach
 
-from torch_tpu import _jax, _versions
+from torch_tpu._ops import _jax
+from torch_tpu._startup import _versions
 
 
 def test_inductor_still_takes_the_device_for_pallas():

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
-from torch_tpu import _core, _platform
+from torch_tpu import _core
 from torch_tpu._internal import profiler as googles
+from torch_tpu._startup import _platform
 
 BOTH = [ProfilerActivity.CPU, ProfilerActivity.TPU]
 

@@ -29,8 +29,8 @@ _DTYPES = (
     *(torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex64),
 )
 _LARGEST_VALUE = 100
-_MOST_ELEMENTS = 200
-_MOST_READS = 2
+_MAX_ELEMENTS = 200
+_MAX_READS = 2
 
 PRELUDE = '''\
 import torch
@@ -140,7 +140,7 @@ class _Writer:
         try:
             exec(line, self._scope)
             tensors = tensors_of(self._scope)
-            _require(all(tensor.numel() <= _MOST_ELEMENTS for tensor in tensors.values()))
+            _require(all(tensor.numel() <= _MAX_ELEMENTS for tensor in tensors.values()))
             _require(all(_is_tame(tensors[name]) for name in self._computed))
             self._lines.append(line)
         except (_Unsuitable, RuntimeError, IndexError, TypeError):
@@ -378,7 +378,7 @@ class _Writer:
         return self._one_of(f"{name}.set_({other})", f"{name}.data = {other}", f"{name}.t_()")
 
     def _read(self):
-        _require(len(self._scope["reads"]) < _MOST_READS)
+        _require(len(self._scope["reads"]) < _MAX_READS)
         return f"read({self._pick()[0]})"
 
     def _delete(self):

@@ -30,7 +30,7 @@ def gradient(function, x):
 _SHAPES = ("a,", "b,", "a, b", "b, a", "a, 3", "2, b", "b, b", "a, b, 2", "a, 2, b", "b, 4, a")
 _DTYPES = ("float32", "float32", "float32", "int64", "int32", "float64")
 _LARGEST_VALUE = 4096
-_MOST_ELEMENTS = 1 << 14
+_MAX_ELEMENTS = 1 << 14
 _PROGRAMS_PER_BATCH = 5
 
 # x and y are tensors, d and e axes of x, n a small number, s a seed, and o an order of x's axes.
@@ -103,7 +103,7 @@ def _statement(choose, tensors, number):
 
 
 def _is_tame(tensor):
-    return 0 < tensor.numel() <= _MOST_ELEMENTS and tensor.abs().max() <= _LARGEST_VALUE
+    return 0 < tensor.numel() <= _MAX_ELEMENTS and tensor.abs().max() <= _LARGEST_VALUE
 
 
 def generate(seed, sizes):

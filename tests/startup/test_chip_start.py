@@ -23,7 +23,8 @@ def on_chip(run_script):
 def test_a_tpu_opens_one_device_and_leaves_signals_to_the_program(on_chip):
     script = """
         import os, signal, torch
-        from torch_tpu import _core, _runtime
+        from torch_tpu import _core
+        from torch_tpu._startup import _runtime
 
         _runtime._SLOW_START_SECONDS = 0.01
         signal.signal(signal.SIGTERM, lambda *_: print("saved a checkpoint"))
@@ -43,7 +44,7 @@ def test_a_tpu_opens_one_device_and_leaves_signals_to_the_program(on_chip):
 def test_a_slow_start_of_a_job_gets_advice_and_a_new_plugin_a_warning(on_chip):
     script = """
         import os, torch
-        from torch_tpu import _runtime
+        from torch_tpu._startup import _runtime
 
         _runtime._SLOW_START_SECONDS = 0.01
         torch.tpu.init()

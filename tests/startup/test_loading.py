@@ -12,7 +12,7 @@ import torch
 
 import torch_tpu
 import torchtpu
-from torch_tpu import _bridge
+from torch_tpu._startup import _bridge
 
 pytestmark = pytest.mark.not_strict
 
@@ -35,7 +35,7 @@ def test_autoload_is_light_and_cpu_work_opens_nothing(run_script):
         import os, sys, torch
 
         assert torch.accelerator.current_accelerator().type == "tpu"
-        assert not {"torch._dynamo", "torch_tpu._decompositions", "libtpu"} & set(sys.modules)
+        assert not {"torch._dynamo", "torch_tpu._ops._decompositions", "libtpu"} & set(sys.modules)
         torch.manual_seed(7)
         assert torch.tpu.is_available() and torch.tpu.initial_seed() == 7
         torch.tpu.set_rng_state(torch.tpu.get_rng_state())

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from torch_tpu import _core, _platform
+from torch_tpu import _core
 from torch_tpu._internal.utils import hardware
+from torch_tpu._startup import _platform
 
 pytestmark = pytest.mark.not_strict
 
@@ -160,7 +161,7 @@ def test_the_device_works_once_each_fault_is_corrected(run_script, mock_pci, tmp
         f"""
         import os, sys
         import torch, torch_tpu
-        from torch_tpu import _platform
+        from torch_tpu._startup import _platform
 
         def fails(exception, *words, **settings):
             os.environ.update(settings)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_tpu import _settings
+from torch_tpu._startup import _settings
 
 pytestmark = pytest.mark.not_strict
 
@@ -106,7 +106,7 @@ def test_the_log_gives_the_users_line(run_script):
     result = run_script(
         """
         import torch, torch_tpu
-        from torch_tpu import _hooks
+        from torch_tpu._startup import _hooks
         x = torch.nn.functional.relu(torch.ones(3).to("tpu") + 1)
         x.tolist()
         _hooks.on_fallback("aten::foo.out", "no rule")

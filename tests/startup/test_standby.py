@@ -70,7 +70,7 @@ WAYS = {
     "autocast": "assert torch.autocast('tpu').fast_dtype == torch.bfloat16",
     "the module": "assert torch.tpu.is_available()",
     "an import of the module": "import torch.tpu.amp; from torch.tpu import synchronize",
-    "the package": "import torch_tpu; assert torch_tpu._settings.MODES",
+    "the package": "import torch_tpu; assert torch_tpu._startup._settings.MODES",
     "a checkpoint": "assert torch.load('saved').is_tpu",
     "safetensors": "assert load_file('x', device='tpu')['x'].is_tpu",
     "a back end": "dist.init_process_group('tpu_dist', None, None, 1, 0, dist.HashStore())",

@@ -20,8 +20,7 @@ OTHER_KINDS = (
     "tpu_custom_call",
     "LayoutConstraint",
     "tf.aliasing_output",
-    "// devices: ",
-    "// light",
+    "mhlo.num_replicas",
 )
 UNUSED_BY_RULES = {
     '"chlo.bessel_i1e"',

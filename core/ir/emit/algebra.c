@@ -11,11 +11,11 @@ static Dims precision_for(const Builder *b, DType dtype, bool follows_setting) {
 
 static Value emit_dot(Builder *b, Value left, Value right, const DotAxes *axes, DType dtype,
                       bool follows_setting) {
-  return emit(b,
-              (Draft){PRIM_DOT, OPERANDS(left, right),
-                      LISTS(precision_for(b, dtype_of(b, left), follows_setting), axes->left_batch,
-                            axes->right_batch, axes->left_contracted, axes->right_contracted),
-                      dtype});
+  return emit(
+      b, (NodeSpec){PRIM_DOT, OPERANDS(left, right),
+                    LISTS(precision_for(b, dtype_of(b, left), follows_setting), axes->left_batch,
+                          axes->right_batch, axes->left_contracted, axes->right_contracted),
+                    dtype});
 }
 
 Value ir_dot(Builder *b, Value left, Value right, const DotAxes *axes, DType dtype) {
@@ -56,15 +56,16 @@ Value ir_convolution(Builder *b, Value input, Value kernel, const Convolution *c
       [CONVOLUTION_KERNEL_LAYOUT] = or_identity(convolution->kernel_layout, rank),
       [CONVOLUTION_OUTPUT_LAYOUT] = or_identity(convolution->output_layout, rank),
   };
-  return emit(b, (Draft){PRIM_CONVOLUTION, OPERANDS(input, kernel), lists, COUNT_OF(lists), dtype});
+  return emit(b,
+              (NodeSpec){PRIM_CONVOLUTION, OPERANDS(input, kernel), lists, COUNT_OF(lists), dtype});
 }
 
 Value ir_fft(Builder *b, FftKind kind, Value x, Dims lengths) {
-  return emit(b, (Draft){PRIM_FFT, OPERANDS(x), LISTS(DIMS(kind), lengths)});
+  return emit(b, (NodeSpec){PRIM_FFT, OPERANDS(x), LISTS(DIMS(kind), lengths)});
 }
 
 Value ir_cholesky(Builder *b, Value x) {
-  Value factor = emit(b, (Draft){PRIM_CHOLESKY, OPERANDS(x)});
+  Value factor = emit(b, (NodeSpec){PRIM_CHOLESKY, OPERANDS(x)});
   /* StableHLO leaves the other triangle undefined. */
   Dims square = DIMS(size_of(b, x, -1), size_of(b, x, -1));
   Value rows = ir_iota(b, TT_I32, square, 0), columns = ir_iota(b, TT_I32, square, 1);
@@ -74,6 +75,6 @@ Value ir_cholesky(Builder *b, Value x) {
 
 Value ir_triangular_solve(Builder *b, Value matrix, Value right_side, Triangular form) {
   return emit(
-      b, (Draft){PRIM_TRIANGULAR_SOLVE, OPERANDS(matrix, right_side),
-                 LISTS(DIMS(form.is_left), DIMS(form.is_lower), DIMS(form.has_unit_diagonal))});
+      b, (NodeSpec){PRIM_TRIANGULAR_SOLVE, OPERANDS(matrix, right_side),
+                    LISTS(DIMS(form.is_left), DIMS(form.is_lower), DIMS(form.has_unit_diagonal))});
 }

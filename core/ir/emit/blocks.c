@@ -4,13 +4,13 @@
 #include "ir/emit/emit.h"
 
 static Value begin_block(Builder *b, int count, bool is_isolated) {
-  return emit(b, (Draft){PRIM_BLOCK_BEGIN, LISTS(DIMS(count), DIMS(is_isolated))});
+  return emit(b, (NodeSpec){PRIM_BLOCK_BEGIN, LISTS(DIMS(count), DIMS(is_isolated))});
 }
 
 Value ir_scalar_block(Builder *b, const DType *dtypes, int count, Value *out_arguments) {
   Value begun = begin_block(b, count, true);
   for (int i = 0; i < count; i++)
-    out_arguments[i] = emit(b, (Draft){PRIM_ARGUMENT, .dtype = dtypes[i]});
+    out_arguments[i] = emit(b, (NodeSpec){PRIM_ARGUMENT, .dtype = dtypes[i]});
   return begun;
 }
 
@@ -18,17 +18,17 @@ Value ir_block(Builder *b, const Value *like, int count, Value *out_arguments) {
   Value begun = begin_block(b, count, false);
   for (int i = 0; i < count; i++) {
     Dims shape = shape_of(b, like[i]);
-    out_arguments[i] = emit(b, (Draft){PRIM_ARGUMENT, .dtype = dtype_of(b, like[i]), &shape});
+    out_arguments[i] = emit(b, (NodeSpec){PRIM_ARGUMENT, .dtype = dtype_of(b, like[i]), &shape});
   }
   return begun;
 }
 
 Value ir_block_end(Builder *b, Value begun, const Value *results, int count) {
-  return emit(b, (Draft){PRIM_BLOCK_END, join_values(b, &begun, 1, results, count), 1 + count});
+  return emit(b, (NodeSpec){PRIM_BLOCK_END, join_values(b, &begun, 1, results, count), 1 + count});
 }
 
 Value ir_combiner(Builder *b, Prim prim, DType dtype) {
-  return emit(b, (Draft){PRIM_COMBINER, LISTS(DIMS(prim), DIMS(dtype))});
+  return emit(b, (NodeSpec){PRIM_COMBINER, LISTS(DIMS(prim), DIMS(dtype))});
 }
 
 /* ---- Reductions and sorting ---- */
@@ -41,7 +41,8 @@ static const Value *reduction_operands(Builder *b, const Value *xs, const Value 
 void ir_reduce_many(Builder *b, const Value *xs, const Value *initial, int count, Dims axes,
                     Value body, Value *out_results) {
   const Value *operands = reduction_operands(b, xs, initial, count, body);
-  emit_results(b, (Draft){PRIM_REDUCE, operands, 2 * count + 1, LISTS(axes)}, count, out_results);
+  emit_results(b, (NodeSpec){PRIM_REDUCE, operands, 2 * count + 1, LISTS(axes)}, count,
+               out_results);
 }
 
 Value ir_reduce(Builder *b, Prim combiner, Value x, Dims axes) {
@@ -71,7 +72,7 @@ void ir_reduce_window_many(Builder *b, const Value *xs, const Value *initial, in
   Dims lists[WINDOW_LIST_COUNT];
   window_lists(window, count > 0 ? rank_of(b, xs[0]) : 0, lists);
   const Value *operands = reduction_operands(b, xs, initial, count, body);
-  emit_results(b, (Draft){PRIM_REDUCE_WINDOW, operands, 2 * count + 1, lists, COUNT_OF(lists)},
+  emit_results(b, (NodeSpec){PRIM_REDUCE_WINDOW, operands, 2 * count + 1, lists, COUNT_OF(lists)},
                count, out_results);
 }
 
@@ -84,12 +85,12 @@ Value ir_reduce_window(Builder *b, Prim combiner, Value x, const Window *window)
 
 void ir_sort(Builder *b, const Value *xs, int count, int axis, Value before, Value *out_sorted) {
   const Value *operands = join_values(b, xs, count, &before, 1);
-  emit_results(b, (Draft){PRIM_SORT, operands, count + 1, LISTS(DIMS(axis))}, count, out_sorted);
+  emit_results(b, (NodeSpec){PRIM_SORT, operands, count + 1, LISTS(DIMS(axis))}, count, out_sorted);
 }
 
 void ir_top_k(Builder *b, Value x, int64_t k, Value *out_values, Value *out_positions) {
   Value results[2];
-  emit_results(b, (Draft){PRIM_TOP_K, OPERANDS(x), LISTS(DIMS(k))}, 2, results);
+  emit_results(b, (NodeSpec){PRIM_TOP_K, OPERANDS(x), LISTS(DIMS(k))}, 2, results);
   *out_values = results[0];
   *out_positions = results[1];
 }
@@ -99,7 +100,7 @@ void ir_top_k(Builder *b, Value x, int64_t k, Value *out_values, Value *out_posi
 void ir_while(Builder *b, const Value *initial, int count, Value condition, Value body,
               Value *out_results) {
   const Value *operands = join_values(b, initial, count, (Value[]){condition, body}, 2);
-  emit_results(b, (Draft){PRIM_WHILE, operands, count + 2}, count, out_results);
+  emit_results(b, (NodeSpec){PRIM_WHILE, operands, count + 2}, count, out_results);
 }
 
 /* The step is carried too, after the caller's values. */
@@ -142,7 +143,7 @@ void ir_end_for(Builder *b, Loop *loop) {
 void ir_case(Builder *b, Value index, const Value *branches, int branch_count, Value *out_results) {
   Node first = node_at(b, branch_count > 0 ? branches[0] : 0);
   const Value *operands = join_values(b, &index, 1, branches, branch_count);
-  emit_results(b, (Draft){PRIM_CASE, operands, 1 + branch_count}, block_result_count(&first),
+  emit_results(b, (NodeSpec){PRIM_CASE, operands, 1 + branch_count}, block_result_count(&first),
                out_results);
 }
 
@@ -175,9 +176,9 @@ void ir_call(Builder *b, const Callee *callee, const Value *arguments, int count
                                .word_count = (int)(word + text_words - words)});
   }
   for (int i = 0; i < callee->result_count; i++)
-    out_results[i] = emit(b, (Draft){PRIM_RESULT, OPERANDS(call), LISTS(DIMS(i))});
+    out_results[i] = emit(b, (NodeSpec){PRIM_RESULT, OPERANDS(call), LISTS(DIMS(i))});
 }
 
 void ir_barrier(Builder *b, const Value *xs, int count, Value *out_results) {
-  if (count) emit_results(b, (Draft){PRIM_BARRIER, xs, count}, count, out_results);
+  if (count) emit_results(b, (NodeSpec){PRIM_BARRIER, xs, count}, count, out_results);
 }

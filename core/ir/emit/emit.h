@@ -36,8 +36,8 @@ Value append_node(Builder *b, Node node);
 /* An equal and simpler value for a node that has its type, or zero. */
 Value fold_node(Builder *b, const Node *node);
 
-/* A node as emitters write it: emit(b, (Draft){PRIM_REVERSE, OPERANDS(x), LISTS(axes)}). */
-typedef struct Draft {
+/* A node as emitters write it: emit(b, (NodeSpec){PRIM_REVERSE, OPERANDS(x), LISTS(axes)}). */
+typedef struct NodeSpec {
   Prim prim;
   const Value *operands;
   int operand_count;
@@ -45,7 +45,7 @@ typedef struct Draft {
   int list_count;
   DType dtype;
   const Dims *shape;
-} Draft;
+} NodeSpec;
 
 #define OPERANDS(...)                       \
   .operands = (const Value[]){__VA_ARGS__}, \
@@ -54,10 +54,10 @@ typedef struct Draft {
   .lists = (const Dims[]){__VA_ARGS__}, \
   .list_count = (int)(sizeof((const Dims[]){__VA_ARGS__}) / sizeof(Dims))
 
-Value emit(Builder *b, Draft draft);
+Value emit(Builder *b, NodeSpec spec);
 
 /* Emits an op that has several results, and a node for each. */
-void emit_results(Builder *b, Draft draft, int count, Value *out_results);
+void emit_results(Builder *b, NodeSpec spec, int count, Value *out_results);
 
 /* Two lists of values as one, in scratch memory. NULL if the builder has failed. */
 Value *join_values(Builder *b, const Value *first, int first_count, const Value *second,

@@ -78,7 +78,7 @@ static Value fold_convert(Builder *b, const Node *node) {
   if (!x.rank) return x.prim == PRIM_CONSTANT ? convert_constant(b, &x, node->dtype) : 0;
   Value scalar = repeated_scalar(b, node->operands[0]);
   if (!scalar) return 0;
-  scalar = emit(b, (Draft){PRIM_CONVERT, OPERANDS(scalar), .dtype = node->dtype});
+  scalar = emit(b, (NodeSpec){PRIM_CONVERT, OPERANDS(scalar), .dtype = node->dtype});
   return ir_expand(b, scalar, node_shape(node));
 }
 
@@ -217,13 +217,13 @@ static Value fold_contraction(Builder *b, const Node *node) {
   for (int side = 0; side < 2; side++) {
     Node x = operand_of(b, node, side);
     if (x.prim != PRIM_TRANSPOSE) continue;
-    Dims lists[MOST_LISTS];
+    Dims lists[MAX_LISTS];
     int list_count = node->prim == PRIM_DOT ? DOT_LIST_COUNT : CONVOLUTION_LIST_COUNT;
     for (int i = 0; i < list_count; i++) lists[i] = node_list(node, i);
     if (!absorb_transpose(node, side, node_list(&x, 0), lists)) continue;
     Value operands[] = {node->operands[0], node->operands[1]};
     operands[side] = x.operands[0];
-    return emit(b, (Draft){node->prim, operands, 2, lists, list_count, node->dtype});
+    return emit(b, (NodeSpec){node->prim, operands, 2, lists, list_count, node->dtype});
   }
   return 0;
 }

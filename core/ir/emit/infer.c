@@ -561,9 +561,9 @@ static Unmet check_operands(const Node *nodes, int count, const Node *node) {
 }
 
 static TtStatus describe_misuse(const Node *nodes, int count, const Node *node, Unmet unmet) {
-  enum { MOST_SHOWN = 6 };
+  enum { MAX_SHOWN = 6 };
   Text text = {0};
-  for (int i = 0; i < node->operand_count && i < MOST_SHOWN; i++) {
+  for (int i = 0; i < node->operand_count && i < MAX_SHOWN; i++) {
     const Node *operand = &nodes[node->operands[i] < (Value)count ? node->operands[i] : 0];
     text_format(&text, " %s%s", dtype_name(operand->dtype), dims_text(node_shape(operand)).text);
   }

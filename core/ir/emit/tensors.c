@@ -4,14 +4,14 @@
 #include "ir/emit/emit.h"
 
 Value ir_parameter(Builder *b, DType dtype, Dims shape) {
-  return emit(b, (Draft){PRIM_PARAMETER, .dtype = dtype, .shape = &shape});
+  return emit(b, (NodeSpec){PRIM_PARAMETER, .dtype = dtype, .shape = &shape});
 }
 
 Value ir_iota(Builder *b, DType dtype, Dims shape, int axis) {
   /* Counting in a narrow float would round on the way, and XLA cannot count in booleans. */
   bool counts_itself = dtype_is(dtype, KIND_REAL) && dtype_bytes(dtype) >= 4;
   DType counter = counts_itself ? dtype : TT_I32;
-  return ir_convert(b, emit(b, (Draft){PRIM_IOTA, LISTS(DIMS(axis)), counter, &shape}), dtype);
+  return ir_convert(b, emit(b, (NodeSpec){PRIM_IOTA, LISTS(DIMS(axis)), counter, &shape}), dtype);
 }
 
 /* ---- Elementwise ---- */
@@ -39,7 +39,7 @@ static Value emit_elementwise(Builder *b, Prim prim, Value *xs, int count) {
   if (prim >= PRIM_COUNT || !prim_facts[prim].kinds)
     return builder_fail(b, TT_INTERNAL, "primitive %d is not elementwise", prim);
   broadcast_together(b, xs, count);
-  return emit(b, (Draft){prim, xs, count});
+  return emit(b, (NodeSpec){prim, xs, count});
 }
 
 Value ir_unary(Builder *b, Prim prim, Value x) {
@@ -55,11 +55,11 @@ Value ir_binary(Builder *b, Prim prim, Value x, Value y) {
 Value ir_select(Builder *b, Value condition, Value if_true, Value if_false) {
   Value xs[] = {condition, if_true, if_false};
   broadcast_together(b, xs, 3);
-  return emit(b, (Draft){PRIM_SELECT, xs, 3});
+  return emit(b, (NodeSpec){PRIM_SELECT, xs, 3});
 }
 
 static Value emit_convert(Builder *b, Value x, DType dtype) {
-  return emit(b, (Draft){PRIM_CONVERT, OPERANDS(x), .dtype = dtype});
+  return emit(b, (NodeSpec){PRIM_CONVERT, OPERANDS(x), .dtype = dtype});
 }
 
 /* XLA saturates, where a CPU converts to a signed register and keeps the low bits. */
@@ -132,21 +132,21 @@ Value ir_convert(Builder *b, Value x, DType dtype) {
 }
 
 Value ir_bitcast(Builder *b, Value x, DType dtype) {
-  return emit(b, (Draft){PRIM_BITCAST, OPERANDS(x), .dtype = dtype});
+  return emit(b, (NodeSpec){PRIM_BITCAST, OPERANDS(x), .dtype = dtype});
 }
 
 /* ---- Shapes ---- */
 
 Value ir_reshape(Builder *b, Value x, Dims shape) {
-  return emit(b, (Draft){PRIM_RESHAPE, OPERANDS(x), .shape = &shape});
+  return emit(b, (NodeSpec){PRIM_RESHAPE, OPERANDS(x), .shape = &shape});
 }
 
 Value ir_transpose(Builder *b, Value x, Dims permutation) {
-  return emit(b, (Draft){PRIM_TRANSPOSE, OPERANDS(x), LISTS(permutation)});
+  return emit(b, (NodeSpec){PRIM_TRANSPOSE, OPERANDS(x), LISTS(permutation)});
 }
 
 Value ir_broadcast(Builder *b, Value x, Dims shape, Dims axes) {
-  return emit(b, (Draft){PRIM_BROADCAST, OPERANDS(x), LISTS(axes), .shape = &shape});
+  return emit(b, (NodeSpec){PRIM_BROADCAST, OPERANDS(x), LISTS(axes), .shape = &shape});
 }
 
 Value ir_expand(Builder *b, Value x, Dims shape) {
@@ -156,36 +156,37 @@ Value ir_expand(Builder *b, Value x, Dims shape) {
 
 Value ir_slice(Builder *b, Value x, Dims starts, Dims limits, Dims steps) {
   int rank = rank_of(b, x);
-  return emit(b, (Draft){PRIM_SLICE, OPERANDS(x),
+  return emit(b,
+              (NodeSpec){PRIM_SLICE, OPERANDS(x),
                          LISTS(or_filled(starts, rank, 0), limits.count ? limits : shape_of(b, x),
                                or_filled(steps, rank, 1))});
 }
 
 Value ir_concat(Builder *b, const Value *parts, int count, int axis) {
-  return emit(b, (Draft){PRIM_CONCAT, parts, count, LISTS(DIMS(axis))});
+  return emit(b, (NodeSpec){PRIM_CONCAT, parts, count, LISTS(DIMS(axis))});
 }
 
 Value ir_reverse(Builder *b, Value x, Dims axes) {
-  return emit(b, (Draft){PRIM_REVERSE, OPERANDS(x), LISTS(axes)});
+  return emit(b, (NodeSpec){PRIM_REVERSE, OPERANDS(x), LISTS(axes)});
 }
 
 Value ir_pad(Builder *b, Value x, Value filler, Dims low, Dims high, Dims interior) {
   int rank = rank_of(b, x);
-  return emit(b, (Draft){PRIM_PAD, OPERANDS(x, filler),
-                         LISTS(or_filled(low, rank, 0), or_filled(high, rank, 0),
-                               or_filled(interior, rank, 0))});
+  return emit(b, (NodeSpec){PRIM_PAD, OPERANDS(x, filler),
+                            LISTS(or_filled(low, rank, 0), or_filled(high, rank, 0),
+                                  or_filled(interior, rank, 0))});
 }
 
 Value ir_dynamic_slice(Builder *b, Value x, const Value *starts, Dims sizes) {
   int rank = rank_of(b, x);
   const Value *operands = join_values(b, &x, 1, starts, rank);
-  return emit(b, (Draft){PRIM_DYNAMIC_SLICE, operands, 1 + rank, LISTS(sizes)});
+  return emit(b, (NodeSpec){PRIM_DYNAMIC_SLICE, operands, 1 + rank, LISTS(sizes)});
 }
 
 Value ir_dynamic_update(Builder *b, Value x, Value update, const Value *starts) {
   int rank = rank_of(b, x);
   const Value *operands = join_values(b, (Value[]){x, update}, 2, starts, rank);
-  return emit(b, (Draft){PRIM_DYNAMIC_UPDATE, operands, 2 + rank});
+  return emit(b, (NodeSpec){PRIM_DYNAMIC_UPDATE, operands, 2 + rank});
 }
 
 /* ---- Shorthands ---- */
@@ -251,15 +252,15 @@ Value ir_pad_axis(Builder *b, Value x, Value filler, int axis, int64_t low, int6
       DIMS((indexing)->is_unique), DIMS((indexing)->is_sorted)
 
 Value ir_gather(Builder *b, Value x, Value indices, const Indexing *indexing, Dims slice_sizes) {
-  return emit(
-      b, (Draft){PRIM_GATHER, OPERANDS(x, indices), LISTS(INDEXING_LISTS(indexing), slice_sizes)});
+  return emit(b, (NodeSpec){PRIM_GATHER, OPERANDS(x, indices),
+                            LISTS(INDEXING_LISTS(indexing), slice_sizes)});
 }
 
 Value ir_scatter(Builder *b, Prim combiner, Value x, Value indices, Value updates,
                  const Indexing *indexing) {
   Value body = ir_combiner(b, combiner, dtype_of(b, x));
-  return emit(b, (Draft){PRIM_SCATTER, OPERANDS(x, indices, updates, body),
-                         LISTS(INDEXING_LISTS(indexing))});
+  return emit(b, (NodeSpec){PRIM_SCATTER, OPERANDS(x, indices, updates, body),
+                            LISTS(INDEXING_LISTS(indexing))});
 }
 
 static Indexing whole_slices(const Builder *b, Value x, int axis, Value indices) {

@@ -5,7 +5,7 @@
 #include "base/map.h"
 #include "ir/node.h"
 
-enum { LEAST_BOUND = 8 }; /* a TPU pads to this by itself */
+enum { MIN_BOUND = 8 }; /* a TPU pads to this by itself */
 
 void bounds_release(Bounds *bounds) {
   if (!bounds) return;
@@ -72,7 +72,7 @@ static Dims long_extents(const Bounds *bounds, int position, int rank) {
 
 /* A factor must be smaller than its product, so that no variable comes to depend on itself. */
 static void define_product(Bounds *bounds, Dims whole, Dims factors) {
-  if (whole.count != 1 || whole.at[0] >= 0 || factors.count < 2 || factors.count > MOST_FACTORS)
+  if (whole.count != 1 || whole.at[0] >= 0 || factors.count < 2 || factors.count > MAX_FACTORS)
     return;
   Variable *product = &bounds->variables.items[-whole.at[0]];
   if (product->factor_count) return;
@@ -125,7 +125,7 @@ static bool is_plain_size(const Bounds *bounds, const Variable *variable) {
 
 static int64_t bound_for(const Bounds *bounds, const Variable *variable, const Number *numbers) {
   if (variable->given_bound) return variable->given_bound;
-  int64_t own = numbers[variable->position].value, most = own, bound = LEAST_BOUND;
+  int64_t own = numbers[variable->position].value, most = own, bound = MIN_BOUND;
   for (int i = 1; i < bounds->variables.count; i++) {
     const Variable *other = &bounds->variables.items[i];
     int64_t value = numbers[other->position].value;
@@ -146,7 +146,7 @@ static int64_t product_bound(const Bounds *bounds, Extent extent) {
 }
 
 static bool place_tables(Bounds *bounds) {
-  enum { MOST_ELEMENTS = 1 << 24 };
+  enum { MAX_ELEMENTS = 1 << 24 };
   bounds->table_words = bounds->table_doubles = 0;
   for (int i = 1; i < bounds->variables.count; i++) {
     Variable *variable = &bounds->variables.items[i];
@@ -155,7 +155,7 @@ static bool place_tables(Bounds *bounds) {
     int *total = kind == NUMBER_TABLE ? &bounds->table_words : &bounds->table_doubles;
     variable->table_start = *total;
     *total += (int)bounds_padded_shape(bounds, variable->position - 1, 1).at[0];
-    if (*total > MOST_ELEMENTS) return false;
+    if (*total > MAX_ELEMENTS) return false;
   }
   return true;
 }

@@ -8,7 +8,7 @@
 #include "ir/padding/outline.h"
 
 enum {
-  MOST_FACTORS = 8,
+  MAX_FACTORS = 8,
   /* Sizes this close, as a cache's length before and after a token, share a bound. They then
    * outgrow it together, and one step's output is the next one's input as it is. */
   NEIGHBOURHOOD = 4,
@@ -26,7 +26,7 @@ typedef struct Variable {
   /* A size that a reshape merges or splits is kept as its factors, each padded by itself, so that
    * the reshape still moves nothing. Its bound is the product of theirs. */
   int factor_count;
-  Extent factors[MOST_FACTORS];
+  Extent factors[MAX_FACTORS];
 } Variable;
 
 typedef struct Bounds {

@@ -47,14 +47,14 @@ static Value update_safely(Builder *b, Node node) {
 }
 
 /* Smaller reductions gain less than the extra loops cost to compile. */
-enum { FEWEST_ELEMENTS_TO_TUNE = 1 << 14 };
+enum { MIN_ELEMENTS_TO_TUNE = 1 << 14 };
 
 /* Otherwise a large array is fused across the barrier, and made again for each of its uses. */
 static Value place_barrier(Builder *b, Node node) {
   Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
   if (!operands) return 0;
   for (int i = 0; i < node.operand_count; i++)
-    if (numel_of(b, operands[i]) >= FEWEST_ELEMENTS_TO_TUNE)
+    if (numel_of(b, operands[i]) >= MIN_ELEMENTS_TO_TUNE)
       operands[i] = materialized(b, operands[i]);
   node.operands = operands;
   return emit_node(b, node);
@@ -80,7 +80,7 @@ static Value place_result(Builder *b, Node node) {
   Node op = node_at(b, node.operands[0]);
   bool is_wide = node.dtype == TT_F32 || node.dtype == TT_F64;
   Prim combiner = is_wide ? plain_combiner(b, &node) : PRIM_POISON;
-  if (!combiner || !rewrites_for_speed() || numel_of(b, op.operands[0]) < FEWEST_ELEMENTS_TO_TUNE)
+  if (!combiner || !rewrites_for_speed() || numel_of(b, op.operands[0]) < MIN_ELEMENTS_TO_TUNE)
     return place_anywhere(b, node);
   Dims axes = node_list(&op, 0);
   Value x = op.operands[0];
@@ -89,7 +89,7 @@ static Value place_result(Builder *b, Node node) {
   return sum ? ir_reshape(b, sum, node_shape(&node)) : place_anywhere(b, node);
 }
 
-enum { MOST_PARTS = 64 };
+enum { MAX_PARTS = 64 };
 
 /* The time to compile one kernel grows as the cube of its operands. The barrier keeps the groups
  * from being joined again. */
@@ -162,7 +162,7 @@ Value place_on_cpu(Builder *b, Node node) {
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
   if (node.prim == PRIM_LOG1P && (node.dtype == TT_F32 || node.dtype == TT_F64))
     return corrected_log(b, node.operands[0]);
-  if (node.prim == PRIM_CONCAT && node.operand_count > MOST_PARTS && rewrites_for_speed())
+  if (node.prim == PRIM_CONCAT && node.operand_count > MAX_PARTS && rewrites_for_speed())
     return concat_by_groups(b, node);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
   if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)

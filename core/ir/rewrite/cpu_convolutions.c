@@ -4,13 +4,13 @@
 #include "ir/rewrite/rewrite.h"
 
 /* The largest window that is written out element by element. */
-enum { MOST_TAPS = 9, MOST_PATCH_TAPS = 49 };
+enum { MAX_TAPS = 9, MAX_PATCH_TAPS = 49 };
 
 /* A smaller kernel is not worth the compile time of its patches. */
-enum { FEWEST_KERNEL_ELEMENTS = 1 << 14 };
+enum { MIN_KERNEL_ELEMENTS = 1 << 14 };
 
 /* Below this, the extra convolutions cost more to compile than they save. */
-enum { FEWEST_PRODUCTS_FOR_PHASES = 1 << 22 };
+enum { MIN_PRODUCTS_FOR_PHASES = 1 << 22 };
 
 /* A convolution whose operands and result are in the plain layout. */
 typedef struct Plain {
@@ -61,7 +61,7 @@ static Value depthwise_by_taps(Builder *b, const Plain *plain) {
 static Value depthwise_by_outputs(Builder *b, const Plain *plain) {
   Dims outputs = spatial_sizes(plain->output_shape),
        window = spatial_sizes(shape_of(b, plain->kernel));
-  Value padded = padded_input(b, plain), sums[MOST_TAPS];
+  Value padded = padded_input(b, plain), sums[MAX_TAPS];
   int count = (int)dims_product(outputs);
   for (int i = 0; i < count; i++) {
     Value seen = lattice(b, padded, window, plain->settings.kernel_dilation, outputs,
@@ -89,7 +89,7 @@ static Value by_feature_groups(Builder *b, const Plain *plain) {
 static Value by_patches(Builder *b, const Plain *plain) {
   Dims shape = plain->output_shape, kernel = shape_of(b, plain->kernel);
   Dims window = spatial_sizes(kernel);
-  Value padded = ir_swap_axes(b, padded_input(b, plain), 0, 1), seen[MOST_PATCH_TAPS];
+  Value padded = ir_swap_axes(b, padded_input(b, plain), 0, 1), seen[MAX_PATCH_TAPS];
   int taps = (int)dims_product(window);
   for (int tap = 0; tap < taps; tap++)
     seen[tap] = ir_unsqueeze(b,
@@ -107,7 +107,7 @@ static Value by_patches(Builder *b, const Plain *plain) {
 static Value by_patches_of_outputs(Builder *b, const Plain *plain) {
   Dims shape = plain->output_shape, kernel = shape_of(b, plain->kernel);
   Dims outputs = spatial_sizes(shape);
-  Value padded = padded_input(b, plain), seen[MOST_PATCH_TAPS];
+  Value padded = padded_input(b, plain), seen[MAX_PATCH_TAPS];
   int count = (int)dims_product(outputs);
   for (int i = 0; i < count; i++)
     seen[i] =
@@ -124,15 +124,15 @@ static Value by_patches_of_outputs(Builder *b, const Plain *plain) {
 }
 
 static bool suits_patches_of_outputs(Dims kernel, Dims output) {
-  return dims_product(spatial_sizes(output)) <= MOST_TAPS &&
-         dims_product(output) >= FEWEST_KERNEL_ELEMENTS &&
+  return dims_product(spatial_sizes(output)) <= MAX_TAPS &&
+         dims_product(output) >= MIN_KERNEL_ELEMENTS &&
          dims_product(kernel) / kernel.at[0] <= kernel.at[0];
 }
 
 /* Also where the patches are smaller than the kernel, which the compiler would transpose. */
 static bool suits_patches(Dims input, Dims kernel, Dims output) {
   int64_t taps = dims_product(spatial_sizes(kernel));
-  return taps <= MOST_PATCH_TAPS && dims_product(kernel) >= FEWEST_KERNEL_ELEMENTS &&
+  return taps <= MAX_PATCH_TAPS && dims_product(kernel) >= MIN_KERNEL_ELEMENTS &&
          (dims_product(spatial_sizes(input)) < taps ||
           dims_product(output) / output.at[1] <= output.at[1]);
 }
@@ -195,10 +195,10 @@ static Value by_phases_on_every_axis(Builder *b, const Plain *plain) {
 static bool suits_phases(const Plain *plain, Dims kernel) {
   double terms = (double)dims_product(dims_remove(kernel, 0));
   return dims_product(plain->settings.input_dilation) > 1 && kernel.count < TT_MAX_RANK &&
-         terms * (double)dims_product(plain->output_shape) >= FEWEST_PRODUCTS_FOR_PHASES;
+         terms * (double)dims_product(plain->output_shape) >= MIN_PRODUCTS_FOR_PHASES;
 }
 
-static bool has_few_taps(Dims shape) { return dims_product(spatial_sizes(shape)) <= MOST_TAPS; }
+static bool has_few_taps(Dims shape) { return dims_product(spatial_sizes(shape)) <= MAX_TAPS; }
 
 /* Zero where the convolution is best left as it is. */
 static Value faster_form(Builder *b, const Plain *plain) {

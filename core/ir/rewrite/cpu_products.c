@@ -3,14 +3,14 @@
 #include "ir/rewrite/rewrite.h"
 
 enum {
-  FEWEST_ELEMENTS = 1 << 16,
+  MIN_ELEMENTS = 1 << 16,
   /* Rows that are a multiple of this long put a whole column into a few sets of the cache. */
   ALIASING_ROW = 512,
   CACHE_LINE = 16,
 };
 
 static bool has_aliasing_rows(const Builder *b, Value x) {
-  return numel_of(b, x) >= FEWEST_ELEMENTS && size_of(b, x, 1) % ALIASING_ROW == 0;
+  return numel_of(b, x) >= MIN_ELEMENTS && size_of(b, x, 1) % ALIASING_ROW == 0;
 }
 
 static Value with_longer_rows(Builder *b, Value x) {
@@ -27,7 +27,7 @@ static Value kept_apart(Builder *b, Value x) {
 static Value by_transposed_right(Builder *b, Node node) {
   Value left = node.operands[0], right = node.operands[1];
   int64_t rows = node.sizes[0], columns = node.sizes[1], depth = size_of(b, left, 1);
-  if (numel_of(b, right) >= FEWEST_ELEMENTS && 4 * rows * (depth + columns) <= columns * depth)
+  if (numel_of(b, right) >= MIN_ELEMENTS && 4 * rows * (depth + columns) <= columns * depth)
     return ir_swap_axes(b, kept_apart(b, emit_on(b, node, (Value[]){right, left})), 0, 1);
   if (!has_aliasing_rows(b, right)) return emit_node(b, node);
   return emit_on(b, node, (Value[]){with_longer_rows(b, left), with_longer_rows(b, right)});
@@ -63,7 +63,7 @@ static bool processor_multiplies_bfloat16(void) {
 static bool suits_bfloat16_kernels(const Builder *b, const Node *node) {
   Value left = node->operands[0], right = node->operands[1];
   return dtype_of(b, left) == TT_BF16 && dtype_of(b, right) == TT_BF16 &&
-         (numel_of(b, left) >= FEWEST_ELEMENTS || numel_of(b, right) >= FEWEST_ELEMENTS) &&
+         (numel_of(b, left) >= MIN_ELEMENTS || numel_of(b, right) >= MIN_ELEMENTS) &&
          dims_equal(node_list(node, DOT_LEFT_CONTRACTED), DIMS(rank_of(b, left) - 1)) &&
          processor_multiplies_bfloat16();
 }
@@ -72,12 +72,12 @@ enum { BLOCK_TERMS = 512 };
 
 /* A dot with few results gets a plain loop, whose one running total stops growing at last. */
 static bool adds_long_sequence(const Builder *b, const Node *node) {
-  enum { MOST_RESULTS = 64, MOST_TERMS = 1 << 13 };
+  enum { MAX_RESULTS = 64, MAX_TERMS = 1 << 13 };
   Dims left = shape_of(b, node->operands[0]), contracted = node_list(node, DOT_LEFT_CONTRACTED);
   int64_t batch = dims_product(dims_pick(left, node_list(node, DOT_LEFT_BATCH)));
   return dtype_is(node->dtype, KIND_INEXACT) && contracted.count &&
-         left.at[contracted.at[contracted.count - 1]] > MOST_TERMS &&
-         node_numel(node) <= MOST_RESULTS * batch && left.count < TT_MAX_RANK &&
+         left.at[contracted.at[contracted.count - 1]] > MAX_TERMS &&
+         node_numel(node) <= MAX_RESULTS * batch && left.count < TT_MAX_RANK &&
          rank_of(b, node->operands[1]) < TT_MAX_RANK && node->rank < TT_MAX_RANK;
 }
 
@@ -102,7 +102,7 @@ static Value dot_by_blocks(Builder *b, Node node) {
     operands[side] =
         split_into_blocks(b, ir_convert(b, node.operands[side], wide),
                           &lists[DOT_LEFT_BATCH + side], &lists[DOT_LEFT_CONTRACTED + side]);
-  Value sums = emit(b, (Draft){PRIM_DOT, operands, 2, lists, DOT_LIST_COUNT, wide});
+  Value sums = emit(b, (NodeSpec){PRIM_DOT, operands, 2, lists, DOT_LIST_COUNT, wide});
   return ir_convert(b, ir_reduce(b, PRIM_ADD, kept_apart(b, sums), DIMS(0)), node.dtype);
 }
 
@@ -119,8 +119,8 @@ Value place_dot_on_cpu(Builder *b, Node node) {
 
 /* The library adds in sequence, so a long sum goes in blocks, to keep its accuracy. */
 static int64_t block_count(int64_t terms) {
-  enum { MOST_TERMS = 4096, MOST_BLOCKS = 256 };
-  for (int64_t blocks = (terms + MOST_TERMS - 1) / MOST_TERMS; blocks <= MOST_BLOCKS; blocks++)
+  enum { MAX_TERMS = 4096, MAX_BLOCKS = 256 };
+  for (int64_t blocks = (terms + MAX_TERMS - 1) / MAX_TERMS; blocks <= MAX_BLOCKS; blocks++)
     if (terms % blocks == 0) return blocks;
   return 0;
 }

@@ -62,11 +62,11 @@ static Value fourier_by_dots(Builder *b, Node node) {
   return ir_convert(b, x, node.dtype);
 }
 
-enum { MOST_PARTS = 3 };
+enum { MAX_PARTS = 3 };
 
 /* Each part is the next 8 bits of what the others left, so the three add up to x exactly. */
 static void split_into_bfloat16(Builder *b, Value x, Value *out_parts) {
-  for (int i = 0; i < MOST_PARTS; i++) {
+  for (int i = 0; i < MAX_PARTS; i++) {
     Value bits = ir_and(b, ir_bitcast(b, x, TT_U32), ir_int(b, TT_U32, 0xffff0000));
     Value part = ir_select(b, ir_ne(b, x, x), x, ir_bitcast(b, bits, TT_F32));
     out_parts[i] = ir_convert(b, part, TT_BF16);
@@ -77,7 +77,7 @@ static void split_into_bfloat16(Builder *b, Value x, Value *out_parts) {
 /* Asked for several passes over a large window, as for a kernel's gradient, the compiler can take
  * many minutes and gigabytes. These are the same passes, each a convolution of its own. */
 static Value convolution_by_passes(Builder *b, Node node, int parts) {
-  Value left[MOST_PARTS], right[MOST_PARTS], pair[2], lesser = 0;
+  Value left[MAX_PARTS], right[MAX_PARTS], pair[2], lesser = 0;
   split_into_bfloat16(b, node.operands[0], left);
   split_into_bfloat16(b, node.operands[1], right);
   node.operands = pair;
@@ -110,7 +110,7 @@ static bool is_stored_by_input_channel(const Node *node) {
 static Value laid_out_as_kernel(Builder *b, Value gradient) {
   Dims order = DIMS(1, 0);
   for (int axis = rank_of(b, gradient) - 1; axis > 1; axis--) order = dims_append(order, axis);
-  return emit(b, (Draft){PRIM_LAYOUT, OPERANDS(gradient), LISTS(order)});
+  return emit(b, (NodeSpec){PRIM_LAYOUT, OPERANDS(gradient), LISTS(order)});
 }
 
 static Value place_convolution(Builder *b, Node node) {
@@ -118,7 +118,7 @@ static Value place_convolution(Builder *b, Node node) {
   bool takes_passes = dtype_of(b, node.operands[0]) == TT_F32 && node.dtype == TT_F32 &&
                       precision != TT_PRECISION_MEDIUM;
   Value result =
-      takes_passes ? convolution_by_passes(b, node, precision == TT_PRECISION_HIGH ? 2 : MOST_PARTS)
+      takes_passes ? convolution_by_passes(b, node, precision == TT_PRECISION_HIGH ? 2 : MAX_PARTS)
                    : place_anywhere(b, node);
   bool is_gradient = node.dtype == TT_F32 && is_stored_by_input_channel(&node);
   return is_gradient && rewrites_for_speed() ? laid_out_as_kernel(b, result) : result;

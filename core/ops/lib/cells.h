@@ -4,14 +4,14 @@
 
 #include "ir/builder.h"
 
-enum { HIDDEN_STATE, CELL_STATE, MOST_STATES };
-enum { MOST_GATES = 4, MOST_SAVED = 6 };
+enum { HIDDEN_STATE, CELL_STATE, MAX_STATES };
+enum { MAX_GATES = 4, MAX_SAVED = 6 };
 
 /* Each value is [batch, hidden]. Going back, all but `saved` are gradients. */
 typedef struct Step {
-  Value input[MOST_GATES], hidden[MOST_GATES]; /* the products, with their biases */
-  Value states[MOST_STATES];
-  Value saved[MOST_SAVED];
+  Value input[MAX_GATES], hidden[MAX_GATES]; /* the products, with their biases */
+  Value states[MAX_STATES];
+  Value saved[MAX_SAVED];
 } Step;
 
 typedef struct RecurrentCell {

@@ -2,7 +2,7 @@
 
 #include "ops/lib/layers.h"
 
-enum { MOST_CHUNK_ELEMENTS = 1 << 22 };
+enum { MAX_CHUNK_ELEMENTS = 1 << 22 };
 
 static bool are_many(const Chunks *chunks) {
   return chunks->size < chunks->length && !builder_failed(chunks->b);
@@ -10,7 +10,7 @@ static bool are_many(const Chunks *chunks) {
 
 Chunks chunks_begin(Builder *b, int64_t length, int64_t width, Value *totals, int count) {
   Chunks chunks = {b, length, length};
-  int64_t size = width < MOST_CHUNK_ELEMENTS ? MOST_CHUNK_ELEMENTS / (width ? width : 1) : 1;
+  int64_t size = width < MAX_CHUNK_ELEMENTS ? MAX_CHUNK_ELEMENTS / (width ? width : 1) : 1;
   if (!width || length <= size || length > INT32_MAX) return chunks;
   chunks.size = size;
   chunks.loop = ir_for(b, (length - 1) / size + 1, totals, count);

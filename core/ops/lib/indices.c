@@ -2,12 +2,6 @@
 
 #include "ops/lib/reducing.h"
 
-DType position_dtype(int64_t count) { return count < INT32_MAX ? TT_I32 : TT_I64; }
-
-Value axis_positions(Builder *b, Dims shape, int axis) {
-  return ir_iota(b, position_dtype(shape.at[axis]), shape, axis);
-}
-
 Value evenly_spaced(Builder *b, Value start, Value end, int64_t steps) {
   if (steps <= 1) return ir_expand(b, start, DIMS(steps));
   DType dtype = dtype_of(b, start);

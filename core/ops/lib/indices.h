@@ -1,14 +1,9 @@
-/* Positions, checked indices and masks. */
+/* Checked indices and masks. */
 #ifndef TT_OPS_LIB_INDICES_H
 #define TT_OPS_LIB_INDICES_H
 
+#include "ops/lib/positions.h"
 #include "ops/rule.h"
-
-/* The dtype for numbers from 0 to count: int32 where it will do, as a TPU emulates int64. */
-DType position_dtype(int64_t count);
-
-/* Each element's position along the axis. */
-Value axis_positions(Builder *b, Dims shape, int axis);
 
 /* As torch.linspace between two scalars. Each half counts from its own end, so both are exact. */
 Value evenly_spaced(Builder *b, Value start, Value end, int64_t steps);

@@ -8,7 +8,7 @@
 #include "ops/lib/reflectors.h"
 
 /* Convergence is quadratic, and takes about ten. */
-enum { MOST_SWEEPS = 60 };
+enum { MAX_SWEEPS = 60 };
 
 /* Whether the matrix itself is to become diagonal, or its product with its adjoint. */
 typedef enum Sides { TWO_SIDED, ONE_SIDED } Sides;
@@ -102,7 +102,7 @@ static Value diagonalize(Builder *b, Value x, Sides sides, Value *out_product) {
                    identity_stack(b, x, even, even)};
   int count = out_product ? PRODUCT + 1 : PRODUCT;
   if (size > 1 && numel_of(b, x)) {
-    Loop sweeps = ir_for_while(b, MOST_SWEEPS, state, count);
+    Loop sweeps = ir_for_while(b, MAX_SWEEPS, state, count);
     sweep(b, state, count, sides);
     ir_end_for(b, &sweeps);
   }

@@ -1,7 +1,8 @@
 #include "ops/lib/reducing.h"
 
-#include "ops/lib/indices.h"
 #include "ops/lib/maths.h"
+#include "ops/lib/positions.h"
+#include "ops/rule.h"
 
 int64_t reduced_count(Dims shape, Dims axes) { return dims_product(dims_pick(shape, axes)); }
 

@@ -5,7 +5,7 @@
 #include "ops/lib/reducing.h"
 #include "ops/lib/reflectors.h"
 
-enum { MOST_BALANCING_SWEEPS = 100, SWEEPS_PER_ROW = 30, SWEEPS_UNTIL_ODD_SHIFT = 10 };
+enum { MAX_BALANCING_SWEEPS = 100, SWEEPS_PER_ROW = 30, SWEEPS_UNTIL_ODD_SHIFT = 10 };
 
 /* How many rows a step of a sweep changes. */
 enum { BULGE_ROWS = 3 };
@@ -36,7 +36,7 @@ static Value balanced(Builder *b, Value x, Value *out_weights) {
   enum { GOES_ON, MATRIX, WEIGHTS, COUNT };
   Value ones = plus(b, zero_stack(b, x, dtype_real(dtype_of(b, x)), row_count(b, x), 1), 1);
   Value state[COUNT] = {ir_int(b, TT_BOOL, true), x, ones};
-  Loop sweeps = ir_for_while(b, MOST_BALANCING_SWEEPS, state, COUNT);
+  Loop sweeps = ir_for_while(b, MAX_BALANCING_SWEEPS, state, COUNT);
   state[GOES_ON] = ir_int(b, TT_BOOL, false);
   Loop loop = ir_for(b, row_count(b, x), state, COUNT);
   Value row = transpose_of(b, row_at(b, state[MATRIX], loop.step));

@@ -3,11 +3,11 @@
 #include "ops/lib/layers.h"
 
 /* The tables are printed into the program. */
-enum { MOST_TAPS = 1 << 26 };
+enum { MAX_TAPS = 1 << 26 };
 
 Taps taps_create(Op *op, int64_t inputs, int64_t outputs, int64_t width) {
   int64_t total = dims_product(DIMS(outputs, width));
-  if (total > MOST_TAPS || inputs > MOST_TAPS)
+  if (total > MAX_TAPS || inputs > MAX_TAPS)
     builder_fail(op->b, TT_DECLINED, "an axis is too long to resample");
   if (builder_failed(op->b)) return (Taps){0};
   Taps taps = {inputs,

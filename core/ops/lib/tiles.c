@@ -6,7 +6,7 @@
 enum { LONGEST_PLAIN = 1024, EDGE = 512, TILE_SCORES = 1 << 23, LANES = 128 };
 
 /* However short the sequences, the plain form holds the scores of all heads several times over. */
-enum { MOST_PLAIN_SCORES = 1 << 24 };
+enum { MAX_PLAIN_SCORES = 1 << 24 };
 
 static int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
@@ -26,8 +26,7 @@ Tiles tiles_choose(Builder *b, Dims scores, bool is_causal) {
   Tiles tiles = {b, scores, scores, is_causal};
   int64_t queries = scores.at[QUERY_AXIS], keys = scores.at[KEY_AXIS];
   bool is_short = queries * keys <= (int64_t)LONGEST_PLAIN * LONGEST_PLAIN;
-  if (!dims_product(scores) || (is_short && dims_product(scores) <= MOST_PLAIN_SCORES))
-    return tiles;
+  if (!dims_product(scores) || (is_short && dims_product(scores) <= MAX_PLAIN_SCORES)) return tiles;
   int64_t *tile = tiles.tile.at, heads = dims_product(dims_slice(scores, 0, QUERY_AXIS));
   int64_t edge = 4 * heads * EDGE * EDGE <= TILE_SCORES && queries > (int64_t)4 * LONGEST_PLAIN
                      ? 2 * EDGE

@@ -7,7 +7,7 @@
 #include "ir/builder.h"
 
 enum { BATCH_AXIS, HEAD_AXIS, GROUP_AXIS, QUERY_AXIS, KEY_AXIS, SCORE_RANK };
-enum { MOST_TOTALS = 4 };
+enum { MAX_TOTALS = 4 };
 
 typedef struct Tiles {
   Builder *b;
@@ -16,7 +16,7 @@ typedef struct Tiles {
 
   /* The walk's. */
   Loop loop;
-  Value carried[SCORE_RANK + MOST_TOTALS]; /* the tile's index on each axis, then the totals */
+  Value carried[SCORE_RANK + MAX_TOTALS]; /* the tile's index on each axis, then the totals */
   Value starts[SCORE_RANK];
 } Tiles;
 

@@ -1,4 +1,4 @@
-/* The two ops that trace/world.c records for a collective.
+/* The two ops that engine/api/collectives.c records for a collective.
  *
  * Ranks may hold equal tensors as different views, but must run the same program. So `stage` first
  * gives the input a value of the agreed shape, and `collective` maps one whole value to another. */

@@ -116,11 +116,11 @@ static void lower_cdist_backward(Op *op) {
 /* ---- pdist lists the upper triangle of cdist(x, x), row by row ---- */
 
 static void check_pdist(Op *op, const Arg *points) {
-  enum { MOST_ROWS = 46340 }; /* whose square fits int32 */
+  enum { MAX_ROWS = 46340 }; /* whose square fits int32 */
   check_points(op, points);
   REQUIRE(op, points->shape.count == 2, "pdist only supports 2D tensors, got: %dD",
           points->shape.count);
-  DECLINE_UNLESS(op, points->shape.at[0] <= MOST_ROWS, "there are too many rows");
+  DECLINE_UNLESS(op, points->shape.at[0] <= MAX_ROWS, "there are too many rows");
 }
 
 static Dims pair_list_shape(int64_t rows) { return DIMS(dims_product(DIMS(rows, rows - 1)) / 2); }

@@ -3,7 +3,7 @@
 #include "ops/lib/indices.h"
 #include "ops/lib/maths.h"
 
-enum { MOST_AXES_AT_ONCE = 3 };
+enum { MAX_AXES_AT_ONCE = 3 };
 enum { UNSCALED, BY_ROOT_OF_SIZE, BY_SIZE };
 
 /* The items of `order` that are among `axes`, or else those that are not. */
@@ -39,8 +39,8 @@ static Value transform(Builder *b, FftKind kind, Value x, Dims axes, int64_t len
 }
 
 static Value transform_complex(Builder *b, FftKind kind, Value x, Dims axes) {
-  for (int first = 0; first < axes.count; first += MOST_AXES_AT_ONCE) {
-    Dims some = dims_slice(axes, first, first + MOST_AXES_AT_ONCE);
+  for (int first = 0; first < axes.count; first += MAX_AXES_AT_ONCE) {
+    Dims some = dims_slice(axes, first, first + MAX_AXES_AT_ONCE);
     x = transform(b, kind, x, some, size_of(b, x, (int)some.at[some.count - 1]));
   }
   return x;

@@ -5,7 +5,7 @@
 enum { BLOCK_TERMS = 4, SERIES_TERMS = 20 };
 
 /* Enough to bring the largest double down to one. */
-enum { MOST_SQUARINGS = 1024 };
+enum { MAX_SQUARINGS = 1024 };
 
 static Value exponential_series(Builder *b, Value x) {
   int64_t size = row_count(b, x);
@@ -30,7 +30,7 @@ static Value exponential(Builder *b, Value x) {
   halvings = keep_where(b, is_finite, halvings);
   Value sum = exponential_series(b, divided_by(b, x, ir_pow(b, ir_like(b, norm, 2), halvings)));
   Value carried[] = {any_of(b, is_above(b, halvings, 0)), sum};
-  Loop loop = ir_for_while(b, MOST_SQUARINGS, carried, COUNT_OF(carried));
+  Loop loop = ir_for_while(b, MAX_SQUARINGS, carried, COUNT_OF(carried));
   Value remaining = ir_sub(b, halvings, ir_convert(b, loop.step, dtype_of(b, norm)));
   carried[0] = any_of(b, is_above(b, remaining, 1));
   carried[1] = ir_select(b, is_above(b, remaining, 0), ir_matmul_exact(b, carried[1], carried[1]),

@@ -180,7 +180,7 @@ static void lower_fused_adam(Op *op) {
     update_adam(&adam, i, element(b, step_sizes, i), element(b, root_corrections, i));
 }
 
-/* For parameters that share one step count, which the host keeps. See _adam.py. */
+/* For parameters that share one step count, which the host keeps. See _optimizers.py. */
 static void lower_adam_step(Op *op) {
   Adam adam = begin_adam(op, bool_arg(op, "decoupled_weight_decay", false));
   Value step_size = setting(&adam.step, "step_size");

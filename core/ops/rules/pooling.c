@@ -4,10 +4,10 @@
 #include "ops/lib/taps.h"
 
 /* The gradient of a maximum is a scatter only where more windows than this share an element. */
-enum { MOST_OVERLAPS = 16 };
+enum { MAX_OVERLAPS = 16 };
 
 /* The largest window whose elements are compared one by one. */
-enum { MOST_UNROLLED = 27 };
+enum { MAX_UNROLLED = 27 };
 
 typedef struct Pool {
   Arg *self;
@@ -375,7 +375,7 @@ static Value reduced_indices(Builder *b, const Pool *pool, Value x) {
 static void regular_maxima(Op *op, const Pool *pool) {
   Builder *b = op->b;
   Value x = load(op, pool->self), values = reduce_windows(b, pool, PRIM_MAX, x);
-  bool is_small = dims_product(pool->sliding.kernel) <= MOST_UNROLLED && !is_global(pool);
+  bool is_small = dims_product(pool->sliding.kernel) <= MAX_UNROLLED && !is_global(pool);
   result_maxima(op, pool, values,
                 is_small ? unrolled_indices(b, &pool->sliding, x) : reduced_indices(b, pool, x));
 }
@@ -464,7 +464,7 @@ static void result_maximum_grad(Op *op, const Pool *pool) {
   }
   int64_t choices = pool->is_regular ? dims_product(overlap_counts(&pool->sliding)) : INT64_MAX;
   result_as(op,
-            choices <= MOST_OVERLAPS
+            choices <= MAX_OVERLAPS
                 ? collect_from_windows(b, pool, grad, indices, choices)
                 : scatter_to_planes(b, pool, PRIM_ADD, grad, indices, pool->sliding.input),
             pool->self);

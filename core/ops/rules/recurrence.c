@@ -1,5 +1,5 @@
 /* One direction of one layer of a recurrent network, as a loop on the device, so that the program
- * does not grow with the sequence. See python/torch_tpu/_recurrent.py.
+ * does not grow with the sequence. See python/torch_tpu/_ops/_recurrent.py.
  *
  * `inputs` are the input's products, as [time, batch, gates * hidden], and `states` are [1 or 2,
  * batch, hidden]. Where `is_active` is false, a sequence's states stand still. For each step, the
@@ -102,7 +102,7 @@ static void lower_recurrence(Op *op) {
   }
   Value transposed = ir_swap_axes(b, layer.weight, 0, 1);
   ir_barrier(b, (Value[]){transposed}, 1, &transposed); /* once, and not at each step */
-  Value carried[STATES + MOST_STATES] = {0};
+  Value carried[STATES + MAX_STATES] = {0};
   carried[OUTPUTS] = ir_full(b, layer.dtype, sequence_shape(&layer, 1), 0);
   carried[WORKSPACE] = ir_full(b, layer.dtype, sequence_shape(&layer, cell->saved), 0);
   Value *states = carried + STATES;
@@ -150,7 +150,7 @@ static void lower_recurrence_backward(Op *op) {
   const RecurrentCell *cell = layer.cell;
   Value output_grads = load_sequence(op, &layer, "grad_outputs", 1);
   Value workspace = load_sequence(op, &layer, "workspace", cell->saved);
-  Value carried[STATES + MOST_STATES] = {0}, *grads = carried + STATES;
+  Value carried[STATES + MAX_STATES] = {0}, *grads = carried + STATES;
   carried[INPUT_GRADS] = carried[HIDDEN_GRADS] =
       ir_full(b, layer.dtype, sequence_shape(&layer, cell->gates), 0);
   unstack_states(b, &layer, load(op, arg(op, "grad_states")), grads);

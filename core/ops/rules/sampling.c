@@ -73,7 +73,7 @@ typedef Value (*Proposal)(Builder *b, const Value *parameters, Value u, Value v,
 /* Proposes until every element has a sample. The first parameter has the samples' type. */
 static Value sample_by_rejection(Op *op, Proposal propose, const Value *parameters) {
   enum { ATTEMPT, SAMPLE, IS_OPEN, STATE_SIZE };
-  enum { MOST_ATTEMPTS = 100 }; /* most candidates pass, so only nonsense gets this far */
+  enum { MAX_ATTEMPTS = 100 }; /* most candidates pass, so only nonsense gets this far */
   Builder *b = op->b;
   DType dtype = dtype_of(b, parameters[0]);
   Dims shape = shape_of(b, parameters[0]);
@@ -83,7 +83,7 @@ static Value sample_by_rejection(Op *op, Proposal propose, const Value *paramete
   Value state[STATE_SIZE];
 
   Value condition = ir_block(b, initial, STATE_SIZE, state);
-  Value goes_on = ir_and(b, is_below(b, state[ATTEMPT], MOST_ATTEMPTS),
+  Value goes_on = ir_and(b, is_below(b, state[ATTEMPT], MAX_ATTEMPTS),
                          ir_reduce(b, PRIM_OR, state[IS_OPEN], dims_range(0, shape.count)));
   condition = ir_block_end(b, condition, &goes_on, 1);
 

@@ -159,11 +159,11 @@ static double merge_repeats(Taps *taps) {
 
 /* Bytes are resized as Pillow does it: 16-bit weights, and a rounding after each axis. */
 static Value apply_fixed_point(Op *op, Taps *taps, Value x, int axis) {
-  enum { MOST_BITS = 22 };
+  enum { MAX_BITS = 22 };
   Builder *b = op->b;
   double largest = merge_repeats(taps);
   int bits = 0;
-  while (bits < MOST_BITS && round(ldexp(largest, bits + 1)) <= INT16_MAX) bits++;
+  while (bits < MAX_BITS && round(ldexp(largest, bits + 1)) <= INT16_MAX) bits++;
   for (int64_t i = 0; i < taps->outputs * taps->width; i++)
     taps->weights[i] = round(ldexp(taps->weights[i], bits));
   Value sums = plus(b, taps_apply(op, taps, x, axis), ldexp(0.5, bits));

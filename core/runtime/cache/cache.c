@@ -19,7 +19,7 @@
 #include "base/status.h"
 #include "runtime/cache/bucket.h"
 
-enum { TOTAL_BYTE = 0, MOST_LEDGER_MILLISECONDS = 5000, ABANDONED_DRAFT_SECONDS = 3600 };
+enum { TOTAL_BYTE = 0, MAX_LEDGER_MILLISECONDS = 5000, ABANDONED_DRAFT_SECONDS = 3600 };
 
 /* Whatever stands in a file's place, opening it must neither block nor lead elsewhere. */
 enum { SAFELY = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK };
@@ -134,7 +134,7 @@ void cache_unclaim(TtCache *cache, const Digest *key) { set_lock(cache, byte_of(
 /* Without the lock, the total may be wrong until the next scan, and nothing worse. */
 static void lock_total(TtCache *cache) {
   pthread_mutex_lock(&cache->total_lock);
-  await_lock(cache, TOTAL_BYTE, MOST_LEDGER_MILLISECONDS);
+  await_lock(cache, TOTAL_BYTE, MAX_LEDGER_MILLISECONDS);
 }
 
 static void unlock_total(TtCache *cache) {

@@ -45,7 +45,7 @@ static Header header_for(const Digest *key, const void *payload, size_t size) {
 }
 
 Entry entry_allocate(uint64_t size) {
-  bool is_possible = size >= ENTRY_HEADER_BYTES && size <= ENTRY_MOST_BYTES;
+  bool is_possible = size >= ENTRY_HEADER_BYTES && size <= ENTRY_MAX_BYTES;
   char *bytes = is_possible ? memory_allocate(size) : NULL;
   return (Entry){bytes, bytes ? size : 0};
 }

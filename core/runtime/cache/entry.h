@@ -6,7 +6,7 @@
 
 #include "base/sha256.h"
 
-enum { ENTRY_HEADER_BYTES = 88, ENTRY_MOST_BYTES = INT32_MAX, ENTRY_NAME_LENGTH = 68 };
+enum { ENTRY_HEADER_BYTES = 88, ENTRY_MAX_BYTES = INT32_MAX, ENTRY_NAME_LENGTH = 68 };
 
 /* A header, and then the payload. Zero is no entry. */
 typedef struct Entry {

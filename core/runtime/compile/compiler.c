@@ -7,7 +7,7 @@
 
 typedef struct Job {
   Device *device;
-  const char *text;
+  const Module *module;
   size_t size;
   CompileOptions options;
   Digest key;
@@ -44,7 +44,7 @@ static TtStatus accept(Job *job, PJRT_LoadedExecutable *loaded) {
 }
 
 static TtStatus compile_with(Job *job, CompileOptions options) {
-  PJRT_Program program = program_from_text(job->text, job->size);
+  PJRT_Program program = program_from_text(job->module->text, job->size);
   PJRT_ARGS(Client_Compile, args, .client = job->device->client, .program = &program,
             .compile_options = options.bytes, .compile_options_size = options.size);
   TtStatus status = PJRT_CALL(job->device->api, Client_Compile, &args);
@@ -55,10 +55,10 @@ static TtStatus compile_with(Job *job, CompileOptions options) {
 
 static TtStatus compile(Job *job) {
   TtStatus status = compile_with(job, job->options);
-  if (!options_may_be_at_fault(compiler_of(job->device), job->text, status)) return status;
+  if (!options_may_be_at_fault(compiler_of(job->device), job->module, status)) return status;
   tt_status_free(status);
   CompileOptions plain;
-  TRY(options_encode(COMPILER_OTHER, NULL, job->device->id, job->text, &plain));
+  TRY(options_encode(COMPILER_OTHER, NULL, job->device->id, job->module, &plain));
   status = compile_with(job, plain);
   memory_free(plain.bytes);
   return status;
@@ -74,7 +74,7 @@ Digest compiler_key(const Digest *identity, CompileOptions options, const char *
 
 /* The devices of a slice are alike, so one rank's own programs serve the others. */
 static bool is_shared_by_ranks(const Job *job) {
-  return !job->device->is_cpu && options_replica_count(job->text) == 1;
+  return !job->device->is_cpu && options_replica_count(job->module->text) == 1;
 }
 
 /* Consumes the entry. One that the plugin refuses is a miss. */
@@ -117,7 +117,7 @@ static TtStatus save(const Job *job) {
 /* If `may_replace` is false, it does nothing where the key's entry is there and is refused. */
 static TtStatus obtain_by_key(Job *job, CompileOptions keyed, bool may_replace) {
   TtCache *disk = job->device->disk;
-  job->key = compiler_key(&job->device->identity, keyed, job->text);
+  job->key = compiler_key(&job->device->identity, keyed, job->module->text);
   if (load(job, cache_read(disk, &job->key))) return NULL;
 
   /* Many times what a compile takes: half a minute, and a second for each KB of text. */
@@ -138,7 +138,7 @@ static TtStatus load_or_compile(Job *job) {
   if (!device->disk) return compile(job);
   if (device->id && is_shared_by_ranks(job)) {
     CompileOptions first;
-    TRY(options_encode(compiler_of(device), device->flags, 0, job->text, &first));
+    TRY(options_encode(compiler_of(device), device->flags, 0, job->module, &first));
     TtStatus status = obtain_by_key(job, first, false);
     memory_free(first.bytes);
     if (status || job->loaded) return status;
@@ -146,10 +146,10 @@ static TtStatus load_or_compile(Job *job) {
   return obtain_by_key(job, job->options, true);
 }
 
-TtStatus compiler_load(Device *device, const char *text, PJRT_LoadedExecutable **out_loaded,
+TtStatus compiler_load(Device *device, const Module *module, PJRT_LoadedExecutable **out_loaded,
                        Origin *out_origin) {
-  Job job = {.device = device, .text = text, .size = strlen(text)};
-  TRY(options_encode(compiler_of(device), device->flags, device->id, text, &job.options));
+  Job job = {.device = device, .module = module, .size = strlen(module->text)};
+  TRY(options_encode(compiler_of(device), device->flags, device->id, module, &job.options));
   int64_t start = span_begin();
   TtStatus status = load_or_compile(&job);
   span_end(job.origin == ORIGIN_DISK ? TT_SPAN_LOAD : TT_SPAN_COMPILE, start, (int64_t)job.size);

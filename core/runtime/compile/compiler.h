@@ -6,7 +6,7 @@
 #include "runtime/pjrt/device.h"
 
 /* Takes none of the device's locks, so other threads go on launching and compiling. */
-TtStatus compiler_load(Device *device, const char *text, PJRT_LoadedExecutable **out_loaded,
+TtStatus compiler_load(Device *device, const Module *module, PJRT_LoadedExecutable **out_loaded,
                        Origin *out_origin);
 
 /* The disk cache's key for a program. */

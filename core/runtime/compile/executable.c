@@ -11,7 +11,7 @@
 
 /* On the CPU plugin, each KiB of text costs about 50 KiB of heap and 2 to 4 memory mappings, and a
  * one-op program up to 20 mappings. Linux allows a process 65,530. */
-enum { MOST_EXECUTABLES = 1024, MOST_TEXT_BYTES = 4 << 20 };
+enum { MAX_EXECUTABLES = 1024, MAX_TEXT_BYTES = 4 << 20 };
 
 struct Executable {
   Task task; /* loads or compiles it */
@@ -20,7 +20,8 @@ struct Executable {
   Device *device;
 
   /* The task's, until it has ended. */
-  char *text;
+  Module module;
+  char *module_bytes;
   PJRT_LoadedExecutable *loaded;
   TtStatus failure;
   Origin origin;
@@ -43,7 +44,7 @@ static void destroy(Task *task) {
   if (executable->loaded)
     PJRT_DESTROY(executable->api, LoadedExecutable, executable, executable->loaded);
   tt_status_free(executable->failure);
-  memory_free(executable->text);
+  memory_free(executable->module_bytes);
   memory_free(executable);
 }
 
@@ -87,26 +88,44 @@ static void make(Task *task) {
   Device *device = executable->device;
   int64_t start = host_nanoseconds();
   TtStatus status =
-      compiler_load(device, executable->text, &executable->loaded, &executable->origin);
+      compiler_load(device, &executable->module, &executable->loaded, &executable->origin);
   if (!status) status = measure(executable);
   executable->failure = status;
   executable->seconds = 1e-9 * (double)(host_nanoseconds() - start);
-  memory_free(executable->text);
-  executable->text = NULL;
+  memory_free(executable->module_bytes);
+  executable->module_bytes = NULL;
 }
 
-static Executable *create(Device *device, const char *text, size_t size) {
+/* All that a module says, in one block: its text, whether it is light, and its devices. */
+typedef struct Packed {
+  char *bytes;
+  size_t size;
+  Module module; /* points into the bytes */
+} Packed;
+
+static Packed pack(const Module *module) {
+  size_t list_bytes = (size_t)module->device_count * sizeof *module->devices;
+  size_t text_bytes = strlen(module->text) + 1, size = list_bytes + text_bytes + 2;
+  char *bytes = memory_allocate(size);
+  if (!bytes) return (Packed){0};
+  if (list_bytes) memcpy(bytes, module->devices, list_bytes);
+  memcpy(bytes + list_bytes, module->text, text_bytes);
+  bytes[size - 2] = (char)module->is_light;
+  bytes[size - 1] = (char)module->device_count;
+  return (Packed){
+      bytes, size, {bytes + list_bytes, module->is_light, (void *)bytes, module->device_count}};
+}
+
+/* Takes over the bytes, unless it gives NULL. */
+static Executable *create(Device *device, Packed packed) {
   Executable *executable = memory_allocate(sizeof *executable);
-  char *copy = executable ? memory_allocate(size + 1) : NULL;
-  if (!copy) {
-    memory_free(executable);
-    return NULL;
-  }
+  if (!executable) return NULL;
   *executable = (Executable){.task = {.run = make, .release = destroy},
                              .references = 1,
                              .api = device->api,
                              .device = device,
-                             .text = memcpy(copy, text, size + 1)};
+                             .module = packed.module,
+                             .module_bytes = packed.bytes};
   task_submit(&executable->task);
   return executable;
 }
@@ -115,20 +134,21 @@ bool executable_has_failed(Executable *executable) {
   return task_await(&executable->task, 0) && executable->failure;
 }
 
-TtStatus executable_request(Device *device, const char *text, Executable **out_executable,
+TtStatus executable_request(Device *device, const Module *module, Executable **out_executable,
                             bool *out_is_new) {
-  size_t size = strlen(text);
+  Packed packed = pack(module);
+  if (!packed.bytes) return status_no_memory();
   Map *cache = &device->executables;
   pthread_mutex_lock(&device->cache_lock);
-  void **place = map_insert(cache, text, size);
+  void **place = map_insert(cache, packed.bytes, packed.size);
   *out_is_new = place && (!*place || executable_has_failed(*place));
   if (*out_is_new) {
     executable_release(*place);
-    *place = create(device, text, size);
+    *place = create(device, packed);
   }
+  if (!*out_is_new || !*place) memory_free(packed.bytes);
   *out_executable = executable_retain(place ? *place : NULL);
-  while (cache->count > MOST_EXECUTABLES ||
-         (cache->count > 1 && cache->key_bytes > MOST_TEXT_BYTES))
+  while (cache->count > MAX_EXECUTABLES || (cache->count > 1 && cache->key_bytes > MAX_TEXT_BYTES))
     executable_release(map_remove_oldest(cache));
   pthread_mutex_unlock(&device->cache_lock);
   return *out_executable ? NULL : status_no_memory();
@@ -148,7 +168,8 @@ TtStatus executable_obtain(Device *device, const char *text, Executable **out_ex
                            Origin *out_origin) {
   Executable *executable = NULL;
   bool is_new = false;
-  TRY(executable_request(device, text, &executable, &is_new));
+  Module module = plain_module(text);
+  TRY(executable_request(device, &module, &executable, &is_new));
   TtStatus status = executable_await(executable, "XLA is compiling a program");
   *out_origin = is_new && !status ? executable->origin : ORIGIN_MEMORY;
   if (status)

@@ -16,7 +16,7 @@ typedef enum Scope {
   ON_V6E_SLICE
 } Scope;
 
-enum { MOST_REPLICAS = 1 << 16 };
+enum { MAX_REPLICAS = 1 << 16 };
 
 /* The fields of OptionOverrideProto. */
 typedef enum ValueField { AS_BOOL = 2, AS_INT = 3 } ValueField;
@@ -71,19 +71,17 @@ static bool applies(const struct Override *override, Scope scope, const char *fl
   return override->scope == scope;
 }
 
-static Scope scope_of(Compiler compiler, const char *text) {
-  if (compiler == COMPILER_V5E && options_replica_count(text) > 1) return ON_V5E_SLICE;
-  if (compiler == COMPILER_V6E && options_replica_count(text) > 1) return ON_V6E_SLICE;
+static Scope scope_of(Compiler compiler, const Module *module) {
+  if (compiler == COMPILER_V5E && options_replica_count(module->text) > 1) return ON_V5E_SLICE;
+  if (compiler == COMPILER_V6E && options_replica_count(module->text) > 1) return ON_V6E_SLICE;
   if (compiler == COMPILER_OTHER) return EVERYWHERE;
   if (compiler == COMPILER_CPU) return ON_CPU;
-  size_t size = strlen(text), tail = strlen(LIGHT_COMMENT);
-  bool is_light = size >= tail && !strcmp(text + size - tail, LIGHT_COMMENT);
-  if (compiler != COMPILER_MEASURED_CPU) return is_light ? LIGHT_ON_TPU : EVERYWHERE;
-  return is_light ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
+  if (compiler != COMPILER_MEASURED_CPU) return module->is_light ? LIGHT_ON_TPU : EVERYWHERE;
+  return module->is_light ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
-bool options_may_be_at_fault(Compiler compiler, const char *text, TtStatus failure) {
-  Scope scope = failure ? scope_of(compiler, text) : EVERYWHERE;
+bool options_may_be_at_fault(Compiler compiler, const Module *module, TtStatus failure) {
+  Scope scope = failure ? scope_of(compiler, module) : EVERYWHERE;
   return scope == LIGHT_ON_TPU ||
          (scope >= ON_V5E_SLICE && tt_status_code(failure) == TT_OUT_OF_MEMORY);
 }
@@ -120,37 +118,32 @@ static void put_message(Text *message, unsigned field, Text inner) {
 
 int options_replica_count(const char *text) {
   static const char opening[] = "module @torchtpu attributes {mhlo.num_replicas = ";
-  if (!strncmp(text, DEVICES_COMMENT, strlen(DEVICES_COMMENT))) text += strcspn(text, "m");
   if (strncmp(text, opening, strlen(opening)) != 0) return 1;
   long count = strtol(text + strlen(opening), NULL, 10);
-  return count < 1 || count > MOST_REPLICAS ? MOST_REPLICAS + 1 : (int)count;
+  return count < 1 || count > MAX_REPLICAS ? MAX_REPLICAS + 1 : (int)count;
 }
 
-static Text device_assignment(int own_device, const char *text) {
+static Text device_assignment(int own_device, const Module *module) {
   enum { REPLICA_COUNT = 1, COMPUTATION_COUNT = 2, COMPUTATION_DEVICES = 3, DEVICE_IDS = 1 };
   Text assignment = {0}, devices = {0};
-  int replicas = options_replica_count(text);
-  size_t skipped = strlen(DEVICES_COMMENT);
-  char *listed = strncmp(text, DEVICES_COMMENT, skipped) ? NULL : (char *)text + skipped;
+  int replicas = options_replica_count(module->text);
   for (int i = 0; i < replicas; i++)
     put_number(&devices, DEVICE_IDS,
-               listed         ? strtol(listed, &listed, 10)
-               : replicas > 1 ? i
-                              : own_device);
+               i < module->device_count ? module->devices[i] : (replicas > 1 ? i : own_device));
   put_number(&assignment, REPLICA_COUNT, replicas);
   put_number(&assignment, COMPUTATION_COUNT, 1);
   put_message(&assignment, COMPUTATION_DEVICES, devices);
   return assignment;
 }
 
-static Text build_options(Scope scope, int own_device, const char *text) {
+static Text build_options(Scope scope, int own_device, const Module *module) {
   enum { OPTIMIZATION_LEVEL = 24, EFFORT_O1 = 19 };
   enum { DEVICE_ORDINAL = 1, NUM_REPLICAS = 4, NUM_PARTITIONS = 5, DEVICE_ASSIGNMENT = 9 };
   Text options = {0};
   put_number(&options, DEVICE_ORDINAL, -1); /* unset: the assignment decides */
-  put_number(&options, NUM_REPLICAS, options_replica_count(text));
+  put_number(&options, NUM_REPLICAS, options_replica_count(module->text));
   put_number(&options, NUM_PARTITIONS, 1);
-  put_message(&options, DEVICE_ASSIGNMENT, device_assignment(own_device, text));
+  put_message(&options, DEVICE_ASSIGNMENT, device_assignment(own_device, module));
   if (scope == LIGHT_ON_TPU) put_number(&options, OPTIMIZATION_LEVEL, EFFORT_O1);
   return options;
 }
@@ -164,14 +157,14 @@ static Text override_entry(const struct Override *override) {
   return entry;
 }
 
-TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
+TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const Module *module,
                         CompileOptions *out_options) {
   enum { EXECUTABLE_BUILD_OPTIONS = 3, ENV_OPTION_OVERRIDES = 7 };
-  if (options_replica_count(text) > MOST_REPLICAS)
-    return status_create(TT_VALUE_ERROR, "a program is for 1 to %d ranks", MOST_REPLICAS);
-  Scope scope = scope_of(compiler, text);
+  if (options_replica_count(module->text) > MAX_REPLICAS)
+    return status_create(TT_VALUE_ERROR, "a program is for 1 to %d ranks", MAX_REPLICAS);
+  Scope scope = scope_of(compiler, module);
   Text options = {0};
-  put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(scope, own_device, text));
+  put_message(&options, EXECUTABLE_BUILD_OPTIONS, build_options(scope, own_device, module));
   for (int i = 0; i < COUNT_OF(overrides); i++)
     if (applies(&overrides[i], scope, flags))
       put_message(&options, ENV_OPTION_OVERRIDES, override_entry(&overrides[i]));

@@ -3,6 +3,7 @@
 #define TT_RUNTIME_COMPILE_OPTIONS_H
 
 #include "base/status.h"
+#include "runtime/compile/module.h"
 
 typedef enum Compiler {
   COMPILER_OTHER,
@@ -22,25 +23,17 @@ typedef struct CompileOptions {
   size_t size;
 } CompileOptions;
 
-/* A program of several replicas may start with this, and their devices' ids. Else those count from
- * 0. */
-#define DEVICES_COMMENT "// devices: "
-
 int options_replica_count(const char *text);
 
-/* The options for running this text on one device, or on those of its replicas. They depend on
+/* The options for running this module on one device, or on those of its replicas. They depend on
  * nothing but the arguments. `flags` are those that the plugin read from the environment, or NULL.
  */
-TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const char *text,
+TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const Module *module,
                         CompileOptions *out_options);
 
-/* Whether the text may still compile with the options of COMPILER_OTHER. Collectives that run
+/* Whether the module may still compile with the options of COMPILER_OTHER. Collectives that run
  * beside computation hold their results for longer, and a libtpu may lack the options for less
  * effort. */
-bool options_may_be_at_fault(Compiler compiler, const char *text, TtStatus failure);
-
-/* Ends a module that gets less of the compiler's effort: on the CPU one that the older emitters
- * make as quick to run, and on a TPU one that runs only once. */
-#define LIGHT_COMMENT "// light\n"
+bool options_may_be_at_fault(Compiler compiler, const Module *module, TtStatus failure);
 
 #endif

@@ -6,7 +6,7 @@
 #include <time.h>
 
 enum {
-  MOST_THREADS = 16,      /* each compile may take much memory, and has threads of its own */
+  MAX_THREADS = 16,       /* each compile may take much memory, and has threads of its own */
   STACK_BYTES = 64 << 20, /* XLA recurses along a program's longest chain */
 };
 
@@ -40,7 +40,7 @@ static void *work(void *unused) {
 static int most_threads(void) {
   cpu_set_t cores;
   int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-  return count < MOST_THREADS ? count : MOST_THREADS;
+  return count < MAX_THREADS ? count : MAX_THREADS;
 }
 
 static bool start_thread(void) {

@@ -14,25 +14,29 @@ enum {
   PATIENCE_MILLISECONDS = 15000,
 };
 
-static struct sigaction owners_action;
-static atomic_bool is_interrupted;
+/* A signal handler has no other way to reach them. */
+static struct {
+  struct sigaction owners_action;
+  atomic_bool is_interrupted, has_spoken;
+  pid_t process; /* that was interrupted, and not a child of it */
+} waiting;
 
 /* Python's handler only sets a flag, which nobody would look at until the compile had ended. */
 static void on_interrupt(int signal, siginfo_t *facts, void *context) {
-  if (owners_action.sa_flags & SA_SIGINFO)
-    owners_action.sa_sigaction(signal, facts, context);
+  if (waiting.owners_action.sa_flags & SA_SIGINFO)
+    waiting.owners_action.sa_sigaction(signal, facts, context);
   else
-    owners_action.sa_handler(signal);
-  is_interrupted = true;
+    waiting.owners_action.sa_handler(signal);
+  waiting.is_interrupted = true;
 }
 
 /* Python runs and sets handlers on the main thread alone. */
 static bool start_listening(void) {
-  if (gettid() != getpid() || sigaction(SIGINT, NULL, &owners_action) != 0 ||
-      owners_action.sa_handler == SIG_DFL || owners_action.sa_handler == SIG_IGN)
+  if (gettid() != getpid() || sigaction(SIGINT, NULL, &waiting.owners_action) != 0 ||
+      waiting.owners_action.sa_handler == SIG_DFL || waiting.owners_action.sa_handler == SIG_IGN)
     return false;
-  is_interrupted = false;
-  struct sigaction ours = owners_action;
+  waiting.is_interrupted = false;
+  struct sigaction ours = waiting.owners_action;
   ours.sa_flags |= SA_SIGINFO;
   ours.sa_sigaction = on_interrupt;
   return sigaction(SIGINT, &ours, NULL) == 0;
@@ -41,7 +45,7 @@ static bool start_listening(void) {
 static void stop_listening(void) {
   struct sigaction current;
   if (sigaction(SIGINT, NULL, &current) == 0 && current.sa_sigaction == on_interrupt)
-    sigaction(SIGINT, &owners_action, NULL);
+    sigaction(SIGINT, &waiting.owners_action, NULL);
 }
 
 /* XLA cannot be told to stop, and would crash once the plugin's static objects were gone. */
@@ -53,28 +57,26 @@ static void leave_without_destructors(int status, void *process) {
 
 /* The later it is registered, the fewer of those destructors run before it. */
 static void prepare_for_exit(void) {
-  static pid_t process;
-  process = getpid();
-  (void)on_exit(leave_without_destructors, &process);
+  waiting.process = getpid();
+  (void)on_exit(leave_without_destructors, &waiting.process);
 }
 
 TtStatus wait_for_task(Task *task, const char *activity) {
-  static atomic_bool has_spoken;
   if (task_await(task, 0)) return NULL;
-  int patience =
-      !has_spoken && isatty(STDERR_FILENO) ? TERMINAL_PATIENCE_MILLISECONDS : PATIENCE_MILLISECONDS;
+  int patience = !waiting.has_spoken && isatty(STDERR_FILENO) ? TERMINAL_PATIENCE_MILLISECONDS
+                                                              : PATIENCE_MILLISECONDS;
   bool listens = start_listening(), is_done = false;
-  for (int64_t waited = 0; !is_done && !(listens && is_interrupted);
+  for (int64_t waited = 0; !is_done && !(listens && waiting.is_interrupted);
        waited += GLANCE_MILLISECONDS) {
     if (waited == patience) {
-      has_spoken = true;
+      waiting.has_spoken = true;
       (void)fprintf(stderr, "torchtpu: %s\n", activity);
     }
     is_done = task_await(task, GLANCE_MILLISECONDS);
   }
   if (!listens) return NULL;
   stop_listening();
-  if (!is_interrupted) return NULL;
+  if (!waiting.is_interrupted) return NULL;
   prepare_for_exit();
   return status_create(TT_INTERRUPTED, "interrupted while XLA was compiling");
 }

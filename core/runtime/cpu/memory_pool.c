@@ -12,11 +12,11 @@
 #include "base/imports.h"
 
 /* glibc recycles smaller blocks well by itself. */
-enum { SMALLEST_BLOCK = 32 << 20, MOST_BLOCKS = 8, GRACE_MICROSECONDS = 300 };
+enum { SMALLEST_BLOCK = 32 << 20, MAX_BLOCKS = 8, GRACE_MICROSECONDS = 300 };
 
 static struct {
   pthread_mutex_t lock;
-  void *blocks[MOST_BLOCKS]; /* the oldest first */
+  void *blocks[MAX_BLOCKS]; /* the oldest first */
   int count;
   size_t bytes, most_bytes;
   void *newest, *replaced; /* blocks that are in use, or NULL */
@@ -78,7 +78,7 @@ static bool keep_block(void *block, size_t size) {
   bool was_replaced = block == pool.replaced;
   if (was_replaced) pool.replaced = NULL;
   if (was_replaced || size > pool.most_bytes) return false;
-  while (pool.count == MOST_BLOCKS || pool.bytes + size > pool.most_bytes) free(remove_block(0));
+  while (pool.count == MAX_BLOCKS || pool.bytes + size > pool.most_bytes) free(remove_block(0));
   pool.blocks[pool.count++] = block;
   pool.bytes += size;
   return true;

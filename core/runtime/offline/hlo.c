@@ -42,7 +42,7 @@ enum { WINDOW_AXES = 1, METADATA_OP_NAME = 2 };
 enum { SIZE = 1, STRIDE = 2, PADDING_LOW = 3, WINDOW_DILATION = 5, BASE_DILATION = 6 };
 
 /* Those who read a module walk into each callee at each of its calls. */
-enum { DEEPEST_TUPLE = 8, DEEPEST_CALL = 64, MOST_INSTRUCTIONS = 1 << 24, MOST_EXPANSION = 64 };
+enum { DEEPEST_TUPLE = 8, DEEPEST_CALL = 64, MAX_INSTRUCTIONS = 1 << 24, MAX_EXPANSION = 64 };
 
 typedef struct Parser {
   Arena *arena;
@@ -94,9 +94,9 @@ static double taps_along(Bytes window, double input_size, double output_size) {
   double stride = at_least_one(window, STRIDE), spacing = at_least_one(window, WINDOW_DILATION);
   double holes = at_least_one(window, BASE_DILATION), taps = 0;
   double padding = (double)proto_number(window, PADDING_LOW);
-  enum { MOST_SAMPLES = 4096 };
-  double cells = at_least_one(window, SIZE), step = fmax(1, cells / MOST_SAMPLES);
-  for (int sample = 0; sample < fmin(cells, MOST_SAMPLES); sample++) {
+  enum { MAX_SAMPLES = 4096 };
+  double cells = at_least_one(window, SIZE), step = fmax(1, cells / MAX_SAMPLES);
+  for (int sample = 0; sample < fmin(cells, MAX_SAMPLES); sample++) {
     double offset = floor(sample * step) * spacing - padding;
     double first = fmax(0, ceil(-offset / stride));
     double last = fmin(output_size - 1, floor(((input_size - 1) * holes - offset) / stride));
@@ -282,8 +282,7 @@ static TtStatus parse_module(Parser *parser, Bytes module, const HloComputation 
 }
 
 TtStatus hlo_parse(Bytes module_with_config, Arena *arena, const HloComputation **out_entry) {
-  Parser parser = {arena,
-                   fmin(MOST_INSTRUCTIONS, MOST_EXPANSION * (double)module_with_config.size)};
+  Parser parser = {arena, fmin(MAX_INSTRUCTIONS, MAX_EXPANSION * (double)module_with_config.size)};
   TtStatus status =
       parse_module(&parser, proto_bytes(module_with_config, WRAPPED_MODULE), out_entry);
   map_clear(&parser.computations, NULL);

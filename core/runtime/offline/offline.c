@@ -112,11 +112,11 @@ static TtStatus obtain_topology(const char *path, const Target *target, Topology
   return NULL;
 }
 
-static TtStatus compile_as(Compiler compiler, const Topology *topology, const char *text,
+static TtStatus compile_as(Compiler compiler, const Topology *topology, const Module *module,
                            PJRT_Executable **out_executable) {
   CompileOptions options;
-  TRY(options_encode(compiler, getenv("LIBTPU_INIT_ARGS"), 0, text, &options));
-  PJRT_Program program = program_from_text(text, strlen(text));
+  TRY(options_encode(compiler, getenv("LIBTPU_INIT_ARGS"), 0, module, &options));
+  PJRT_Program program = program_from_text(module->text, strlen(module->text));
   PJRT_ARGS(Compile, args, .topology = topology->description, .program = &program,
             .compile_options = options.bytes, .compile_options_size = options.size);
   TtStatus status = PJRT_CALL(topology->api, Compile, &args);
@@ -125,18 +125,18 @@ static TtStatus compile_as(Compiler compiler, const Topology *topology, const ch
   return status;
 }
 
-static TtStatus compile(const Topology *topology, const char *text,
+static TtStatus compile(const Topology *topology, const Module *module,
                         PJRT_Executable **out_executable) {
   const Target *target = &topology->target;
-  if (options_replica_count(text) > target->device_count)
+  if (options_replica_count(module->text) > target->device_count)
     return status_create(TT_VALUE_ERROR, "the program is for %d ranks, and %s has %d device%s",
-                         options_replica_count(text), target->name, target->device_count,
+                         options_replica_count(module->text), target->name, target->device_count,
                          target->device_count == 1 ? "" : "s");
   Compiler compiler = options_compiler_for(topology->kind);
-  TtStatus status = compile_as(compiler, topology, text, out_executable);
-  if (options_may_be_at_fault(compiler, text, status)) {
+  TtStatus status = compile_as(compiler, topology, module, out_executable);
+  if (options_may_be_at_fault(compiler, module, status)) {
     tt_status_free(status);
-    status = compile_as(COMPILER_OTHER, topology, text, out_executable);
+    status = compile_as(COMPILER_OTHER, topology, module, out_executable);
   }
   const char *verdict = tt_status_code(status) == TT_OUT_OF_MEMORY ? "fit on" : "compile for";
   return status_prefix(status, "the program does not %s %s", verdict, topology->target.name);
@@ -152,7 +152,7 @@ static TtStatus skip_xla_flags(const Topology *topology) {
   if (!saved) return status_no_memory();
   unsetenv("XLA_FLAGS");
   PJRT_Executable *executable;
-  TtStatus status = compile(topology, "func.func @main() { return }", &executable);
+  TtStatus status = compile(topology, &(Module){"func.func @main() { return }"}, &executable);
   if (!status) PJRT_DESTROY(topology->api, Executable, executable, executable);
   setenv("XLA_FLAGS", saved, 1);
   free(saved);
@@ -228,7 +228,8 @@ static TtStatus estimate_for(const char *text, const char *target_name, const ch
   Topology topology;
   TRY(prepare(target_name, libtpu_path, &topology));
   PJRT_Executable *executable;
-  TRY(compile(&topology, text, &executable));
+  const Module module = plain_module(text);
+  TRY(compile(&topology, &module, &executable));
   TtStatus status = read_memory(&topology, executable, out_estimate);
   if (!status) status = read_work(&topology, executable, out_estimate, costs);
   PJRT_DESTROY(topology.api, Executable, executable, executable);
@@ -250,33 +251,34 @@ TtStatus tt_itemize_for(const char *text, const char *target_name, const char *l
 }
 
 /* The key that the topology's first device would look for. */
-static TtStatus key_on_target(const Topology *topology, const char *libtpu_path, const char *text,
-                              Digest *out_key) {
+static TtStatus key_on_target(const Topology *topology, const char *libtpu_path,
+                              const Module *module, Digest *out_key) {
   PJRT_Api_Version version = topology->api->pjrt_api_version;
   TtDeviceInfo info = {"tpu", topology->kind, "", version.major_version, version.minor_version};
   Digest identity;
   if (!identify_compiler(libtpu_path, &info, false, &identity))
     return status_create(TT_RUNTIME_ERROR, "cannot read '%s'", libtpu_path);
   CompileOptions options;
-  TRY(options_encode(options_compiler_for(topology->kind), getenv("LIBTPU_INIT_ARGS"), 0, text,
+  TRY(options_encode(options_compiler_for(topology->kind), getenv("LIBTPU_INIT_ARGS"), 0, module,
                      &options));
-  *out_key = compiler_key(&identity, options, text);
+  *out_key = compiler_key(&identity, options, module->text);
   memory_free(options.bytes);
   return NULL;
 }
 
-TtStatus tt_precompile_for(const char *text, const char *target_name, const char *libtpu_path,
-                           TtCache *cache) {
+TtStatus tt_precompile_for(const char *text, bool runs_once, const char *target_name,
+                           const char *libtpu_path, TtCache *cache) {
   Topology topology;
   TRY(prepare(target_name, libtpu_path, &topology));
+  const Module module = {(char *)text, runs_once};
   Digest key;
-  TRY(key_on_target(&topology, libtpu_path, text, &key));
+  TRY(key_on_target(&topology, libtpu_path, &module, &key));
   Entry entry = cache_fetch(cache, &key);
   bool is_there = entry.bytes != NULL;
   entry_deinitialize(&entry);
   if (is_there) return NULL;
   PJRT_Executable *executable;
-  TRY(compile(&topology, text, &executable));
+  TRY(compile(&topology, &module, &executable));
   TtStatus status = compiler_save(topology.api, executable, cache, &key);
   PJRT_DESTROY(topology.api, Executable, executable, executable);
   return status;

@@ -35,7 +35,7 @@ static Integer find(const Knowns *knowns, int64_t element) {
 }
 
 static void add_known(Knowns *knowns, int64_t element, Integer integer) {
-  if (integer.is_known && knowns->count < MOST_KNOWNS)
+  if (integer.is_known && knowns->count < MAX_KNOWNS)
     knowns->at[knowns->count++] = (struct Known){element, integer.value};
 }
 

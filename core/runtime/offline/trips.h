@@ -5,14 +5,14 @@
 
 #include "runtime/offline/hlo.h"
 
-enum { MOST_KNOWNS = 32 };
+enum { MAX_KNOWNS = 32 };
 
 /* The integers in a loop's state whose values we know. Zero is none. */
 typedef struct Knowns {
   int count;
   struct Known {
     int64_t element, value;
-  } at[MOST_KNOWNS];
+  } at[MAX_KNOWNS];
 } Knowns;
 
 /* Negative if the count depends on the program's inputs, or is not reached in the steps that are

@@ -30,12 +30,12 @@ static const PJRT_Buffer_Type element_types[TT_DTYPE_COUNT] = {
     [TT_F8E8M0FNU] = PJRT_Buffer_Type_F8E8M0FNU,
 };
 
-static char hollow_place;
-Buffer *const hollow_buffer = (Buffer *)&hollow_place;
+static const char dropped_place;
+Buffer *const dropped_buffer = (Buffer *)&dropped_place;
 
 void device_drop_data(Device *device) { device->drops_data = true; }
 
-bool hollow_keeps(DType dtype, int64_t elements) {
+bool keeps_data(DType dtype, int64_t elements) {
   return elements <= (dtype_is(dtype, KIND_EXACT) ? 1 << 20 : 1);
 }
 
@@ -50,8 +50,8 @@ bool fence_is_ready(Device *device, Fence *fence) {
 
 /* Going to sleep and being woken takes as long as a small program does. */
 static void poll_briefly(Device *device, Fence *fence) {
-  enum { MOST_NANOSECONDS = 150000 };
-  int64_t deadline = host_nanoseconds() + MOST_NANOSECONDS;
+  enum { MAX_NANOSECONDS = 150000 };
+  int64_t deadline = host_nanoseconds() + MAX_NANOSECONDS;
   while (!fence_is_ready(device, fence) && host_nanoseconds() < deadline) sched_yield();
 }
 
@@ -92,8 +92,8 @@ static TtStatus upload(Device *device, DType dtype, int rank, const int64_t *siz
                        const void *data, PJRT_HostBufferSemantics semantics, Buffer **out_buffer,
                        Fence **out_copied) {
   *out_copied = NULL;
-  if (device->drops_data && !hollow_keeps(dtype, dims_product(dims_from(sizes, rank)))) {
-    *out_buffer = hollow_buffer;
+  if (device->drops_data && !keeps_data(dtype, dims_product(dims_from(sizes, rank)))) {
+    *out_buffer = dropped_buffer;
     return NULL;
   }
   TRY(check_size(device, dtype, rank, sizes));
@@ -130,7 +130,7 @@ TtStatus buffer_create_later(Device *device, DType dtype, int rank, const int64_
 }
 
 Fence *buffer_fence(Device *device, Buffer *buffer) {
-  if (buffer == hollow_buffer) return NULL;
+  if (buffer == dropped_buffer) return NULL;
   PJRT_ARGS(Buffer_ReadyEvent, args, .buffer = buffer);
   TtStatus status = PJRT_CALL(device->api, Buffer_ReadyEvent, &args);
   Fence *fence = status ? NULL : args.event;
@@ -186,7 +186,7 @@ static TtStatus read_by_transfer(Device *device, Buffer *buffer, void *out_data,
 }
 
 TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes) {
-  if (buffer == hollow_buffer) {
+  if (buffer == dropped_buffer) {
     if (bytes) memset(out_data, 0, bytes);
     return NULL;
   }
@@ -199,7 +199,7 @@ TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t byte
 }
 
 bool buffer_is_alive(Device *device, Buffer *buffer) {
-  if (buffer == hollow_buffer) return true;
+  if (buffer == dropped_buffer) return true;
   PJRT_ARGS(Buffer_IsDeleted, args, .buffer = buffer);
   TtStatus status = PJRT_CALL(device->api, Buffer_IsDeleted, &args);
   bool is_alive = !status && !args.is_deleted;
@@ -208,7 +208,7 @@ bool buffer_is_alive(Device *device, Buffer *buffer) {
 }
 
 void buffer_release(Device *device, Buffer *buffer) {
-  if (buffer && buffer != hollow_buffer) PJRT_DESTROY(device->api, Buffer, buffer, buffer);
+  if (buffer && buffer != dropped_buffer) PJRT_DESTROY(device->api, Buffer, buffer, buffer);
 }
 
 TtStatus device_probe_raw_pointers(Device *device) {

@@ -8,7 +8,6 @@
 #include "runtime/cache/identity.h"
 #include "runtime/cpu/host.h"
 #include "runtime/cpu/memory_pool.h"
-#include "runtime/pjrt/replicas.h"
 
 static TtStatus create_client(Device *device, const PJRT_NamedValue *options, size_t count) {
   return plugin_create_client(device->api, options, count, &device->client);
@@ -16,7 +15,7 @@ static TtStatus create_client(Device *device, const PJRT_NamedValue *options, si
 
 static TtStatus create_tpu_client(Device *device) {
   /* By default libtpu lets one launch be in flight, so the host could not run ahead. */
-  PJRT_NamedValue options[] = {named_int("max_inflight_computations", MOST_LAUNCHES_IN_FLIGHT),
+  PJRT_NamedValue options[] = {named_int("max_inflight_computations", MAX_LAUNCHES_IN_FLIGHT),
                                named_string("ml_framework_name", "torchtpu")};
   return create_client(device, options, COUNT_OF(options));
 }

@@ -6,12 +6,6 @@
 #define TT_RUNTIME_PJRT_REPLICAS_H
 
 #include "runtime/runtime.h"
-#include "torchtpu_distributed.h"
-
-TtStatus device_place(const Device *device, TtPlace *out_place);
-
-/* Another client of the model's plugin and disk cache, with the devices 0 to count - 1. */
-TtStatus device_create_replicas(const Device *model, int count, Device **out_device);
 
 typedef struct Replicated {
   Device *home, *replicas;

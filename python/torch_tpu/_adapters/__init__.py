@@ -5,7 +5,7 @@ import functools
 import importlib
 from typing import Any
 
-from torch_tpu._imports import after_import
+from torch_tpu._startup._imports import after_import
 
 # A library's module, and the function of this package that takes it.
 # The first ones cannot wait for the device: they are told its name, or mend a function that others

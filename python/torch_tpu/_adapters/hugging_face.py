@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from torch_tpu._standby import ask
+from torch_tpu._startup._standby import ask
 
 
 class _Moving:

@@ -5,7 +5,7 @@ import importlib
 import sys
 from typing import Any
 
-from torch_tpu._platform import find_chips
+from torch_tpu._startup._platform import find_chips
 
 
 def route_the_name(module: Any) -> None:

@@ -10,7 +10,6 @@ from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch.fx import Graph, GraphModule, Node
 
-from torch_tpu import _core
 from torch_tpu._compile import (
     arrivals,
     checkpointing,
@@ -24,8 +23,6 @@ from torch_tpu._compile import (
 from torch_tpu._compile.options import Options, TpuCompileDebug
 
 _aten = torch.ops.aten
-# A smaller graph costs little to compile again.
-_FEWEST_NODES_ALONE = 100
 
 
 def compile_graph(
@@ -79,8 +76,7 @@ class _Compiler:
 
     def inference(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
         self.note("post_autograd_fx_forward", module)
-        function = self._lower(module, None)
-        return _launched_alone(function) if _is_decoding_step(module.graph) else function
+        return self._lower(module, None)
 
     def forward(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
         self.note("post_autograd_fx_forward", module)
@@ -109,27 +105,6 @@ class _Compiler:
         relax_views(module)
         control_flow.lower_control_flow(module)
         return splitting.split(module, self._options.name, visible_outputs)
-
-
-def _is_decoding_step(graph: Graph) -> bool:
-    """Whether the graph is a large one that both updates state and gives results."""
-    writes = (nodes.value_of(node) for node in graph.nodes if nodes.is_write(node))
-    results = [*map(nodes.value_of, graph.output_node().all_input_nodes)]
-    is_large = len(graph.nodes) >= _FEWEST_NODES_ALONE
-    return is_large and any(map(nodes.holds_device, writes)) and nodes.holds_device(results)
-
-
-def _launched_alone(function: splitting.Boxed) -> splitting.Boxed:
-    """The work around a decoding step grows with the text, and would have it compiled anew."""
-
-    def run(inputs: list[Any]) -> Any:
-        _core.check("tt_end_step")
-        results = function(inputs)
-        _core.check("tt_end_step")
-        return results
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
 
 
 def _protect_saved_tensors(graph: Graph, metadata: ViewAndMutationMeta) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torch_tpu import _core, _markers
+from torch_tpu import _core
 from torch_tpu._compile import nodes
+from torch_tpu._ops import _markers
 
 Body = Callable[..., Any]
 

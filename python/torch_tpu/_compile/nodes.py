@@ -13,12 +13,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves
 
-from torch_tpu import _splices
+from torch_tpu._ops import _splices
 
 # Any other op may do what it likes, so it runs at every call, as it does in eager mode.
 _TRACEABLE_NAMESPACES = ("aten", "prims", "torchtpu")
 # The core's limit on host data inside a trace.
-_MOST_CONSTANT_BYTES = 1 << 20
+_MAX_CONSTANT_BYTES = 1 << 20
 # Where their sizes vary, these need a program for each. Outside a segment, the core can split them
 # from the rest.
 _UNBOUNDABLE = (
@@ -159,4 +159,4 @@ def _place_of_host_work(node: Node, places: dict[Node, Place]) -> Place:
 
 def _is_large(tensor: Tensor) -> bool:
     size = tensor.numel() * tensor.element_size()
-    return isinstance(size, int) and size > _MOST_CONSTANT_BYTES
+    return isinstance(size, int) and size > _MAX_CONSTANT_BYTES

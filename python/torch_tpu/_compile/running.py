@@ -9,11 +9,12 @@ from torch import Tensor
 from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
 from torch.fx import GraphModule, Node
 
-from torch_tpu import _C, _core, _location
+from torch_tpu import _C, _core
+from torch_tpu._reports import _location
 
 # A trace bakes in numbers and offsets. Past this many sets of them for the same shapes, they are a
 # loop's counter, which eager ops take at run time.
-_MOST_VARIANTS = 3
+_MAX_VARIANTS = 3
 _FAKE = _TorchDispatchModeKey.FAKE
 _FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")\s*(.*))?')
 
@@ -94,7 +95,7 @@ class _Tracer:
         if moved := {index for index in self._copyable if baked[index] != variants[0][index]}:
             self._copyable -= moved
             raise _SlicesMoved(moved)
-        if len(variants) == _MOST_VARIANTS:
+        if len(variants) == _MAX_VARIANTS:
             raise _NeverSettles
         variants.append(baked)
 

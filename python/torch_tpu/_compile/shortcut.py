@@ -17,7 +17,7 @@ from torch_tpu._compile import nodes
 from torch_tpu._compile.splitting import Boxed
 
 # Beyond this many of Dynamo's nodes, the eager ops that are saved outweigh the wrappers.
-_MOST_NODES = 64
+_MAX_NODES = 64
 
 
 def may_suit(module: GraphModule) -> bool:
@@ -25,7 +25,7 @@ def may_suit(module: GraphModule) -> bool:
     graph = module.graph
     ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     return (
-        len(graph.nodes) <= _MOST_NODES
+        len(graph.nodes) <= _MAX_NODES
         and all(type(node.meta.get("example_value")) is FakeTensor for node in ends)
         and not module.state_dict()
         and torch.is_grad_enabled()

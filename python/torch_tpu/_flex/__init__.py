@@ -14,9 +14,10 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.fx import GraphModule
 
-from torch_tpu import _C, _core, _versions
+from torch_tpu import _C, _core
 from torch_tpu._flex import passes
 from torch_tpu._flex.tiles import Tiles
+from torch_tpu._startup import _versions
 
 _LOG_2 = math.log(2)
 

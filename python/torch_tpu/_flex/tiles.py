@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_tpu import _core, _markers
+from torch_tpu import _core
+from torch_tpu._ops import _markers
 
 _EDGE = 256  # that of the largest matrix unit
 _EMPTY, _PARTIAL, _FULL = range(3)

@@ -3,7 +3,8 @@
 import sys
 import types
 
-from torch_tpu import _fallback, tpu
+from torch_tpu import tpu
+from torch_tpu._ops import _fallback
 from torch_tpu.tpu import EagerMode, set_eager_mode
 
 __all__ = ["EagerMode", "set_eager_mode"]

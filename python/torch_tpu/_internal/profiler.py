@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from torch_tpu import _profiling
+from torch_tpu._reports import _profiling
 from torch_tpu.tpu.profiler import TpuProfilerConfig
 
 __all__ = ["ProfilerActivity", "TpuProfilerConfig", "profile", "xprof_trace_handler"]

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_tpu import _core, _runtime
+from torch_tpu import _core
+from torch_tpu._startup import _runtime
 from torch_tpu.export._model import DTYPE_NAMES, TensorType, row_major
 
 

@@ -9,8 +9,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
-from torch_tpu import _core, _markers, _runtime
+from torch_tpu import _core
 from torch_tpu._compile import backend, control_flow, running
+from torch_tpu._ops import _markers
+from torch_tpu._startup import _runtime
 from torch_tpu.export._model import ExportedModel, TensorType
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _jax
+from torch_tpu._ops import _jax
 from torch_tpu.pallas import _custom_op
 from torch_tpu.pallas._kernel import Kernel
 from torch_tpu.pallas._splice import KernelError

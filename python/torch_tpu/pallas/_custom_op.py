@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
-from torch_tpu import _splices
+from torch_tpu._ops import _splices
 from torch_tpu.pallas import _forms, _kernel
 
 _PLAIN_TYPES: dict[object, str] = {int: "int", float: "float", bool: "bool", str: "str"}

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax._src.pallas.mosaic import primitives
 from jax._src.state import indexing
 
-from torch_tpu import _versions
+from torch_tpu._startup import _versions
 
 
 class _Span(NamedTuple):

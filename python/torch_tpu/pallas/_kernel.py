@@ -16,7 +16,7 @@ from torch_tpu.pallas import _forms
 from torch_tpu.pallas._forms import ArrayType, Form
 from torch_tpu.pallas._splice import Splice, by_key
 
-_MOST_VARIANTS = 256  # of one kernel
+_MAX_VARIANTS = 256  # of one kernel
 
 _library = torch.library.Library("torchtpu", "FRAGMENT")
 _library.define("kernel(Tensor[] inputs, str key, int[] donated) -> Tensor[]")
@@ -113,7 +113,7 @@ class Kernel:
         with self._lock:
             if (form, types) not in self._variants:
                 self._variants[form, types] = self._trace(form, [ArrayType(*t) for t in types])
-                if len(self._variants) > _MOST_VARIANTS:
+                if len(self._variants) > _MAX_VARIANTS:
                     self._variants.popitem(last=False)
             self._variants.move_to_end((form, types))
             return self._variants[form, types]

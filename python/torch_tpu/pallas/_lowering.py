@@ -16,7 +16,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax._src.pallas import mpmd, pallas_call
 
-from torch_tpu import _jax
+from torch_tpu._ops import _jax
 from torch_tpu.pallas import _interpreter
 from torch_tpu.pallas._forms import ArrayType, is_wide
 from torch_tpu.pallas._splice import SYMBOL, Module

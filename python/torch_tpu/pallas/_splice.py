@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tpu import _C, _core, _jax, _splices
+from torch_tpu import _C, _core
+from torch_tpu._ops import _jax, _splices
 from torch_tpu.pallas._forms import ArrayType
 from torch_tpu.tpu import devices
 

@@ -5,7 +5,9 @@ import sys
 import types
 import warnings
 
-from torch_tpu import _core, _fallback, _runtime
+from torch_tpu import _core
+from torch_tpu._ops import _fallback
+from torch_tpu._startup import _runtime
 from torch_tpu.tpu import amp, devices, distributed, memory, ops, pallas, profiler, random, streams
 from torch_tpu.tpu.amp import get_amp_supported_dtype
 from torch_tpu.tpu.bounds import mark_dynamic

@@ -4,7 +4,8 @@ import operator
 
 import torch
 
-from torch_tpu import _core, _runtime
+from torch_tpu import _core
+from torch_tpu._startup import _runtime
 
 LARGEST_BOUND = 1 << 28  # positions in a padded program are int32
 

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from torch_tpu import _core, _fallback
+from torch_tpu import _core
+from torch_tpu._ops import _fallback
 
 
 class CacheStats(NamedTuple):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from torch_tpu import _C, _core, _launch, _platform, _runtime
+from torch_tpu import _C, _core
+from torch_tpu._startup import _launch, _platform, _runtime
 
 _IS_TORCHRUN = any(
     word.rpartition("/")[2] in ("torchrun", "torch.distributed.run") for word in sys.orig_argv[1:3]

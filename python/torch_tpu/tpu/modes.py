@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_tpu import _core, _runtime, _settings
+from torch_tpu import _core
+from torch_tpu._startup import _runtime, _settings
 from torch_tpu.tpu._scoped import Scoped
 
 
@@ -37,11 +38,11 @@ class _NanChecks(NamedTuple):
 
 def get_eager_mode() -> EagerMode:
     _runtime.configure()
-    return EagerMode(_settings.MODES[_core.call("tt_mode")])
+    return EagerMode(_core.mode())
 
 
 def _apply_eager_mode(mode: EagerMode) -> None:
-    _core.check("tt_set_mode", _settings.MODES.index(mode))
+    _core.set_mode(mode)
 
 
 def set_eager_mode(mode: EagerMode | str) -> Scoped[EagerMode]:

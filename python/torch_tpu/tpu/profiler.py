@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from torch_tpu import _profiling
+from torch_tpu._reports import _profiling
 
 __all__ = ["TpuProfilerConfig", "named_scope"]
 

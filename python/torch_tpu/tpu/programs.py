@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Iterator
 from typing import NoReturn
 
-from torch_tpu import _core, _platform, _runtime, _splices
+from torch_tpu import _core
+from torch_tpu._ops import _splices
+from torch_tpu._startup import _platform, _runtime
 
 
 @dataclasses.dataclass(frozen=True)

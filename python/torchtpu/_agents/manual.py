@@ -8,7 +8,7 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
 _FOLDERS = (_PACKAGE / "manual", _PACKAGE.parent.parent / "docs")  # a wheel's, and a checkout's
-_MOST_CHARACTERS = 4000
+_MAX_CHARACTERS = 4000
 
 
 def _sections() -> Iterator[tuple[str, str, str]]:
@@ -29,6 +29,6 @@ def search(query: str, limit: int) -> list[dict[str, str]]:
         ranked = "SELECT * FROM manual(?) ORDER BY bm25(manual, 2, 4, 1) LIMIT ?"
         rows = index.execute(ranked, (terms, limit)).fetchall() if terms else []
     return [
-        {"page": page, "heading": heading, "text": text[:_MOST_CHARACTERS]}
+        {"page": page, "heading": heading, "text": text[:_MAX_CHARACTERS]}
         for page, heading, text in rows
     ]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_tpu import _core, _settings, tpu
+from torch_tpu import _core, tpu
 
 Report = dict[str, Any]
 
@@ -110,7 +110,7 @@ def tune_inference(
     make_model, make_inputs = _load(file, "make_model", "make_inputs")
     tpu.init()
     _core.check("tt_drop_data")
-    _core.call("tt_set_bounding", _settings.BOUNDINGS.index("off"))  # each size is priced exactly
+    _core.set_bounding("off")  # each size is priced exactly
     buckets = buckets_for(lengths, most_buckets) if lengths else [None]
     trials = []
     for name in dtypes:

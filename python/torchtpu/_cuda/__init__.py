@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from torch_tpu import _settings
+from torch_tpu._startup import _settings
 from torchtpu._cuda import names, places, precision, tensor_types
 from torchtpu._cuda.places import moved
 

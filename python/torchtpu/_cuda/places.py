@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _location
+from torch_tpu._reports import _location
 
 destination = "tpu"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _location
+from torch_tpu._reports import _location
 from torchtpu._cuda import places
 
 _set_enabled, _set_dtype = torch.set_autocast_enabled, torch.set_autocast_dtype

@@ -22,7 +22,7 @@ from torchtpu._trial import jobs
 FORMAT_VERSION = 1
 PARTS = ("ops", "runtime", "restart", "speed")
 _PART_SECONDS = 900
-_MOST_PROCESSES_A_PART = 4
+_MAX_PROCESSES_A_PART = 4
 _POLL_SECONDS = 0.2
 
 Finding = dict[str, Any]
@@ -69,7 +69,7 @@ def run(output: Path, skip_speed: bool, timeout: float | None = None) -> int:
 
 def _run_part(part: str, folder: Path, seconds: float, patience: float) -> Iterator[Finding]:
     deadline, done = time.monotonic() + seconds, 0
-    for _ in range(_MOST_PROCESSES_A_PART):
+    for _ in range(_MAX_PROCESSES_A_PART):
         if time.monotonic() >= deadline:
             break
         lines, failure = _run_process(part, done, folder, deadline, patience)

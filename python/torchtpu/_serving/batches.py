@@ -12,7 +12,7 @@ from torch import Tensor
 CHUNK = 128  # the keys that one turn of attention reads for each request, if a page is no longer
 _LONE_QUERIES = 4  # requests that decode side by side in a turn
 _RUN_OF_QUERIES = 64  # a prompt's tokens in a turn
-_MOST_WITHOUT_RUNS = 16  # tokens in a step
+_MAX_WITHOUT_RUNS = 16  # tokens in a step
 
 
 class Piece(NamedTuple):
@@ -115,7 +115,7 @@ class Limits:
             arrays = rows.reshape(count, width, height), requests.reshape(count, width), chunks
             return Tiles(*(torch.from_numpy(array).to(device) for array in arrays))
 
-        if size <= _MOST_WITHOUT_RUNS:
+        if size <= _MAX_WITHOUT_RUNS:
             return (group(spans, size, min(size, _LONE_QUERIES), 1),)
         requests = min(size, self.requests)
         lone, runs = ([x for x in spans if (len(x.rows) > 1) == is_run] for is_run in (False, True))

@@ -27,7 +27,7 @@ class Replay(Generic[_T]):
     def __init__(self, function: Callable[[_T], Tensor], state: Iterable[Tensor]) -> None:
         self._function = function
         self._state = list({id(tensor): tensor for tensor in state}.values())
-        self._traced = _C.Traced("layers", self._run_on)
+        self._traced = _C.Traced("layers", self._run_on, lent_count=len(self._state))
 
     def __call__(self, argument: _T) -> Tensor:
         leaves, self._structure = tree_flatten(argument)
@@ -40,13 +40,4 @@ class Replay(Generic[_T]):
     def _run_on(self, *tensors: Any) -> list[Tensor]:
         # A trace turns Python's modes off, and torch.compile needs them.
         with torch._C._ForceDispatchKeyGuard(*self._keys), torch._C._EnableTorchFunction():
-            originals = [tensor.data for tensor in self._state]
-            try:
-                self._point_at(tensors)
-                return [self._function(tree_unflatten(tensors[len(originals) :], self._structure))]
-            finally:
-                self._point_at(originals)
-
-    def _point_at(self, values: Iterable[Tensor]) -> None:
-        for tensor, value in zip(self._state, values, strict=False):
-            tensor.data = value
+            return [self._function(tree_unflatten(tensors[len(self._state) :], self._structure))]

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from torch_tpu import _settings, tpu
+from torch_tpu import tpu
 from torch_tpu._internal.sync import synchronize as end_program
-from torch_tpu._recompiles import RecompileWarning
+from torch_tpu._reports._recompiles import RecompileWarning
+from torch_tpu._startup import _settings
 from torchtpu._serving.attention import Cache
 from torchtpu._serving.batches import Batch, Limits, Piece, bucket_of, buckets_up_to
 from torchtpu._serving.replay import Replay, tensors_of
@@ -50,22 +51,21 @@ class Stepper:
         caches: Iterable[Cache],
     ) -> None:
         self.limits, self._head = limits, head
-        self._layers = Replay(layers, chain(tensors_of(model), *caches))
+        self._layers: Replay[Batch] = Replay(
+            lambda batch: layers(batch)[batch.last_rows], chain(tensors_of(model), *caches)
+        )
 
     def logits_of(self, pieces: list[Piece]) -> Tensor:
         """In float32, for each piece's last token. Further rows are padding."""
         return self._run_head(self._run_layers(pieces), len(pieces))
 
     def _run_layers(self, pieces: list[Piece]) -> Tensor:
-        batch = self.limits.lay_out(pieces)
-        states = self._layers(batch)[batch.last_rows]
-        del batch  # or the program would have to give it back
+        states = self._layers(self.limits.lay_out(pieces))
         end_program()
         return states
 
     def _run_head(self, states: Tensor, requests: int) -> Tensor:
-        # The product is stored as it is shaped. A view of gathered parts would need other programs.
-        logits = self._head(states[: bucket_of(requests, len(states))]).float().contiguous() * 1
+        logits = self._head(states[: bucket_of(requests, len(states))]).float().contiguous()
         end_program()
         return logits
 
@@ -78,9 +78,7 @@ class Stepper:
         return self._run_head(self._run_layers(pieces), requests)
 
     def compile_all(self, use_logits: Callable[[Tensor], object]) -> None:
-        """Twice over, since an offset that was seen to move changes the programs made before."""
-        for _ in range(2):
-            for tokens in buckets_up_to(self.limits.tokens):
-                self.rehearse(tokens, 1)
-            for requests in buckets_up_to(self.limits.requests):
-                use_logits(self.rehearse(1, requests))
+        for tokens in buckets_up_to(self.limits.tokens):
+            self.rehearse(tokens, 1)
+        for requests in buckets_up_to(self.limits.requests):
+            use_logits(self.rehearse(1, requests))

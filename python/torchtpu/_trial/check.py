@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch_tpu import _core, _platform
+from torch_tpu import _core
+from torch_tpu._startup import _platform
 from torchtpu._trial import Report, jobs, pages, say, words
 
 FORMAT = 1

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_tpu import _platform, _settings
+from torch_tpu._startup import _platform, _settings
 from torchtpu._trial import Report, TrialError, jobs, load, pages, say, words
 from torchtpu._trial import criteria as criteria_files
 from torchtpu._trial.criteria import Criteria

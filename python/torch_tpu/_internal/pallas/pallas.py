@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tpu import _jax
 from torch_tpu._internal.pallas import tpu_torch_pallas
+from torch_tpu._ops import _jax
 from torch_tpu.pallas import _forms, custom_jax_kernel, get_pallas_mesh, jax_op
 from torch_tpu.pallas._kernel import run
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_tpu import _jax
+from torch_tpu._ops import _jax
 from torch_tpu.pallas import _require_one_device
 from torch_tpu.pallas._forms import ArrayType
 from torch_tpu.pallas._kernel import run

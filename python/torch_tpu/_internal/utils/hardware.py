@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch_tpu import _platform
+from torch_tpu._startup import _platform
 from torch_tpu.tpu import devices
 
 

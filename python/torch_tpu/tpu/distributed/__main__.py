@@ -2,7 +2,7 @@
 
 import argparse
 
-from torch_tpu import _launch
+from torch_tpu._startup import _launch
 
 parser = argparse.ArgumentParser("python -m torch.tpu.distributed", description=__doc__)
 parser.add_argument("--nnodes", type=int)

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import dataclasses
-import enum
 import functools
 import json
 import sys
@@ -16,19 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
-from torch_tpu import _C, _core, _launch, _runtime, _settings
+from torch_tpu import _C, _core
+from torch_tpu._core.header import TtCarrier
+from torch_tpu._startup import _launch, _runtime, _settings
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-
-class _Carrier(enum.IntEnum):
-    """TtCarrier."""
-
-    HOST = 0
-    DEVICE = 1
-    REPLICAS = 2
-    NONE = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +33,7 @@ class RankDevice:
 
 _devices: list[RankDevice] = []
 _is_rehearsing = False
-_carrier = _Carrier.HOST
+_carrier = TtCarrier.HOST
 
 
 def register() -> None:
@@ -68,10 +60,10 @@ def _create(options: Any, _backend_options: object) -> object:
     if world is None:
         # Programs can be agreed on only by way of a group that has every rank.
         has_all = ranks == list(range(world_size))
-        carrier = _carrier = _choose_carrier() if has_all or _is_rehearsing else _Carrier.HOST
+        carrier = _carrier = _choose_carrier() if has_all or _is_rehearsing else TtCarrier.HOST
         _devices[:] = _exchange_devices(options.store, rank, size, carrier) if has_all else []
         ids = [device.id for device in _devices]
-        is_watched = carrier in (_Carrier.DEVICE, _Carrier.REPLICAS)
+        is_watched = carrier in (TtCarrier.DEVICE, TtCarrier.REPLICAS)
         store = options.store.clone() if is_watched else options.store
         world = _C.join_world(gloo, world_rank, world_size, carrier, ids, store)
     return _C.create_process_group(world, gloo, ranks, rank, timeout)
@@ -83,18 +75,18 @@ def _connect(store: Store, rank: int, size: int, timeout: timedelta) -> object:
     return dist.ProcessGroupGloo(PrefixStore(f"gloo{attempt}", store), rank, size, timeout)
 
 
-def _choose_carrier() -> _Carrier:
+def _choose_carrier() -> TtCarrier:
     if _is_rehearsing:
-        return _Carrier.NONE
+        return TtCarrier.NONE
     choice = _settings.collectives()
     if _core.device_info().platform == "tpu":
-        return _Carrier.HOST if choice == "gloo" else _Carrier.DEVICE
-    return _Carrier.REPLICAS if choice == "stablehlo" else _Carrier.HOST
+        return TtCarrier.HOST if choice == "gloo" else TtCarrier.DEVICE
+    return TtCarrier.REPLICAS if choice == "stablehlo" else TtCarrier.HOST
 
 
-def _exchange_devices(store: Store, rank: int, size: int, carrier: _Carrier) -> list[RankDevice]:
+def _exchange_devices(store: Store, rank: int, size: int, carrier: TtCarrier) -> list[RankDevice]:
     """Also checks that all ranks chose one carrier, or they would wait for each other in vain."""
-    if carrier is _Carrier.NONE:
+    if carrier is TtCarrier.NONE:
         return [RankDevice(index, ()) for index in range(size)]
     is_tpu = _core.device_info().platform == "tpu"
     own = _core.device_place() if is_tpu else (rank, [], size)
@@ -106,7 +98,7 @@ def _exchange_devices(store: Store, rank: int, size: int, carrier: _Carrier) -> 
             f"Rank {rank} and ranks {others} differ in their platform or in TORCH_TPU_COLLECTIVES."
         )
     devices = [RankDevice(*entry[1:3]) for entry in entries]
-    if carrier is _Carrier.DEVICE:
+    if carrier is TtCarrier.DEVICE:
         _check_slice(devices, [entry[3] for entry in entries])
     return devices
 
@@ -131,7 +123,7 @@ def _check_slice(devices: list[RankDevice], slice_sizes: list[int]) -> None:
 
 
 def compiles_collectives() -> bool:
-    return _C.current_world() is not None and _carrier is not _Carrier.HOST
+    return _C.current_world() is not None and _carrier is not TtCarrier.HOST
 
 
 def rank_devices() -> list[RankDevice]:

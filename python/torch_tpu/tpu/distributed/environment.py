@@ -2,7 +2,7 @@
 
 import os
 
-from torch_tpu import _launch
+from torch_tpu._startup import _launch
 
 
 def set_tpu_launch_env(*, nnodes: int | None = None, nproc_per_node: int | None = None) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from torch_tpu import _location
+from torch_tpu._reports import _location
 from torchtpu import _scripts
 from torchtpu._trial import TrialError
 

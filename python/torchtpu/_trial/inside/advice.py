@@ -14,7 +14,7 @@ from torchtpu._trial.inside.watching import Event, Watch
 _LANES = 128
 _WORTHWHILE_SHARE = 0.02  # of a step
 _BFLOAT16_SHARE = 0.2  # it changes results, so it has to gain more
-_MOST_PADDING = 1.2
+_MAX_PADDING = 1.2
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
@@ -90,7 +90,7 @@ class Adviser:
             sizes = (
                 size for _, shape in op.types for size in shape[-2:] if op.name in _PRODUCTS[:2]
             )
-            return (x for x in sizes if x > _LANES and _round_up(x) > _MOST_PADDING * x)
+            return (x for x in sizes if x > _LANES and _round_up(x) > _MAX_PADDING * x)
 
         ops = self.watch.steady.of_kind("op")
         for size in sorted({size for op in ops for size in awkward(op)}):

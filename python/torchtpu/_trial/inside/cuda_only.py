@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch_tpu import _location
+from torch_tpu._reports import _location
 
 _ATTENTION = "torch.nn.functional.scaled_dot_product_attention or FlexAttention"
 _KERNELS = "plain PyTorch, which XLA fuses, or a Pallas or Helion kernel"

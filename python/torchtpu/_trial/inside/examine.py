@@ -8,11 +8,20 @@ from collections.abc import Iterator
 from torch_tpu import _core
 from torchtpu import _cuda
 from torchtpu._trial import Report, words
-from torchtpu._trial.inside import Crash, Job, advice, cuda_only, habits, hollow, pricing, room
+from torchtpu._trial.inside import (
+    Crash,
+    Job,
+    advice,
+    cuda_only,
+    habits,
+    pricing,
+    room,
+    shapes_alone,
+)
 from torchtpu._trial.inside.rehearsal import Rehearsal
 from torchtpu._trial.inside.watching import Watch
 
-_MOST_LAYERS, _LEAST_SHARE = 15, 0.002
+_MAX_LAYERS, _MIN_SHARE = 15, 0.002
 
 
 def run(job: Job, targets: list[str], shapes_only: bool) -> Report:
@@ -27,7 +36,7 @@ def run(job: Job, targets: list[str], shapes_only: bool) -> Report:
         needs = (
             f"\n{x['location']}: {x['message']}" for x in map(advice.for_dependency, dependencies)
         )
-        raise Crash("".join([str(crash), *needs, f"\n{hollow.NOTE}" * shapes_only])) from None
+        raise Crash("".join([str(crash), *needs, f"\n{shapes_alone.NOTE}" * shapes_only])) from None
     job.require_device(any(step.of_kind("op") for step in watch.steps))
     required = [advice.for_dependency(each) for each in dependencies if not each.is_optional]
     shared = _habits(watch) | {
@@ -41,7 +50,7 @@ def run(job: Job, targets: list[str], shapes_only: bool) -> Report:
         reports[target.name] = found
         found["runs"] = found["fits"] is not None and not required
         found["advice"][:0] = required
-        found["notes"] = [*_notes(found, target), *[hollow.NOTE] * shapes_only]
+        found["notes"] = [*_notes(found, target), *[shapes_alone.NOTE] * shapes_only]
     return reports
 
 
@@ -75,11 +84,11 @@ def _layers(watch: Watch, price: pricing.Price) -> list[Report]:
     for number, seconds in price.by_op.items():
         op = watch.ops[number] if number else None
         costs[op.layer or words.place(op.location) if op else "copies between memories"] += seconds
-    costliest = sorted(costs, key=costs.__getitem__, reverse=True)[:_MOST_LAYERS]
+    costliest = sorted(costs, key=costs.__getitem__, reverse=True)[:_MAX_LAYERS]
     return [
         {"name": x, "seconds": costs[x], "share": costs[x] / sum(costs.values())}
         for x in costliest
-        if costs[x] >= _LEAST_SHARE * sum(costs.values())
+        if costs[x] >= _MIN_SHARE * sum(costs.values())
     ]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchtpu._trial.inside.watching import Event, Step, Watch
 
 # Fewer than this many sizes may be a last short batch, or a warm-up.
-_FEWEST_SHAPES = 3
+_MIN_SHAPES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +54,8 @@ def changing_shape(watch: Watch) -> Sighting | None:
             shapes = ", ".join(str(list(shape)) for _, shape in event.types if shape)
             seen[*place, occurrences[place]][shapes] = None
     for (location, *_), variants in seen.items():
-        if len(variants) >= _FEWEST_SHAPES:
-            return Sighting(location, len(variants), " then ".join(list(variants)[:_FEWEST_SHAPES]))
+        if len(variants) >= _MIN_SHAPES:
+            return Sighting(location, len(variants), " then ".join(list(variants)[:_MIN_SHAPES]))
     return None
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_tpu import _location, _profiling, tpu
+from torch_tpu import tpu
+from torch_tpu._reports import _location, _profiling
 from torchtpu._trial import Report
 
 _SKETCH_SIZE = 64

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _core, _platform, _splices
+from torch_tpu import _core
+from torch_tpu._ops import _splices
+from torch_tpu._startup import _platform
 from torchtpu._trial.inside.watching import Launch
 
 _NEEDED = re.compile(r"(?:\(|[Uu]sed |needs )(\d+\.\d+) ?([GT])")

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_tpu import _location, tpu
+from torch_tpu import tpu
+from torch_tpu._reports import _location
 from torchtpu import _cuda
 from torchtpu._trial import TRACED_STEPS, Report
 from torchtpu._trial.inside import Job, checkpoints, parity

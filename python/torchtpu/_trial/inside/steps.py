@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 from torch.utils._pytree import tree_leaves
 
-from torch_tpu import _location, _profiling
+from torch_tpu._reports import _location, _profiling
 from torchtpu._trial.inside import Enough, Job
 
 

@@ -10,8 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tpu import _core, _fallback, _location, _profiling, _runtime, tpu
-from torchtpu._trial.inside import Job, hollow
+from torch_tpu import _core, tpu
+from torch_tpu._ops import _fallback
+from torch_tpu._reports import _location, _profiling
+from torch_tpu._startup import _runtime
+from torchtpu._trial.inside import Job, shapes_alone
 from torchtpu._trial.inside.steps import Steps
 
 _TYPE = re.compile(r"(\w+)\[([\d, ]*)\]")
@@ -69,7 +72,7 @@ class Watch(Steps):
         self._clock = time.thread_time()
         tpu.init()
         _core.call("tt_assume_accelerator")
-        self._untouched = hollow.drop_data() if shapes_only else None
+        self._untouched = shapes_alone.drop_data() if shapes_only else None
         self._capture = _core.begin_capture()
         _runtime.watch_work(self._take)
         _fallback.watchers.append(functools.partial(self._note, "fallback"))

@@ -1,0 +1,19 @@
+/* What things cost on each platform. The unit is the time that compiling one more op takes, which
+ * is about 6 ms on the CPU plugin. Nothing is timed while a program runs, so that runs repeat. */
+#ifndef TT_COST_COSTS_H
+#define TT_COST_COSTS_H
+
+typedef struct Costs {
+  const char *platform;
+  double compile;          /* of a program, besides its ops */
+  double launch;           /* of a program, besides its work */
+  double repadded_element; /* to the host and back, to be padded another way */
+  double work;             /* of one unit of an Outline's work */
+} Costs;
+
+/* By PJRT's name for the platform. Never NULL. */
+const Costs *costs_for(const char *platform);
+
+static inline double compile_cost(const Costs *costs, int ops) { return costs->compile + ops; }
+
+#endif

@@ -1,0 +1,161 @@
+#include "engine/api/cutting.h"
+
+#include "base/log.h"
+#include "base/timeline.h"
+#include "engine/launch/recovery.h"
+#include "engine/policy/setup.h"
+
+const char *tt_cut_label(TtCut cut) {
+#define CUT_LABEL(name, label) label,
+  static const char *const labels[] = {TT_CUTS(CUT_LABEL)};
+  return cut < TT_CUT_COUNT ? labels[cut] : NULL;
+}
+
+static TtStatus launch_agreed(void *agreement, int count, bool *out_is_final) {
+  return agreement_launch(agreement, count, out_is_final);
+}
+
+/* Tells how many records of set-up work it has moved to the front. */
+static int bring_setup_forward(Engine *engine, TtCut kind, Recovery *cut) {
+  History *history = &engine->situation.history;
+  bool has_optimizer = kind == TT_CUT_STEP && history->backward_end;
+  Setup setup = setup_decide(history, &engine->pending, cut->count,
+                             has_optimizer ? history->backward_end : cut->count);
+  if (!setup.is_chosen) return 0;
+  history_note_setup(history, &setup);
+  if (setup.count && !recording_bring_forward(&engine->pending, setup.is_chosen)) setup.count = 0;
+  for (int i = cut->count - cut->update_count; setup.count && i < cut->count; i++)
+    cut->update_count -= setup.is_chosen[i];
+  memory_free(setup.is_chosen);
+  return setup.count;
+}
+
+static TtStatus launch_in_turn(Engine *engine, const Cut *cut, int setup_count,
+                               bool *out_is_final) {
+  for (int i = 0; i < setup_count; i++) TRY(launch(&engine->launcher, 1, LAUNCH_SETUP));
+  int count = cut->count - setup_count;
+  if (count == 1 && cut->pace == PACE_QUEUED && !collectives_end(&engine->agreement))
+    return launch(&engine->launcher, 1, LAUNCH_LATER);
+  return count ? agreement_launch(&engine->agreement, count, out_is_final) : NULL;
+}
+
+static TtStatus cut_once(Engine *engine, const Cut *cut) {
+  if (!cut->count) return NULL;
+  assert(cut->count <= engine->pending.records.count);
+  History *history = &engine->situation.history;
+  Recovery recovery = {&engine->pending, cut->count,
+                       cut->kind == TT_CUT_STEP ? cut->count - history->backward_end : 0,
+                       launch_agreed, &engine->agreement};
+  int setup_count = bring_setup_forward(engine, cut->kind, &recovery);
+  history_note_cut(history, cut->kind, cut->count, &engine->pending);
+  engine->heap.eager_peak_bytes = 0;
+  engine->stats.cuts[cut->kind]++;
+  engine->launcher.reasons = (Reasons){cut->kind, cut->count, cut->reason};
+  log_event(TT_LOG_CUTS, "cut of %d op%s: %s, because %s", cut->count, cut->count == 1 ? "" : "s",
+            tt_cut_label(cut->kind), cut->reason);
+  int64_t start = span_begin();
+  bool is_final = false;
+  TtStatus status = launch_in_turn(engine, cut, setup_count, &is_final);
+  if (start) timeline_report((TtSpan){TT_SPAN_CUT, start, 0, cut->count, tt_cut_label(cut->kind)});
+  if (!status) return NULL;
+  history->backward_end = 0;
+  if (is_interruption(count_if_out_of_memory(engine, status))) return status;
+  if (is_final) {
+    recovery_spread_losses(&engine->pending);
+    return status;
+  }
+  engine->launcher.reasons.split = "the whole failed, or did not fit in memory";
+  status = recovery_salvage(&recovery, status);
+  this_thread()->was_step_undone |= recovery.has_undone_updates;
+  return status;
+}
+
+static TtStatus wait_for_all(Engine *engine) {
+  Queue *queue = &engine->launcher.queue;
+  TtStatus status = queue_take_failure(queue);
+  status = status_first(status, in_flight_wait(&queue->in_flight, 0));
+  if (!in_flight_is_empty(&queue->in_flight)) return status; /* it timed out */
+  return status_first(
+      count_if_out_of_memory(engine, status),
+      checks_report(&queue->checks, &queue->in_flight, checks_exchange(&queue->checks, NULL),
+                    waits_for_each_op(&engine->situation)));
+}
+
+TtStatus make_cut(Engine *engine, Cut cut) {
+  TtStatus status = NULL;
+  do {
+    status = cut_once(engine, &cut);
+    if (!status && cut.count && cut.pace == PACE_STEPS)
+      status = in_flight_wait(engine_in_flight(engine), MAX_STEPS_IN_FLIGHT);
+    cut.count = cut.again;
+  } while (!status && cut.count && cut.count + cut.to_keep <= engine->pending.records.count);
+  if (!status && cut.pace == PACE_NONE) return wait_for_all(engine);
+  if (!cut.is_optional || !is_interruption(status)) return status;
+  tt_status_free(status);
+  return NULL;
+}
+
+TtStatus cut_all(Engine *engine, TtCut kind, const char *reason) {
+  TRY(make_cut(engine, (Cut){reason, kind, engine->pending.records.count}));
+  return queue_run(&engine->launcher.queue);
+}
+
+static TtStatus cut_if_too_large(Engine *engine, TtCut kind) {
+  const Heap *heap = &engine->heap;
+  /* Ranks must cut a step with collectives alike, however much memory each has left. */
+  if (heap->drops_data || collectives_end(&engine->agreement)) return NULL;
+  bool fits = true;
+  TRY(in_flight_make_room(engine_in_flight(engine),
+                          heap->eager_peak_bytes - heap->memory.buffer_bytes.current, 1, &fits));
+  if (fits) return NULL;
+  return make_cut(engine, (Cut){"op by op, it would have run out of memory by now", kind,
+                                engine->pending.records.count});
+}
+
+TtStatus tt_end_backward(void) {
+  Engine *engine = tt_is_tracing() ? NULL : engine_lock_if_usable();
+  return engine ? engine_leave(engine, cut_if_too_large(engine, TT_CUT_BACKWARD)) : NULL;
+}
+
+bool tt_step_was_undone(void) { return this_thread()->was_step_undone; }
+
+TtStatus tt_end_step(void) {
+  Engine *engine = tt_is_tracing() ? NULL : engine_lock_if_usable();
+  if (!engine) return NULL;
+  this_thread()->was_step_undone = false;
+  TtStatus status = make_cut(
+      engine, (Cut){"a step has ended", TT_CUT_STEP, engine->pending.records.count, PACE_STEPS});
+  return engine_leave(engine, status ? status : queue_run(&engine->launcher.queue));
+}
+
+TtStatus tt_synchronize(void) {
+  if (!tt_is_open()) return NULL;
+  Engine *engine;
+  TRY(engine_enter(&engine));
+  TtStatus status = cut_all(engine, TT_CUT_SYNC, "the host waits for the device");
+  return engine_leave(engine, status ? status : wait_for_all(engine));
+}
+
+static TtStatus report_failures(Engine *engine, bool may_launch) {
+  if (may_launch) TRY(cut_if_too_large(engine, TT_CUT_SYNC));
+  for (int i = 0; may_launch && i < engine->pending.records.count; i++)
+    if (engine->pending.records.items[i].fragment->checks.count)
+      TRY(cut_all(engine, TT_CUT_SYNC, "an op that may fail must run before a save or the exit"));
+  TRY(queue_run(&engine->launcher.queue));
+  return wait_for_all(engine);
+}
+
+TtStatus tt_report_failures(bool may_launch) {
+  Engine *engine = engine_lock_if_usable();
+  return engine ? engine_leave(engine, report_failures(engine, may_launch)) : NULL;
+}
+
+TtStatus tt_poll(bool *out_idle) {
+  *out_idle = true;
+  if (!tt_is_open()) return NULL;
+  Engine *engine;
+  TRY(engine_enter(&engine));
+  TtStatus status = cut_all(engine, TT_CUT_SYNC, "the host asks whether the device is idle");
+  *out_idle = in_flight_is_empty(engine_in_flight(engine));
+  return engine_leave(engine, status);
+}

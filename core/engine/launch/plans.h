@@ -1,0 +1,45 @@
+/* The cache that takes a batch straight to its executable, with no IR and no text. */
+#ifndef TT_ENGINE_LAUNCH_PLANS_H
+#define TT_ENGINE_LAUNCH_PLANS_H
+
+#include "base/map.h"
+#include "engine/program/program.h"
+
+/* Run-time scalars as they were last uploaded. Most steps of most loops repeat them. */
+typedef struct UploadedScalars {
+  Buffer *buffer;
+  void *bytes;
+} UploadedScalars;
+
+/* One way to launch the batches that have some key. */
+typedef struct Plan {
+  struct Plan *next;
+  TtProgram *program;
+  Executable *executable; /* that of peers is asked for only once they have agreed */
+  bool is_ready;          /* its compile has been settled, and has succeeded */
+  uint64_t op_set;        /* see Form. Zero once it has served a second time */
+  uint64_t peers, fingerprint;
+  UploadedScalars words, doubles;
+  bool liveness[]; /* that which it was made for */
+} Plan;
+
+/* With its program, and no executable yet. */
+TtStatus plan_create(const Batch *batch, Plan **out_plan);
+void plan_release(Plan *plan, Device *device);
+
+typedef struct PlanKey {
+  const uint32_t *words;
+  int count;
+} PlanKey;
+
+/* Zero is empty. */
+typedef struct Plans {
+  Map lists; /* from a key to its plans, oldest first */
+  int64_t count, node_count;
+} Plans;
+
+Plan *plans_find(Plans *plans, PlanKey key, const Batch *batch);       /* borrowed, or NULL */
+bool plans_add(Plans *plans, PlanKey key, Plan *plan, Device *device); /* takes it, if true */
+void plans_clear(Plans *plans, Device *device);
+
+#endif

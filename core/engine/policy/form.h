@@ -1,0 +1,42 @@
+/* The form in which a batch runs, if no exact program is at hand for it. */
+#ifndef TT_ENGINE_POLICY_FORM_H
+#define TT_ENGINE_POLICY_FORM_H
+
+#include "engine/policy/history.h"
+
+typedef enum FormKind {
+  FORM_UNDECIDED,
+  FORM_EXACT,
+  FORM_PADDED,
+  FORM_PIECES,
+  FORM_OP_BY_OP
+} FormKind;
+
+typedef struct Form {
+  FormKind kind;
+  const char *reason;
+  Sizing *sizing;     /* if padded. One that is new appears here once the form has been noted */
+  VECTOR(int) pieces; /* how many records each has. The caller frees it */
+
+  /* What the history is to gain. */
+  int policies_asked;
+  Charge charges[3];
+  Bounds *new_bounds;
+  bool has_new_marks, is_new_exact_size;
+  Marks marks;
+  uint64_t op_set; /* for history_note_reuse, when its program serves again; or zero */
+} Form;
+
+static inline void form_choose(Form *form, FormKind kind, const char *reason) {
+  form->kind = kind;
+  form->reason = reason;
+}
+
+static inline void form_charge(Form *form, Charge charge) {
+  Charge *place = form->charges;
+  while (place->topic) place++;
+  assert(place < form->charges + COUNT_OF(form->charges));
+  *place = charge;
+}
+
+#endif

@@ -1,0 +1,83 @@
+/* Every number that a policy goes by, other than the costs in cost/costs.c. */
+#ifndef TT_ENGINE_POLICY_LIMITS_H
+#define TT_ENGINE_POLICY_LIMITS_H
+
+/* Cuts. */
+enum {
+  /* Above the step of the largest models, so that they stay one program. */
+  MAX_PENDING_OPS = 1 << 15,
+  /* Pending work keeps its inputs alive, such as the batches of a loop that reads nothing. */
+  MAX_PENDING_UPLOAD_BYTES = 1 << 30,
+  /* Each step in flight holds its outputs, so running further ahead only costs memory. */
+  MAX_STEPS_IN_FLIGHT = 2,
+  /* A shorter pass is not worth a launch of its own. */
+  MIN_OPS_PER_BACKWARD = 32,
+  /* Python takes milliseconds over this many calls, in which the device could have been busy. */
+  FIRST_HEAD_START = 512,
+  /* Loops are looked for at this many pending ops, and at each doubling. */
+  FIRST_LOOP_SEARCH = 256,
+  MIN_LOOP_PASSES = 4,
+  MIN_OPS_PER_LOOP_CUT = 128,
+  /* A compiled graph with fewer ops and inputs than this costs little to compile again. */
+  MIN_DECODING_STEP_SIZE = 64,
+};
+
+/* Set-up work. */
+enum {
+  /* A step may well make a few tensors that outlast it, such as its batch. */
+  MIN_SETUP_TENSORS = 8,
+  MAX_SETUP_CHAIN = 8,
+  /* What comes again within this many steps is a loop's own work. */
+  RECENT_STEPS = 8,
+  /* Uploading this many zeros takes no longer than a compile. */
+  MAX_UPLOADED_ZERO_BYTES = 256 << 20,
+};
+
+/* Launching op by op. */
+enum {
+  MIN_OP_BY_OP_RECORDS = 64, /* fewer compile quickly */
+  /* A steady loop has up to two programs, its first step and the rest, and one of them recurs. */
+  MAX_UNUSED_COMPILES = 4,
+  COMPILES_EXCUSED_BY_REUSE = 2,
+  STEADY_STREAK = 3,
+};
+
+/* Padding. */
+enum {
+  /* One op at a time, the layers of a fixed model look like one op of many sizes. So those modes
+   * pad an op only once it has had this many exact programs. */
+  MIN_EXACT_PROGRAMS_PER_OP = 12,
+  MAX_INFLATION = 8,
+  NEGLIGIBLE_ELEMENTS = 1 << 16,
+  MAX_STOCK_RANK = 2,
+  MAX_STOCK_INPUTS = 4,
+  /* Sizes of one, and sizes that happen to be equal, give any op a few structures. */
+  MAX_STRUCTURES_PER_OP = 3,
+  /* Fewer ops than this cost too little to compile again, so obstacles do not split them. */
+  MIN_OPS_SPARED = 16,
+};
+
+/* Launching. */
+enum {
+  /* A plan may waste this much, in outputs that nobody holds and in donations that it misses,
+   * rather than have a stray tensor cost a compile. Each buffer counts as at least the second. */
+  MAX_WASTED_BYTES = 1 << 20,
+  MIN_WASTE_PER_BUFFER = 1 << 16,
+  /* Reusing a smaller buffer for an unrelated output saves nothing that matters. */
+  MIN_RECYCLED_BYTES = 1 << 16,
+  MAX_QUEUED_LAUNCHES = 512,
+  QUEUE_MEMORY_DIVISOR = 8,
+  ASSUMED_MEMORY_BYTES = 1 << 30,
+  MAX_HOST_COPY_BYTES = 1 << 30,
+};
+
+/* The history. */
+enum {
+  RECENT_OCCASIONS = 8, /* sizes that recur among this few are steady */
+  MAX_MARKS = 16,
+  MAX_NOTE_BYTES = 1 << 24,
+  MAX_SIZINGS_PER_STRUCTURE = 24,
+  MAX_REMEMBERED_NUMBERS = 1 << 23,
+};
+
+#endif

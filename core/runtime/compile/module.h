@@ -1,0 +1,26 @@
+/* What a compiler is given: a program's text, and how to compile it. */
+#ifndef TT_RUNTIME_COMPILE_MODULE_H
+#define TT_RUNTIME_COMPILE_MODULE_H
+
+#include <stdint.h>
+
+#include "base/memory.h"
+
+typedef struct Module {
+  char *text;
+  /* It gets less of the compiler's effort: on the CPU because the older emitters make it as quick
+   * to run, and on a TPU because it runs only once. */
+  bool is_light;
+  int64_t *devices; /* each replica's, or NULL if those count from 0 */
+  int device_count;
+} Module;
+
+static inline void module_deinitialize(Module *module) {
+  memory_free(module->text);
+  memory_free(module->devices);
+}
+
+/* Borrows the text. */
+static inline Module plain_module(const char *text) { return (Module){(char *)text}; }
+
+#endif

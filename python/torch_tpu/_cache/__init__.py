@@ -1,0 +1,1 @@
+"""The compiled programs that are kept on disk, or in a bucket."""

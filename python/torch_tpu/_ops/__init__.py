@@ -1,0 +1,1 @@
+"""The ops that need Python: those made of other ops, kernels, and the fallback to the CPU."""

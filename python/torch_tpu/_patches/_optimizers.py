@@ -1,0 +1,160 @@
+"""Patches and hooks for torch.optim. Its steps are launched whole, or undone whole."""
+
+import functools
+import importlib
+import itertools
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from torch_tpu import _C, _core
+
+_library = torch.library.Library("torchtpu", "FRAGMENT")
+_library.define(
+    "adam_step(Tensor(a!)[] self, Tensor[] grads, Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_avg_sqs,"
+    " Tensor(d!)[] max_exp_avg_sqs, Scalar lr, Scalar step_size, Scalar root_correction,"
+    " Scalar beta1, Scalar beta2, Scalar weight_decay, Scalar eps, bool amsgrad, bool maximize,"
+    " bool decoupled_weight_decay) -> ()"
+)
+_adam_step = torch.ops.torchtpu.adam_step.default  # see core/ops/rules/optimizer.c
+_current = threading.local()
+
+
+def make_adam_one_op() -> None:
+    """Adam's default form spends longer in Python than a small model's whole step takes to run.
+
+    A device cannot make the fused form the default, which would also move the step counts.
+    """
+    module: Any = importlib.import_module("torch.optim.adam")
+    foreach = module._multi_tensor_adam
+
+    @functools.wraps(foreach)
+    def update(*tensors: Any, **settings: Any) -> None:
+        if torch.compiler.is_compiling() or not _try_adam_step(*tensors, **settings):
+            foreach(*tensors, **settings)
+
+    module._multi_tensor_adam = update
+
+
+def _try_adam_step(
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    peaks: list[Tensor],
+    counts: list[Tensor],
+    **settings: Any,
+) -> bool:
+    """Takes the arguments of PyTorch's foreach Adam. Changes nothing unless it returns true.
+
+    Narrower dtypes are left to PyTorch's own ops, which round between them.
+    """
+    numbers = [settings[name] for name in ("lr", "beta1", "beta2", "weight_decay", "eps")]
+    if (
+        settings["capturable"]
+        or settings["differentiable"]
+        or settings["grad_scale"] is not None
+        or settings["found_inf"] is not None
+        or not {float, int}.issuperset(map(type, numbers))
+    ):
+        return False
+    steps_so_far = _C.adam_steps_so_far(parameters, gradients, counts)
+    if steps_so_far is None:
+        return False
+
+    step = steps_so_far + 1
+    lr, beta1, beta2, weight_decay, eps = map(float, numbers)
+    options = (
+        *(lr, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, beta1, beta2, weight_decay, eps),
+        *(settings["amsgrad"], settings["maximize"], settings["decoupled_weight_decay"]),
+    )
+    tensors = (parameters, gradients, means, squares, peaks)
+    if _core.call("tt_uses_stock_kernels"):  # which are for one parameter each
+        for i in range(len(parameters)):
+            _adam_step(*(each[i : i + 1] for each in tensors), *options)
+    else:
+        _adam_step(*tensors, *options)
+    _C.adam_count_step(parameters, counts)
+    return True
+
+
+def start_momentum_at_zero() -> None:
+    """SGD's first step copies each gradient, so a model's whole step would be compiled twice.
+
+    With no dampening, an ordinary step from zeros gives the same.
+    """
+    module: Any = importlib.import_module("torch.optim.sgd")
+    update = module.sgd
+
+    @functools.wraps(update)
+    def sgd(
+        params: Any, d_p_list: Any, momentum_buffer_list: Any, *others: Any, **settings: Any
+    ) -> None:
+        is_plain = not torch.compiler.is_compiling() and not torch.is_grad_enabled()
+        if (
+            is_plain
+            and settings.get("momentum")
+            and not settings.get("dampening")
+            and all(buffer is None for buffer in momentum_buffer_list)
+            and all(grad.is_tpu and not grad.is_sparse for grad in d_p_list)
+        ):
+            momentum_buffer_list[:] = map(torch.zeros_like, d_p_list)
+        update(params, d_p_list, momentum_buffer_list, *others, **settings)
+
+    module.sgd = sgd
+
+
+def watch_steps() -> None:
+    register_optimizer_step_pre_hook(_begin_step)
+    register_optimizer_step_post_hook(_end_step)
+
+
+def _begin_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    if not torch.compiler.is_compiling():
+        _current.start = id(optimizer), len(optimizer.state)
+
+
+def _end_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    """Launches the step that an optimizer has just finished, so that each is the same program."""
+    if torch.compiler.is_compiling():
+        return
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if not any(parameter.device.type == "tpu" for parameter in parameters):
+        return
+    try:
+        _core.check("tt_end_step")
+    except torch.OutOfMemoryError:
+        if _core.call("tt_step_was_undone"):
+            _undo_on_host(optimizer)
+        raise
+
+
+def _undo_on_host(optimizer: Optimizer) -> None:
+    """The core has put the tensors back. Copying the rest at every step would slow small models."""
+    owner, state_count = getattr(_current, "start", (None, 0))
+    if owner == id(optimizer):
+        for parameter in list(itertools.islice(optimizer.state, state_count, None)):
+            if parameter.device.type == "tpu":
+                del optimizer.state[parameter]
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.device.type == "tpu" and parameter.grad is not None:
+                _uncount_step(optimizer.state.get(parameter, {}), group)
+                parameter.grad = None
+
+
+def _uncount_step(state: dict[str, Any], group: dict[str, Any]) -> None:
+    step = state.get("step")
+    if step is None or getattr(step, "is_tpu", False):
+        return
+    if "mu_product" in state:  # NAdam's, the one other number that PyTorch keeps on the host
+        decay = 0.96 ** (float(step) * group["momentum_decay"])
+        state["mu_product"] /= group["betas"][0] * (1 - decay / 2)
+    state["step"] -= 1

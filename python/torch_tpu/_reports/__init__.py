@@ -1,0 +1,1 @@
+"""Telling the user what the device does, and for which line of their program."""

@@ -1,0 +1,1 @@
+"""Registering the device with PyTorch, reading the settings, and opening the device."""
