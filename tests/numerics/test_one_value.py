@@ -83,6 +83,15 @@ def test_normalising_an_empty_row_has_a_finite_gradient():
     torch.testing.assert_close(*on_both(gradient, torch.randn(3, 5), torch.ones(3, 5).tril(-1)))
 
 
+@pytest.mark.parametrize("rows", [37, 33_001])
+@pytest.mark.not_posed  # the CPU's compiler needs a rewrite for this that a TPU's text lacks
+def test_rsqrt_has_one_last_digit_in_every_loop(rows):
+    ours, right = on_both(torch.rsqrt, torch.rand(rows, 2) * 100)
+    x = torch.rand(rows, 2).to("tpu") * 100
+    assert torch.equal(x.rsqrt().cpu(), x.t().contiguous().rsqrt().t().cpu())
+    torch.testing.assert_close(ours, right, rtol=2**-23, atol=0)
+
+
 def test_a_mean_divides(mode):
     ours, right = on_both(lambda x: x.mean(1), torch.arange(3000.0).view(-1, 3) ** 2 % 1000)
     assert torch.equal(ours, right)

@@ -156,12 +156,21 @@ static Value move_as_bits(Builder *b, Node node) {
   return ir_bitcast(b, place_on_cpu(b, node), dtype);
 }
 
+/* XLA refines the processor's estimate, whose last digit depends on the width of the vectors that a
+ * loop happens to get. So two copies of a fused op could differ. */
+static Value exact_rsqrt(Builder *b, Value x) {
+  Value wide = dtype_of(b, x) == TT_F64 ? x : ir_convert(b, x, TT_F32);
+  return ir_convert(b, ir_div(b, ir_like(b, wide, 1), ir_sqrt(b, wide)), dtype_of(b, x));
+}
+
 Value place_on_cpu(Builder *b, Node node) {
   if (is_widened(node.dtype) && only_moves_elements(b, &node)) return move_as_bits(b, node);
   if (node.prim == PRIM_RESULT) return place_result(b, node);
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
   if (node.prim == PRIM_LOG1P && (node.dtype == TT_F32 || node.dtype == TT_F64))
     return corrected_log(b, node.operands[0]);
+  if (node.prim == PRIM_RSQRT && dtype_is(node.dtype, KIND_FLOAT))
+    return exact_rsqrt(b, node.operands[0]);
   if (node.prim == PRIM_CONCAT && node.operand_count > MAX_PARTS && rewrites_for_speed())
     return concat_by_groups(b, node);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
