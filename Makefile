@@ -4,6 +4,7 @@ VENV ?= .venv
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
 CHIPS ?= v6e tpu7x
+SWITCHES ?= $(shell $(BIN)/python -c "from torch_tpu import _core; print(*_core.optimizations())")
 # The newest JAX needs a newer Python than we do.
 NEWEST_PYTHON ?= $(firstword $(shell for python in python3.14 python3.13 python3.12 \
 	$(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python); do \
@@ -26,7 +27,7 @@ C_SOURCES = $(shell find bench bridge core examples tests -name '*.c' -o -name '
 C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
-.PHONY: build demo test test-strict test-posed verify-programs test-long test-install sanitize sanitize-threads fuzz lint format bench \
+.PHONY: build demo test test-slow test-switches test-strict test-posed verify-programs test-long test-install sanitize sanitize-threads fuzz lint format bench \
 	bench-serve vllm-environment sglang-environment ecosystem architectures \
 	conformance random-programs rounding-programs replay accelerator accelerator-kit clean
 .NOTPARALLEL:
@@ -41,7 +42,10 @@ demo: build $(VENV)/.extra-demo
 # The build comes second, since it looks for libtpu.
 test: $(VENV)/.extra-dev build
 	$(BIN)/ctest --test-dir build/release --parallel $(JOBS) --output-on-failure
-	$(PYTEST) --numprocesses $(JOBS) $(ARGS)
+	$(PYTEST) --numprocesses $(JOBS) -m "not (slow or install or long)" $(ARGS)
+
+test-slow: build $(VENV)/.extra-dev
+	$(PYTEST) --numprocesses $(JOBS) -m "slow and not (install or long)" $(ARGS)
 
 # The strict plugin wraps the CPU one, and behaves as a device with its own memory does.
 test-strict: build $(VENV)/.extra-dev
@@ -64,6 +68,13 @@ verify-programs: build $(VENV)/.extra-dev
 	$(NEWEST_PYTHON) -m venv build/newest-jax
 	build/newest-jax/bin/python -m pip install --quiet --disable-pip-version-check --upgrade jax
 	build/newest-jax/bin/python tests/tpu_programs/verify.py $(TPU_PROGRAMS)
+
+# A test that needs an optimisation says so with the mark `needs`.
+test-switches: build $(VENV)/.extra-dev
+	set -e; for name in $(SWITCHES); do \
+		TORCH_TPU_DISABLE=$$name $(PYTEST) --numprocesses $(JOBS) \
+			-m "not (not_strict or slow or install or long)" $(ARGS); \
+	done
 
 test-long: build $(VENV)/.extra-dev
 	$(PYTEST) -m long --ignore tests/ecosystem $(ARGS)
@@ -109,10 +120,13 @@ lint: build $(VENV)/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m tools.bindings --check
+	$(BIN)/python -m tools.layers build/release
 	@printf '%s\n' $(C_SOURCES) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/release
 
 format: $(VENV)/.extra-dev
 	@$(BIN)/clang-format -i $(C_SOURCES) $(C_HEADERS)
+	$(BIN)/python -m tools.bindings
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
