@@ -260,12 +260,9 @@ Call::Call(const Operator &op, Arguments arguments) {
           .in_backward = torch::autograd::get_current_graph_task_id() != -1,
           .is_recomputing = false,
           .is_inference = false};
-  const c10::AutogradState &autograd = c10::AutogradState::get_tls_state();
-  const bool has_gradients = autograd.get_grad_mode();
-  // Only inference mode and the forward of an autograd Function turn forward gradients off too.
-  const bool in_function = !autograd.get_fw_grad_mode() && !autograd.get_inference_mode();
+  const bool has_gradients = c10::AutogradState::get_tls_state().get_grad_mode();
   core.is_recomputing = core.in_backward && has_gradients;
-  core.is_inference = !core.in_backward && !has_gradients && !in_function;
+  core.is_inference = !core.in_backward && !has_gradients;
 }
 
 void Call::convert(const Operator::Parameter &parameter, const c10::IValue &value, TtArg &arg) {

@@ -143,11 +143,40 @@ bool succeeds(TtStatus status) {
   return false;
 }
 
+// The function gets these very tensors, and may give one another storage or shape. Their storages
+// must outlast the trace, and a trace must leave them as they were.
+class LentTensors {
+ public:
+  explicit LentTensors(c10::ArrayRef<const at::Tensor *> tensors) : tensors_(tensors) {
+    for (const at::Tensor *tensor : tensors) before_.push_back(tensor->tensor_data());
+  }
+
+  // Tells whether any had changed.
+  bool restore() {
+    bool has_changed = false;
+    for (size_t i = 0; i < before_.size(); i++) {
+      const at::Tensor &now = *tensors_[i], &was = before_[i];
+      if (now.is_alias_of(was) && now.sizes() == was.sizes() && now.strides() == was.strides() &&
+          now.storage_offset() == was.storage_offset() && now.dtype() == was.dtype()) {
+        continue;
+      }
+      now.unsafeGetTensorImpl()->shallow_copy_from(was.getIntrusivePtr());
+      has_changed = true;
+    }
+    return has_changed;
+  }
+
+ private:
+  c10::ArrayRef<const at::Tensor *> tensors_;
+  std::vector<at::Tensor> before_;
+};
+
 enum class Trace : uint8_t { kLearned, kImpossible, kNotCovered };
 
 Trace trace(const Operator &op, const Decomposition &decomposition, Arguments arguments) {
   const Call call(op, arguments);
   std::vector<TtStorage *> storages(call.tensors.size());
+  LentTensors lent(c10::ArrayRef<const at::Tensor *>(call.tensors).slice(0, op.lent_count));
   TtTrace *core_trace = nullptr;
   if (!succeeds(tt_trace_begin(&call.core, op.lent_count, storages.data(), &core_trace))) {
     return Trace::kImpossible;
@@ -161,9 +190,11 @@ Trace trace(const Operator &op, const Decomposition &decomposition, Arguments ar
   try {
     stand_ins = make_stand_ins(arguments, storages);
     results = evaluate(op, decomposition, stand_ins);
-    if (results && !was_resized(stand_ins, call.tensors)) args = core_results(*results);
+    if (!lent.restore() && results && !was_resized(stand_ins, call.tensors))
+      args = core_results(*results);
   } catch (...) {
-    if (tt_trace_abandon(core_trace) || trace_needs_host) return Trace::kImpossible;
+    const bool has_changed = lent.restore();
+    if (tt_trace_abandon(core_trace) || trace_needs_host || has_changed) return Trace::kImpossible;
     throw;
   }
   if (!args || trace_needs_host) {

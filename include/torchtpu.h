@@ -225,6 +225,15 @@ TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has 
  * the error comes before the caller has built on the gradients. Does nothing before tt_open. */
 TT_API TtStatus tt_end_backward(void);
 
+/* A graph that was compiled for inference. It may be recorded as one call or as many. */
+typedef struct TtGraph {
+  int node_count;
+  bool updates_state, gives_results;
+} TtGraph;
+
+/* Says that such a graph begins or ends here, which may call for a cut. */
+TT_API TtStatus tt_pass_graph_edge(const TtGraph *graph);
+
 /* Whether this thread's last tt_end_step ran out of memory, and so put back the values that the
  * optimizer had updated. */
 TT_API bool tt_step_was_undone(void);
@@ -446,7 +455,7 @@ typedef struct TtCall {
   TtRandom *random;                      /* the caller guards it; NULL if the op draws nothing */
   bool in_backward;                      /* autograd is running; marks where steps end */
   bool is_recomputing; /* a forward op that runs again in backward, as under checkpointing */
-  bool is_inference;   /* gradients are off, outside a backward pass and an autograd Function */
+  bool is_inference;   /* gradients are off, outside a backward pass */
 } TtCall;
 
 typedef enum TtResultKind {
@@ -496,7 +505,7 @@ typedef struct TtTrace TtTrace;
  *
  * The first `lent_count` tensor arguments are lent: until the trace ends, their own storages are
  * the stand-ins, and out_stand_ins has NULL for those. So a function can be traced that finds them
- * by itself, as a model finds its weights. */
+ * by itself, as a model finds its weights. Resizing one of those is refused. */
 TT_API TtStatus tt_trace_begin(const TtCall *call, int lent_count, TtStorage **out_stand_ins,
                                TtTrace **out_trace);
 

@@ -73,8 +73,8 @@ static TtStatus compile(TtModel *model) {
   const ModelFile *file = &model->file;
   bool is_tpu = strcmp(device_info(model->device)->platform, "tpu") == 0;
   Origin origin;
-  TRY(executable_obtain(model->device, is_tpu ? file->tpu_text : file->cpu_text, &model->executable,
-                        &origin));
+  TRY(executable_obtain(model->device, plain_module(is_tpu ? file->tpu_text : file->cpu_text),
+                        &model->executable, &origin));
   int64_t results = 0;
   TRY(executable_count_outputs(model->executable, &results));
   if (results == count_with_data(file->info.outputs, file->info.output_count) + 1) return NULL;

@@ -74,8 +74,8 @@ TtStatus executable_await(Executable *executable, const char *activity);
 bool executable_has_failed(Executable *executable); /* does not wait */
 Origin executable_origin(const Executable *executable, double *out_seconds);
 
-/* Requests and awaits a plain module. */
-TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
+/* Requests and awaits. */
+TtStatus executable_obtain(Device *device, Module module, Executable **out_executable,
                            Origin *out_origin);
 int64_t executable_working_bytes(
     const Executable *executable); /* beside its inputs; zero if unknown */

@@ -16,14 +16,23 @@ def cuts_round(function, x):
     return result, torch.tpu.stats()["cuts"]
 
 
+@torch.library.custom_op("decoding_tests::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+double.register_fake(torch.empty_like)
+
+
 @torch.no_grad()
-def test_the_work_before_and_after_it_is_kept_apart():
+@pytest.mark.parametrize("last_op", [torch.neg, double], ids=["whole", "with another library's op"])
+def test_the_work_before_and_after_it_is_kept_apart(last_op):
     def make_step(cache):
         def step(x):
-            for _ in range(40):
+            for _ in range(60):
                 x = (x + cache).sin()
             cache.copy_(x)
-            return x.sum()
+            return last_op(x).sum()
 
         return step
 

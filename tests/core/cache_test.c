@@ -223,7 +223,7 @@ static Origin origin_of_add(const char *plugin, TtCache *cache) {
   Executable *executable;
   Origin origin;
   if (!CHECK_OK(device_create(&(TtOptions){.plugin_path = plugin, .cache = cache}, &device)) ||
-      !CHECK_OK(executable_obtain(device, ADD_IN_PLACE, &executable, &origin)))
+      !CHECK_OK(executable_obtain(device, plain_module(ADD_IN_PLACE), &executable, &origin)))
     abort();
   Buffer *inputs[] = {four_of(device, 1), four_of(device, 2)}, *sum = NULL;
   CHECK_OK(executable_launch(executable, inputs, 2, &sum, NULL));

@@ -53,14 +53,14 @@ static void test_the_mode_sets_the_pace(void) {
   record_updates(vector(4, true), 1);
   Fragment eager = {.raises_at_call = true};
   CHECK(!after(&training, last_fragment()).reason);
-  CHECK(after(&training, &eager).kind == TT_CUT_READ && after(&training, &eager).pace == PACE_NONE);
+  CHECK(after(&training, &eager).kind == TT_CUT_READ && after(&training, &eager).pace == PACE_WAIT);
   scene.situation.mode = TT_MODE_STRICT;
   Cut cut = after(&training, last_fragment());
   CHECK(cut.reason && cut.kind == TT_CUT_OP && cut.count == 1 && cut.pace == PACE_QUEUED);
   CutQuestion overwrite = {AFTER_CALL, &scene.pending, &training, last_fragment(), true};
   CHECK(cuts_decide(&scene.situation, &overwrite).pace == PACE_FREE);
   scene.situation.mode = TT_MODE_DEBUG;
-  CHECK(after(&training, last_fragment()).pace == PACE_NONE);
+  CHECK(after(&training, last_fragment()).pace == PACE_WAIT);
 }
 
 static void test_only_a_collective_that_a_peer_awaits_cuts(void) {
@@ -72,18 +72,18 @@ static void test_only_a_collective_that_a_peer_awaits_cuts(void) {
   CHECK(cuts_decide(&scene.situation, &on_host).count == 3);
 }
 
+static Cut at_edge_of(TtGraph graph) {
+  return cuts_decide(&scene.situation,
+                     &(CutQuestion){AT_GRAPH_EDGE, &scene.pending, .graph = &graph});
+}
+
 static void test_a_decoding_step_is_cut_on_both_sides(void) {
   record_updates(vector(4, true), 6);
-  Output outputs[] = {{.tensor = 0}, {.tensor = -1}};
-  Fragment step = {.inner_ops = MIN_DECODING_STEP_SIZE, .outputs = {outputs, 2}};
-  Cut cut = after(&inference, &step);
-  CHECK(says(cut.reason, "decoding step") && cut.count == 5 && cut.again == 1);
-  CHECK(!after(&training, &step).reason);
-  step.inner_ops--;
-  CHECK(!after(&inference, &step).reason);
-  step.inner_ops++;
-  step.outputs.count = 1; /* as an optimizer's step */
-  CHECK(!after(&inference, &step).reason);
+  Cut cut = at_edge_of((TtGraph){MIN_DECODING_STEP_NODES, true, true});
+  CHECK(says(cut.reason, "decoding step") && cut.count == 6);
+  CHECK(!at_edge_of((TtGraph){MIN_DECODING_STEP_NODES - 1, true, true}).reason);
+  CHECK(!at_edge_of((TtGraph){MIN_DECODING_STEP_NODES, .updates_state = true}).reason);
+  CHECK(!at_edge_of((TtGraph){MIN_DECODING_STEP_NODES, .gives_results = true}).reason);
 }
 
 static void test_a_loop_is_cut_and_layers_are_not(void) {

@@ -116,7 +116,7 @@ static void test_failures_leave_the_device_working(Device *device) {
 static Origin origin_of(Device *device, const char *text) {
   Executable *executable = NULL;
   Origin origin;
-  CHECK_OK(executable_obtain(device, text, &executable, &origin));
+  CHECK_OK(executable_obtain(device, plain_module(text), &executable, &origin));
   executable_release(executable);
   return origin;
 }
@@ -142,7 +142,7 @@ static void test_cache(Device *device) {
   device_clear_executables(device);
   Executable *held;
   Origin origin;
-  CHECK_OK(executable_obtain(device, ADD, &held, &origin));
+  CHECK_OK(executable_obtain(device, plain_module(ADD), &held, &origin));
   CHECK(origin == ORIGIN_COMPILER && origin_of(device, ADD) == ORIGIN_MEMORY);
   /* A text that fills the cache pushes all else out, but not from under those who hold it. */
   size_t size = (size_t)8 << 20;

@@ -78,7 +78,7 @@ static inline TtStatus program_launch(Program *p, const Graph *graph, Backend ba
   TRY(graph_print(graph, backend, NULL, &text));
   Executable *executable;
   Origin origin;
-  TtStatus status = executable_obtain(p->device, text, &executable, &origin);
+  TtStatus status = executable_obtain(p->device, plain_module(text), &executable, &origin);
   memory_free(text);
   TRY(status);
   status = executable_launch(executable, p->inputs, p->input_count, out_result, NULL);

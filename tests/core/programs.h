@@ -50,7 +50,7 @@ static inline TtStatus run(Device *device, const char *text, Buffer *const *inpu
                            Buffer **out_outputs, Fence **out_done) {
   Executable *executable;
   Origin origin;
-  TRY(executable_obtain(device, text, &executable, &origin));
+  TRY(executable_obtain(device, plain_module(text), &executable, &origin));
   TtStatus status = executable_launch(executable, inputs, input_count, out_outputs, out_done);
   executable_release(executable);
   return status;

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 
@@ -37,3 +38,22 @@ def test_a_function_with_other_state_is_run_each_time():
     for rows in ([0], [3], [1]):
         pair = torch.tensor(rows), torch.randn(1, 3)
         torch.testing.assert_close(replay([x.to("tpu") for x in pair]).cpu(), twin(pair))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: setattr(weight, "data", weight.data + 1),
+        lambda weight: weight.t_(),
+        lambda weight: weight.resize_(3, 2)[2].fill_(1),
+    ],
+    ids=["another storage", "other strides", "a larger storage"],
+)
+def test_a_function_that_remakes_its_state_is_run_each_time(change):
+    def results(device, wrap):
+        weight = torch.arange(4.0).view(2, 2).to(device)
+        function = wrap(lambda x: (change(weight), x * weight[1])[1], [weight])
+        return [*(function(torch.ones(2).to(device)).cpu() for _ in range(3)), weight.cpu()]
+
+    torch.testing.assert_close(results("tpu", Replay), results("cpu", lambda each, _: each))

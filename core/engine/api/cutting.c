@@ -89,7 +89,7 @@ TtStatus make_cut(Engine *engine, Cut cut) {
       status = in_flight_wait(engine_in_flight(engine), MAX_STEPS_IN_FLIGHT);
     cut.count = cut.again;
   } while (!status && cut.count && cut.count + cut.to_keep <= engine->pending.records.count);
-  if (!status && cut.pace == PACE_NONE) return wait_for_all(engine);
+  if (!status && cut.pace == PACE_WAIT) return wait_for_all(engine);
   if (!cut.is_optional || !is_interruption(status)) return status;
   tt_status_free(status);
   return NULL;
@@ -115,6 +115,12 @@ static TtStatus cut_if_too_large(Engine *engine, TtCut kind) {
 TtStatus tt_end_backward(void) {
   Engine *engine = tt_is_tracing() ? NULL : engine_lock_if_usable();
   return engine ? engine_leave(engine, cut_if_too_large(engine, TT_CUT_BACKWARD)) : NULL;
+}
+
+TtStatus tt_pass_graph_edge(const TtGraph *graph) {
+  Engine *engine = tt_is_tracing() ? NULL : engine_lock_if_usable();
+  if (!engine) return NULL;
+  return engine_leave(engine, cut_if_due(engine, (CutQuestion){AT_GRAPH_EDGE, .graph = graph}));
 }
 
 bool tt_step_was_undone(void) { return this_thread()->was_step_undone; }

@@ -53,7 +53,9 @@ int tt_lost_storages(void **out_addresses, int most) {
 TtStatus tt_storage_resize(TtStorage *storage, int64_t bytes) {
   Engine *engine;
   TRY(engine_enter(&engine));
-  TtStatus status = trace_admit(this_thread()->trace, storage);
+  TtTrace *trace = this_thread()->trace;
+  TtStatus status = trace && storage->is_lent ? trace_refuse(trace, "it resizes an argument")
+                                              : trace_admit(trace, storage);
   if (!status) storage_resize(&engine->heap, storage, bytes);
   return engine_leave(engine, status);
 }

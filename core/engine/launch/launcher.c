@@ -155,7 +155,7 @@ static TtStatus choose_plan(Launcher *launcher, Form *form) {
 
 /* ---- From a plan to the queue ---- */
 
-static bool may_wait(const Launcher *launcher) {
+static bool may_queue(const Launcher *launcher) {
   const Queue *queue = &launcher->queue;
   const Plan *plan = launcher->plan;
   if (!queue->first && (plan->is_ready || compiles_is_settled(&queue->compiles, plan->executable)))
@@ -180,9 +180,9 @@ static TtStatus submit(Launcher *launcher, LaunchKind kind) {
   const Batch *batch = &launcher->batch;
   Plan *plan = launcher->plan;
   dump_program(plan->program, batch, &launcher->reasons); /* first: the compiler may refuse it */
-  bool waits = kind != LAUNCH_NOW && may_wait(launcher);
-  if (!waits) TRY(wait_for_turn(launcher));
-  if (waits && (log_wants(TT_LOG_COMPILES) || timeline_is_on())) {
+  bool is_queued = kind != LAUNCH_NOW && may_queue(launcher);
+  if (!is_queued) TRY(wait_for_turn(launcher));
+  if (is_queued && (log_wants(TT_LOG_COMPILES) || timeline_is_on())) {
     TtStatus status = compiles_watch(&launcher->queue.compiles, plan->executable);
     if (is_interruption(status)) return status;
     tt_status_free(status); /* the queue meets it again */
@@ -191,7 +191,7 @@ static TtStatus submit(Launcher *launcher, LaunchKind kind) {
   history_note_repadding(&launcher->situation->history, batch);
   Captured captured =
       launcher->open_captures ? capture_measure(plan->program, batch) : (Captured){0};
-  TRY((waits ? queue_launch_later : queue_launch_now)(&launcher->queue, batch, plan));
+  TRY((is_queued ? queue_launch_later : queue_launch_now)(&launcher->queue, batch, plan));
   launcher->stats->launches++;
   capture_add(launcher->open_captures, captured);
   return NULL;

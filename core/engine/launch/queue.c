@@ -142,6 +142,7 @@ static TtStatus prepare(Queue *queue, const Batch *batch, Plan *plan, bool runs_
 
 /* A launch that ran out of memory later would have consumed its donations, such as the weights. */
 static TtStatus check_room(Queue *queue, const Executable *executable) {
+  if (queue->in_flight.heap->drops_data) return NULL;
   int64_t bytes = executable_working_bytes(executable);
   int launches = device_uploads_at_once(device_of(queue)) ? 1 + CPU_LAUNCHES_AHEAD : 1;
   bool fits = false;
@@ -160,7 +161,6 @@ static TtStatus start(Queue *queue, const Launch *launch, Fence **out_done) {
   Buffer **inputs = queue->buffers.items, **outputs = inputs + program->parameter_count;
   if (queue->in_flight.heap->drops_data)
     return shapes_only_launch(device_of(queue), program, inputs, outputs);
-  TRY(check_room(queue, launch->executable));
   if (!peers_are_simulated(peers, program->graph))
     return executable_launch_with_peers(launch->executable, launch->id, inputs,
                                         program->parameter_count, outputs, out_done);
@@ -216,6 +216,7 @@ static TtStatus run(Queue *queue, const Launch *launch) {
 
 TtStatus queue_launch_now(Queue *queue, const Batch *batch, Plan *plan) {
   assert(!queue->first);
+  TRY(check_room(queue, plan->executable));
   Launch *launch = NULL;
   TtStatus status = prepare(queue, batch, plan, true, &launch);
   if (!status) status = run(queue, launch);
@@ -253,6 +254,7 @@ TtStatus queue_run(Queue *queue) {
     TtStatus status = compiles_settle(&queue->compiles, launch->executable);
     if (is_interruption(status)) return status;
     TtStatus loss = loss_among_inputs(launch);
+    if (!status && !loss) status = check_room(queue, launch->executable);
     if (!status && !loss) status = run(queue, launch);
     status = status_prefix(status, "%s", launch->fragment->description);
     for (int i = launch->program->parameter_count; i < slot_count(launch->program); i++)

@@ -5,12 +5,12 @@
 
 static TtStatus run(Device *device, Graph *part, Backend backend, Buffer *const *inputs,
                     Buffer **out_outputs) {
-  char *text = NULL;
-  TRY(graph_print(part, backend, NULL, &text));
+  Module module = {0};
+  TRY(program_print(&(TtProgram){.graph = part, .backend = backend}, device, NULL, &module));
   Executable *executable = NULL;
   Origin origin = ORIGIN_MEMORY;
-  TtStatus status = executable_obtain(device, text, &executable, &origin);
-  memory_free(text);
+  TtStatus status = executable_obtain(device, module, &executable, &origin);
+  module_deinitialize(&module);
   TRY(status);
   Fence *done = NULL;
   status = executable_launch(executable, inputs, graph_parameter_count(part), out_outputs, &done);

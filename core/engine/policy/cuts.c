@@ -19,7 +19,7 @@ static Cut at_second_backward(const Situation *situation, const CutQuestion *que
 
 /* Inference mostly ends in a read that the next pass needs, so host and device would take turns.
  * Each part is twice the last, which keeps a model of any depth to a few programs. */
-static Cut for_a_head_start(const Situation *situation, const CutQuestion *question) {
+static Cut ahead_of_a_read(const Situation *situation, const CutQuestion *question) {
   int count = question->pending->records.count;
   if (count < FIRST_HEAD_START << situation->history.head_starts ||
       situation->history.is_training || !question->call->is_inference ||
@@ -43,41 +43,27 @@ static Cut after_each_op(const Situation *situation, const CutQuestion *question
   bool waits = waits_for_each_op(situation) || question->fragment->raises_at_call;
   return (Cut){"this mode launches each op at its call", TT_CUT_OP,
                question->pending->records.count,
-               waits ? PACE_NONE : (question->overwrites ? PACE_FREE : PACE_QUEUED)};
+               waits ? PACE_WAIT : (question->overwrites ? PACE_FREE : PACE_QUEUED)};
 }
 
 static Cut for_an_early_error(const Situation *situation, const CutQuestion *question) {
   (void)situation;
   if (!question->fragment->raises_at_call) return NO_CUT;
   return (Cut){"the last op must raise its errors at its call", TT_CUT_READ,
-               question->pending->records.count, PACE_NONE};
+               question->pending->records.count, PACE_WAIT};
 }
 
-static bool updates_state_and_gives_results(const Fragment *fragment) {
-  bool updates = false, gives = false;
-  for (int i = 0; i < fragment->outputs.count; i++)
-    *(fragment->outputs.items[i].tensor < 0 ? &gives : &updates) = true;
-  return updates && gives;
-}
-
-/* The work around it grows with the text, and would have it compiled anew for each token. */
+/* The ops around it change shape with each token, and would have it compiled again each time. */
 static Cut around_a_decoding_step(const Situation *situation, const CutQuestion *question) {
   (void)situation;
-  const Fragment *fragment = question->fragment;
-  if (!fragment->inner_ops || !question->call->is_inference ||
-      fragment->inner_ops + fragment->input_count < MIN_DECODING_STEP_SIZE ||
-      !updates_state_and_gives_results(fragment))
+  const TtGraph *graph = question->graph;
+  if (graph->node_count < MIN_DECODING_STEP_NODES || !graph->updates_state || !graph->gives_results)
     return NO_CUT;
-  int earlier = question->pending->records.count - 1;
-  return (Cut){"a compiled decoding step is a program of its own",
-               TT_CUT_STEP,
-               earlier ? earlier : 1,
-               PACE_STEPS,
-               .is_optional = true,
-               .again = 1};
+  return (Cut){"a compiled decoding step is a program of its own", TT_CUT_STEP,
+               question->pending->records.count, PACE_STEPS};
 }
 
-static bool has_doubled(const CutQuestion *question) {
+static bool pending_ops_have_doubled(const CutQuestion *question) {
   const Recording *pending = question->pending;
   if (pending->op_count < FIRST_LOOP_SEARCH) return false;
   int before =
@@ -110,7 +96,7 @@ static int divide_up(int number, int divisor) { return (number + divisor - 1) / 
  * that the variables which hold its values change no program. */
 static Cut in_a_loop(const Situation *situation, const CutQuestion *question) {
   (void)situation;
-  if (!has_doubled(question) || !is_enabled(TT_OPTIMIZE_LOOP_CUTS)) return NO_CUT;
+  if (!pending_ops_have_doubled(question) || !is_enabled(TT_OPTIMIZE_LOOP_CUTS)) return NO_CUT;
   const Record *records = question->pending->records.items;
   int count = question->pending->records.count, length = 0;
   int period = find_period(records, count, &length);
@@ -141,20 +127,21 @@ static Cut at_too_many_uploads(const Situation *situation, const CutQuestion *qu
                question->pending->records.count, PACE_STEPS};
 }
 
-/* The first that asks for a cut has its way. */
+/* The first that asks for a cut wins. */
 static const struct {
   Moment moment;
   Cut (*decide)(const Situation *situation, const CutQuestion *question);
 } policies[] = {
     {BEFORE_CALL, at_second_backward},
-    {BEFORE_CALL, for_a_head_start},
+    {BEFORE_CALL, ahead_of_a_read},
     {AFTER_CALL, for_a_waiting_peer},
     {AFTER_CALL, after_each_op},
     {AFTER_CALL, for_an_early_error},
-    {AFTER_CALL, around_a_decoding_step},
+
     {AFTER_CALL, in_a_loop},
     {AFTER_CALL, at_too_many_ops},
     {AFTER_UPLOAD, at_too_many_uploads},
+    {AT_GRAPH_EDGE, around_a_decoding_step},
 };
 
 Cut cuts_decide(const Situation *situation, const CutQuestion *question) {

@@ -4,29 +4,30 @@
 
 #include "engine/policy/history.h"
 
-typedef enum Moment { BEFORE_CALL, AFTER_CALL, AFTER_UPLOAD } Moment;
+typedef enum Moment { BEFORE_CALL, AFTER_CALL, AFTER_UPLOAD, AT_GRAPH_EDGE } Moment;
 
 typedef struct CutQuestion {
   Moment moment;
   const Recording *pending;
-  const TtCall *call;       /* but after an upload */
+  const TtCall *call;       /* before or after one */
   const Fragment *fragment; /* after a call. It is the last record's, unless it needed none */
   bool overwrites;          /* that call replaced a computed value */
   bool carries_on_host;     /* collectives are TT_CARRIER_HOST's */
+  const TtGraph *graph;     /* at the edge of one */
 } CutQuestion;
 
 /* How far the host may get ahead of the device. */
 typedef enum Pace {
-  PACE_FREE,
+  PACE_FREE,   /* as far as it likes, once the launch is made */
   PACE_QUEUED, /* so far that the launch waits in the queue while its program compiles */
   PACE_STEPS,  /* by MAX_STEPS_IN_FLIGHT */
-  PACE_NONE,
+  PACE_WAIT,   /* not at all: it waits for the device */
 } Pace;
 
 typedef struct Cut {
   const char *reason; /* NULL for no cut */
-  TtCut kind;
-  int count; /* of records */
+  TtCut kind; /* its counter. TT_CUT_STEP also takes the ops after backward for an optimizer's */
+  int count;  /* of records */
   Pace pace;
   bool is_optional;   /* an interruption only puts it off */
   int again, to_keep; /* further cuts of `again` records follow, while `to_keep` stay pending */

@@ -20,7 +20,8 @@ typedef struct Form {
 
   /* What the history is to gain. */
   int policies_asked;
-  Charge charges[3];
+  Charge charges[8];
+  int charge_count;
   Bounds *new_bounds;
   bool has_new_marks, is_new_exact_size;
   Marks marks;
@@ -33,10 +34,8 @@ static inline void form_choose(Form *form, FormKind kind, const char *reason) {
 }
 
 static inline void form_charge(Form *form, Charge charge) {
-  Charge *place = form->charges;
-  while (place->topic) place++;
-  assert(place < form->charges + COUNT_OF(form->charges));
-  *place = charge;
+  assert(form->charge_count < COUNT_OF(form->charges));
+  form->charges[form->charge_count++] = charge;
 }
 
 #endif

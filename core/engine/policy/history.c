@@ -123,7 +123,6 @@ double ledger_waste(const History *history, Charge account) {
 }
 
 TtStatus ledger_add(History *history, Charge charge) {
-  if (!charge.topic) return NULL;
   Accounts *accounts = history_write(history, charge.topic, charge.subject, sizeof *accounts);
   if (!accounts) return status_no_memory();
   int at = find_account(accounts, charge.occasion);

@@ -92,15 +92,17 @@ void history_forget_programs(History *history);
  * Padding, splitting and launching op by op each waste some time to spare a compile. The waste is
  * tolerated until, for one occasion of one subject, it has come to the cost of that compile. */
 typedef struct Charge {
-  const char *topic; /* NULL for no charge */
-  uint64_t subject, occasion;
+  const char *topic; /* the kind of waste */
+  uint64_t subject;  /* a hash of what causes it, such as one choice of bounds */
+  uint64_t occasion; /* a hash of the sizes at hand. A subject keeps its RECENT_OCCASIONS apart */
   double waste;
 } Charge;
 
 double ledger_waste(const History *history, Charge account); /* so far */
 TtStatus ledger_add(History *history, Charge charge);
 
-static inline bool ledger_has_paid(const Situation *situation, Charge account, const Batch *batch) {
+static inline bool waste_exceeds_compile(const Situation *situation, Charge account,
+                                         const Batch *batch) {
   return ledger_waste(&situation->history, account) >
          compile_cost(situation->costs, batch->end.record);
 }

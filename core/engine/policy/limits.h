@@ -16,17 +16,17 @@ enum {
   FIRST_HEAD_START = 512,
   /* Loops are looked for at this many pending ops, and at each doubling. */
   FIRST_LOOP_SEARCH = 256,
-  MIN_LOOP_PASSES = 4,
-  MIN_OPS_PER_LOOP_CUT = 128,
-  /* A compiled graph with fewer ops and inputs than this costs little to compile again. */
-  MIN_DECODING_STEP_SIZE = 64,
+  MIN_LOOP_PASSES = 4,        /* fewer may repeat by chance */
+  MIN_OPS_PER_LOOP_CUT = 128, /* so that a launch is worth its cost */
+  /* A compiled graph with fewer nodes than this costs little to compile again. */
+  MIN_DECODING_STEP_NODES = 100,
 };
 
 /* Set-up work. */
 enum {
   /* A step may well make a few tensors that outlast it, such as its batch. */
   MIN_SETUP_TENSORS = 8,
-  MAX_SETUP_CHAIN = 8,
+  MAX_SETUP_CHAIN = 8, /* of ops, from nothing to a weight; more is real work */
   /* What comes again within this many steps is a loop's own work. */
   RECENT_STEPS = 8,
   /* Uploading this many zeros takes no longer than a compile. */
@@ -39,7 +39,7 @@ enum {
   /* A steady loop has up to two programs, its first step and the rest, and one of them recurs. */
   MAX_UNUSED_COMPILES = 4,
   COMPILES_EXCUSED_BY_REUSE = 2,
-  STEADY_STREAK = 3,
+  STEADY_STREAK = 3, /* the same step this often in a row will come again */
 };
 
 /* Padding. */
@@ -47,8 +47,13 @@ enum {
   /* One op at a time, the layers of a fixed model look like one op of many sizes. So those modes
    * pad an op only once it has had this many exact programs. */
   MIN_EXACT_PROGRAMS_PER_OP = 12,
+  /* Padding may multiply the elements by the first, and add the second, so that memory is safe. */
   MAX_INFLATION = 8,
   NEGLIGIBLE_ELEMENTS = 1 << 16,
+  /* Any padded launch is charged as much as repadding this many, so that even small sizes settle.
+   */
+  MIN_CHARGED_ELEMENTS = 1 << 12,
+  /* Each one more would multiply the number of stock kernels. */
   MAX_STOCK_RANK = 2,
   MAX_STOCK_INPUTS = 4,
   /* Sizes of one, and sizes that happen to be equal, give any op a few structures. */
@@ -65,13 +70,14 @@ enum {
   MIN_WASTE_PER_BUFFER = 1 << 16,
   /* Reusing a smaller buffer for an unrelated output saves nothing that matters. */
   MIN_RECYCLED_BYTES = 1 << 16,
+  /* Waiting launches hold their inputs, and their outputs may take this share of the memory. */
   MAX_QUEUED_LAUNCHES = 512,
   QUEUE_MEMORY_DIVISOR = 8,
-  ASSUMED_MEMORY_BYTES = 1 << 30,
-  MAX_HOST_COPY_BYTES = 1 << 30,
+  ASSUMED_MEMORY_BYTES = 1 << 30, /* of a device that does not say */
+  MAX_HOST_COPY_BYTES = 1 << 30,  /* of uploads that wait for their padding */
 };
 
-/* The history. */
+/* The history, which must not grow without end. */
 enum {
   RECENT_OCCASIONS = 8, /* sizes that recur among this few are steady */
   MAX_MARKS = 16,

@@ -32,7 +32,7 @@ TtStatus op_by_op_decide(const Situation *situation, const Batch *batch, Form *f
   if (!set || set->unused_compiles < MAX_UNUSED_COMPILES ||
       streak_with(set, batch) >= STEADY_STREAK ||
       history_read(history, compiled_wirings, outline->wiring, 0) ||
-      ledger_has_paid(situation, charge, batch))
+      waste_exceeds_compile(situation, charge, batch))
     return NULL;
   form_charge(form, charge);
   form_choose(form, FORM_OP_BY_OP, "steps keep differing in their ops, so they run op by op");

@@ -39,7 +39,7 @@ static double waste_of(const Costs *costs, const Batch *batch, const Bounds *bou
   double exact = count_elements(batch, NULL, batch->outline.numbers.items);
   double work = batch->outline.work * (count_elements(batch, bounds, NULL) - exact) / (exact + 1);
   return work * costs->work +
-         (count_repadded(batch, bounds, false) + 0x1p12) * costs->repadded_element;
+         (count_repadded(batch, bounds, false) + MIN_CHARGED_ELEMENTS) * costs->repadded_element;
 }
 
 static Charge charge_for(const Costs *costs, const Batch *batch, const Sizing *sizing) {
@@ -139,7 +139,7 @@ static TtStatus reuse(const Situation *situation, const Batch *batch, Sizing *si
   }
   form->reason = "padding this size costs more than its compile";
   Charge charge = charge_for(situation->costs, batch, sizing);
-  if (ledger_has_paid(situation, charge, batch)) return NULL;
+  if (waste_exceeds_compile(situation, charge, batch)) return NULL;
   form_charge(form, charge);
   double price = compile_cost(situation->costs, batch->end.record);
   if (bounds_are_loose(sizing->bounds, numbers)) {
@@ -165,7 +165,7 @@ static void choose_stock(const Situation *situation, const Batch *batch, Sizing 
   else
     form->new_bounds = bounds;
   form->sizing = sizing;
-  if (sizing && (sizing->has_failed || ledger_has_paid(situation, charge, batch))) return;
+  if (sizing && (sizing->has_failed || waste_exceeds_compile(situation, charge, batch))) return;
   form_charge(form, charge);
   form_choose(form, FORM_PADDED, "there is a stock kernel for it");
 }

@@ -52,7 +52,7 @@ void trace_release(TtTrace *trace) {
     cell_release(stand_in->initial);
     if (!stand_in->is_lent) continue;
     storage_assign(stand_in->storage, stand_in->before.cell);
-    stand_in->storage->bytes = stand_in->before.bytes;
+    stand_in->storage->is_lent = stand_in->before.is_lent;
     stand_in->storage->trace = stand_in->before.trace;
   }
   tt_status_free(escape);
@@ -70,6 +70,7 @@ static bool make_stand_in(TtTrace *trace, int index, bool is_lent) {
   if (!storage) return false;
   *stand_in = (StandIn){storage, NULL, is_lent, *storage};
   storage->trace = trace->id;
+  storage->is_lent = is_lent;
   storage->cell = NULL;
   if (!operand->stored.dtype) return true;
   stand_in->initial = cell_create(heap, operand->stored);

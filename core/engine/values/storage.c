@@ -14,7 +14,8 @@ static uint64_t take_address(Heap *heap, int64_t bytes) {
 TtStorage *storage_create(Heap *heap, int64_t bytes, uint64_t step, uint64_t trace) {
   TtStorage *storage = memory_allocate(sizeof *storage);
   if (!storage) return NULL;
-  *storage = (TtStorage){NULL, bytes, take_address(heap, bytes), step, trace, heap->newest_storage};
+  *storage = (TtStorage){NULL, bytes, take_address(heap, bytes),
+                         step, trace, .older = heap->newest_storage};
   if (storage->older) storage->older->newer = storage;
   heap->newest_storage = storage;
   if (trace) return storage;

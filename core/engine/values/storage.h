@@ -10,6 +10,7 @@ struct TtStorage {
   uint64_t address;
   uint64_t step;  /* in which it was made. One from an earlier step is long-lived, as weights are */
   uint64_t trace; /* the id of the trace that it belongs to, or zero */
+  bool is_lent;   /* to that trace, and only until it ends */
 
   TtStorage *older, *newer; /* among those that are alive */
 

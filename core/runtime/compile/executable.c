@@ -164,11 +164,10 @@ Origin executable_origin(const Executable *executable, double *out_seconds) {
   return executable->origin;
 }
 
-TtStatus executable_obtain(Device *device, const char *text, Executable **out_executable,
+TtStatus executable_obtain(Device *device, Module module, Executable **out_executable,
                            Origin *out_origin) {
   Executable *executable = NULL;
   bool is_new = false;
-  Module module = plain_module(text);
   TRY(executable_request(device, &module, &executable, &is_new));
   TtStatus status = executable_await(executable, "XLA is compiling a program");
   *out_origin = is_new && !status ? executable->origin : ORIGIN_MEMORY;

@@ -10,6 +10,7 @@ from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch.fx import Graph, GraphModule, Node
 
+from torch_tpu import _core
 from torch_tpu._compile import (
     arrivals,
     checkpointing,
@@ -21,6 +22,7 @@ from torch_tpu._compile import (
     splitting,
 )
 from torch_tpu._compile.options import Options, TpuCompileDebug
+from torch_tpu._core.header import TtGraph
 
 _aten = torch.ops.aten
 
@@ -76,7 +78,8 @@ class _Compiler:
 
     def inference(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
         self.note("post_autograd_fx_forward", module)
-        return self._lower(module, None)
+        function = self._lower(module, None)
+        return _with_edges_marked(function, module.graph)
 
     def forward(self, module: GraphModule, _inputs: object) -> splitting.Boxed:
         self.note("post_autograd_fx_forward", module)
@@ -105,6 +108,24 @@ class _Compiler:
         relax_views(module)
         control_flow.lower_control_flow(module)
         return splitting.split(module, self._options.name, visible_outputs)
+
+
+def _with_edges_marked(function: splitting.Boxed, graph: Graph) -> splitting.Boxed:
+    """The core sees only single calls, so it is told where the graph begins and ends."""
+    writes = (nodes.value_of(node) for node in graph.nodes if nodes.is_write(node))
+    results = [*map(nodes.value_of, graph.output_node().all_input_nodes)]
+    facts = TtGraph(
+        len(graph.nodes), any(map(nodes.holds_device, writes)), nodes.holds_device(results)
+    )
+
+    def run(inputs: list[Any]) -> Any:
+        _core.check("tt_pass_graph_edge", facts)
+        outputs = function(inputs)
+        _core.check("tt_pass_graph_edge", facts)
+        return outputs
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def _protect_saved_tensors(graph: Graph, metadata: ViewAndMutationMeta) -> None:

@@ -132,6 +132,14 @@ class TtCut(enum.IntEnum):
     AHEAD = 10
 
 
+class TtGraph(c.Structure):
+    _fields_ = (
+        ("node_count", c.c_int),
+        ("updates_state", c.c_bool),
+        ("gives_results", c.c_bool),
+    )
+
+
 class TtStats(c.Structure):
     _fields_ = (
         ("ops", c.c_int64),
@@ -467,6 +475,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_synchronize": [TtStatus],
     "tt_poll": [TtStatus, c.POINTER(c.c_bool)],
     "tt_end_backward": [TtStatus],
+    "tt_pass_graph_edge": [TtStatus, c.POINTER(TtGraph)],
     "tt_step_was_undone": [c.c_bool],
     "tt_finish_compiles": [TtStatus],
     "tt_report_failures": [TtStatus, c.c_bool],
