@@ -68,6 +68,7 @@ def test_a_compiled_call_joins_the_eager_work_around_it():
     assert count("launches", lambda: function(function(x + 1, x).exp(), x) - 1) == 1
 
 
+@pytest.mark.needs("loop_cuts")
 def test_a_loop_that_reads_nothing_is_cut_by_the_ops_inside_its_calls():
     @compiled
     def deep(x):

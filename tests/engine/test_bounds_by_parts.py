@@ -47,6 +47,7 @@ def programs_for(function, lengths, mark=None):
 
 
 @pytest.mark.parametrize("name", OBSTACLES)
+@pytest.mark.needs("obstacle_splits")
 def test_only_the_op_that_cannot_be_bounded_is_compiled_for_each_size(name):
     news = programs_for(lambda x: layers(OBSTACLES[name](layers(x))), range(17, 26))
     assert "stablehlo.tanh" in "".join(news[0])
@@ -62,6 +63,7 @@ def test_so_it_is_under_compile(fresh_dynamo):
     assert "stablehlo.tanh" not in "".join(text for new in news[-3:] for text in new)
 
 
+@pytest.mark.needs("obstacle_splits")
 def test_a_size_that_stays_is_one_program_again():
     def function(x):
         return layers(torch.fft.fft(layers(x), dim=1).real)

@@ -174,6 +174,7 @@ def converted_on_the_device():
         (converted_on_the_device, torch.optim.SGD),
     ],
 )
+@pytest.mark.needs("setup_splits")
 def test_the_first_step_is_the_program_of_every_step(make_model, make_optimizer):
     def train(model, device):
         optimizer, losses = make_optimizer(model.parameters()), []
@@ -199,6 +200,7 @@ def test_the_first_step_is_the_program_of_every_step(make_model, make_optimizer)
     assert losses == pytest.approx(train(make_model().cpu(), "cpu"), rel=1e-4)
 
 
+@pytest.mark.needs("setup_splits")
 def test_many_layers_are_initialised_by_a_few_programs():
     with torch.tpu.capture() as programs, torch.device("tpu"):
         layers = [nn.Linear(7, 9) for _ in range(300)]

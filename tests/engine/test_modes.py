@@ -110,6 +110,7 @@ def test_a_moving_view_stops_compiling(mode, view):
     assert torch.equal(x.cpu(), host)
 
 
+@pytest.mark.needs("donation")
 def test_an_update_in_place_takes_over_its_buffer():
     x = on_device(256, 256)
     with torch.tpu.capture() as programs:
@@ -138,6 +139,7 @@ def test_dropping_a_stray_tensor_compiles_nothing():
     assert counted.compiles == 0
 
 
+@pytest.mark.needs("loop_cuts")
 def test_a_loop_with_no_read_and_no_backward_settles():
     def iterate(state, matrix):
         history = []
@@ -276,6 +278,7 @@ def test_out_of_memory_spares_the_rest_of_a_fused_program():
 
 
 @pytest.mark.parametrize(("has_gradients", "cuts"), [(False, {"ahead": 1}), (True, {})])
+@pytest.mark.needs("ahead_cuts")
 def test_long_inference_gives_the_device_a_head_start(has_gradients, cuts):
     offsets = [torch.full((4,), float(layer)).to("tpu") for layer in range(700)]
     x = torch.zeros(4).to("tpu")

@@ -35,17 +35,20 @@ def start_a_storm():
     assert cost_of(16)["launches"] > 64
 
 
+@pytest.mark.needs("op_by_op")
 def test_new_numbers_of_passes_stop_compiling():
     start_a_storm()
     assert not any(cost_of(passes)["compiles"] for passes in range(17, 31))
     assert cost_of(13) == {"compiles": 0, "launches": 1}
 
 
+@pytest.mark.needs("op_by_op")
 def test_a_step_that_has_become_steady_is_one_launch_again():
     start_a_storm()
     assert [cost_of(20)["launches"] == 1 for _ in range(4)] == [False, False, True, True]
 
 
+@pytest.mark.needs("op_by_op")
 def test_steps_that_recur_in_turn_earn_their_programs():
     start_a_storm()
     costs = [cost_of(passes) for _ in range(40) for passes in (17, 18)]

@@ -135,6 +135,7 @@ def test_eager_checkpointing_saves_memory_in_a_fused_step():
         assert peak_bytes(functools.partial(checkpoint, use_reentrant=reentrant)) < 0.7 * plain
 
 
+@pytest.mark.needs("rewrites")
 def test_a_cross_entropy_sums_over_its_classes_only_in_the_forward_pass():
     logits = torch.randn(6, 50).to("tpu").requires_grad_()
     targets = torch.tensor([3, -100, 0, 49, 7, 7]).to("tpu")

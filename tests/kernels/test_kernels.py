@@ -251,6 +251,7 @@ def test_jax_op(mode, is_compiled, fresh_dynamo):
     assert_close(torch.autograd.grad(found, inputs), torch.autograd.grad(expected(*inputs), inputs))
 
 
+@pytest.mark.needs("donation")
 def test_donation_reuses_the_buffer_of_a_tensor_that_is_still_held(mode):
     def write(cache, row):
         return cache.at[1].set(row)

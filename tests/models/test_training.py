@@ -143,6 +143,7 @@ def sgd_by_hand(model):
     [adam_every(1), adam_every(4), sgd_by_hand],
     ids=["every step", "accumulating", "by hand"],
 )
+@pytest.mark.needs("backward_cuts")
 def test_a_loop_that_reads_nothing_settles(make_update, no_garbage):
     def train(device):
         model = ReturnsItsLoss().to(device)
@@ -245,6 +246,7 @@ def test_momentum_settles_at_the_second_step():
     ("settings", "programs"),
     [({}, 1), ({"nesterov": True, "weight_decay": 0.1}, 1), ({"dampening": 0.5}, 2)],
 )
+@pytest.mark.needs("setup_splits")
 def test_the_first_step_with_momentum_is_the_program_of_all_others(settings, programs):
     def train(device):
         torch.manual_seed(0)

@@ -132,6 +132,7 @@ def test_attention_with_many_heads_goes_by_tiles(shape, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.not_posed  # the CPU's compiler needs a rewrite for this that a TPU's text lacks
+@pytest.mark.needs("rewrites")
 def test_many_tensors_are_joined_in_groups(dtype):
     parts = [torch.randn(2, 1 + index % 3).to(dtype) for index in range(129)]
     moved = [part.to("tpu") for part in parts]

@@ -115,6 +115,7 @@ def test_transposed_convolutions(kernel, stride, padding, extra, groups):
 
 
 @pytest.mark.not_posed  # a TPU's compiler skips the zeros by itself
+@pytest.mark.needs("rewrites")
 def test_a_strided_convolutions_gradient_multiplies_no_inserted_zeros():
     x, weight = whole_numbers(2, 3, 64, 64).to("tpu"), whole_numbers(32, 3, 16, 16).to("tpu")
     with torch.tpu.capture() as programs:
