@@ -170,27 +170,19 @@ TT_API void tt_assume_accelerator(void);
 /* Says that a size of the coming work varies from step to step, up to `bound`. */
 TT_API void tt_mark_dynamic(int64_t size, int64_t bound);
 
-/* X(name, label): what can be switched off. docs/api.md says what each does. */
-#define TT_OPTIMIZATIONS(X)                 \
-  X(DONATION, "donation")                   \
-  X(REWRITES, "rewrites")                   \
-  X(BACKWARD_CUTS, "backward_cuts")         \
-  X(LOOP_CUTS, "loop_cuts")                 \
-  X(AHEAD_CUTS, "ahead_cuts")               \
-  X(SETUP_SPLITS, "setup_splits")           \
-  X(OBSTACLE_SPLITS, "obstacle_splits")     \
-  X(OP_BY_OP, "op_by_op")                   \
-  X(PARALLEL_COMPILES, "parallel_compiles") \
-  X(MEMORY_POOL, "memory_pool")
-
-#define TT_OPTIMIZATION_ENUMERATOR(name, label) TT_OPTIMIZE_##name,
+/* What can be switched off. In lower case these are the names of TORCH_TPU_DISABLE: docs/api.md. */
 typedef enum TtOptimization {
-  TT_OPTIMIZATIONS(TT_OPTIMIZATION_ENUMERATOR) TT_OPTIMIZATION_COUNT
+  TT_OPTIMIZE_DONATION,
+  TT_OPTIMIZE_REWRITES,
+  TT_OPTIMIZE_BACKWARD_CUTS,
+  TT_OPTIMIZE_LOOP_CUTS,
+  TT_OPTIMIZE_AHEAD_CUTS,
+  TT_OPTIMIZE_SETUP_SPLITS,
+  TT_OPTIMIZE_OBSTACLE_SPLITS,
+  TT_OPTIMIZE_OP_BY_OP,
+  TT_OPTIMIZE_PARALLEL_COMPILES,
+  TT_OPTIMIZE_MEMORY_POOL,
 } TtOptimization;
-#undef TT_OPTIMIZATION_ENUMERATOR
-
-/* NULL from TT_OPTIMIZATION_COUNT on. */
-TT_API const char *tt_optimization_label(TtOptimization optimization);
 
 /* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */
 TT_API void tt_disable(unsigned optimizations);

@@ -468,7 +468,6 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_uses_stock_kernels": [c.c_bool],
     "tt_assume_accelerator": [None],
     "tt_mark_dynamic": [None, c.c_int64, c.c_int64],
-    "tt_optimization_label": [c.c_char_p, c.c_int],
     "tt_disable": [None, c.c_uint],
     "tt_cut_label": [c.c_char_p, c.c_int],
     "tt_end_step": [TtStatus],
