@@ -35,7 +35,7 @@ def capture_step(workload: workloads.Workload, mode: str, target: str) -> Launch
     torch.compiler.reset()
     gc.collect()
     compiling = functools.partial(torch.compile, backend="tpu", disable=mode != "compiled")
-    with tpu.set_eager_mode("strict" if mode == "strict" else "fused"):
+    with tpu.set_eager_mode("strict" if mode == "strict" else "fused"), tpu.full_compiles():
         held_before = tpu.memory_reserved()
         step = workloads.start(workload, "tpu", compiling)
         for _ in range(WARM_UP_STEPS):

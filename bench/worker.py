@@ -43,12 +43,12 @@ def start_cpu(name: str, mode: str) -> Started:
 def start_ours(name: str, mode: str) -> Started:
     from torch_tpu import tpu
 
-    tpu.set_eager_mode("fused" if mode == "compiled" else mode)
+    tpu.set_eager_mode("fused" if mode in ("compiled", "promoted") else mode)
     step = start_on("tpu", name, "tpu" if mode == "compiled" else None)
     return step, lambda: tpu.stats()["compiles"]
 
 
-def start_google(name: str, mode: str) -> Started:
+def open_google(mode: str) -> Any:
     """On a machine with no TPU, a set-up that its makers do not support."""
     hardware: Any = importlib.import_module("torch_tpu._internal.utils.hardware")
     hardware.get_tpu_device_count = lambda: 1
@@ -56,6 +56,11 @@ def start_google(name: str, mode: str) -> Started:
     for_the_run.enter_context(sdpa_kernel(SDPBackend.MATH))  # its default is for TPUs only
     tpu: Any = torch.get_device_module("tpu")
     tpu.eager_mode = tpu.EagerMode.DEFER_NEVER if mode == "strict" else tpu.EagerMode.DEFER_AND_FUSE
+    return tpu
+
+
+def start_google(name: str, mode: str) -> Started:
+    tpu = open_google(mode)
     return start_on("tpu", name, "tpu" if mode == "compiled" else None), tpu._get_cache_misses
 
 
@@ -79,6 +84,28 @@ STARTERS = {
     "xla": start_xla,
     "jax": start_jax,
 }
+
+
+def skip_to_steady_programs(step: workloads.Step) -> None:
+    """Gives our device the programs that it would earn in time. `bench.promotion` waits for them."""
+    from torch_tpu import _core, tpu
+
+    for_the_run.enter_context(tpu.full_compiles())
+    tpu.synchronize()
+    _core.call("tt_clear_programs")
+    for _ in range(MIN_STEPS_A_ROUND):
+        step()
+
+
+def wait_for_steady_programs(step: workloads.Step) -> int:
+    """Returns how many steps that took."""
+    from torch_tpu import tpu
+
+    steps, before = CHECKED_STEPS, None
+    while before != (count := tpu.stats()["provisional_launches"]):
+        steps, before = steps + 1, count
+        step()
+    return steps
 
 
 def timed(step: workloads.Step) -> tuple[float, float]:
@@ -110,7 +137,12 @@ def serve(name: str, contender: str, answer_descriptor: str) -> None:
     back_end, mode = contender.split(":")
     step, count_programs = STARTERS[back_end](name, mode)
     times, losses = zip(*(timed(step) for _ in range(CHECKED_STEPS)), strict=True)
-    answer(first_seconds=times[0], first_three_seconds=sum(times[:3]), losses=losses)
+    earned = {}
+    if mode == "promoted":
+        earned = {"steps_to_promotion": wait_for_steady_programs(step)}
+    elif back_end == "ours":
+        skip_to_steady_programs(step)
+    answer(first_seconds=times[0], first_three_seconds=sum(times[:3]), losses=losses, **earned)
     for _ in sys.stdin:
         seconds = time_round(step)
         peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -179,7 +179,8 @@ typedef enum TtOptimization {
   TT_OPTIMIZE_AHEAD_CUTS,
   TT_OPTIMIZE_SETUP_SPLITS,
   TT_OPTIMIZE_OBSTACLE_SPLITS,
-  TT_OPTIMIZE_OP_BY_OP,
+  TT_OPTIMIZE_BLOCKS,
+  TT_OPTIMIZE_QUICK_COMPILES,
   TT_OPTIMIZE_PARALLEL_COMPILES,
   TT_OPTIMIZE_MEMORY_POOL,
 } TtOptimization;
@@ -204,9 +205,6 @@ TT_API void tt_disable(unsigned optimizations);
 #define TT_CUT_ENUMERATOR(name, label) TT_CUT_##name,
 typedef enum TtCut { TT_CUTS(TT_CUT_ENUMERATOR) TT_CUT_COUNT } TtCut;
 #undef TT_CUT_ENUMERATOR
-
-/* NULL from TT_CUT_COUNT on. */
-TT_API const char *tt_cut_label(TtCut cut);
 
 /* These three do nothing before tt_open. */
 TT_API TtStatus tt_end_step(void);       /* launches pending work; cheap when there is none */
@@ -251,6 +249,7 @@ TT_API void tt_clear_programs(void);
 
 typedef struct TtStats {
   int64_t ops, launches, compiles, memory_hits, disk_hits;
+  int64_t provisional_launches; /* of blocks, and of programs that were compiled quickly */
   double compile_seconds;
   int64_t cuts[TT_CUT_COUNT];
 } TtStats;
@@ -525,8 +524,8 @@ TT_API TtProgram *tt_capture_program(const TtCapture *capture, int index); /* th
 TT_API void tt_capture_release(TtCapture *capture);
 TT_API void tt_program_release(TtProgram *program);
 
-/* Whether it is set-up work, which a TPU's compiler is told to spend less time on. */
-TT_API bool tt_program_runs_once(const TtProgram *program);
+/* Whether the compiler is told to spend less time on it. */
+TT_API bool tt_program_is_quick(const TtProgram *program);
 
 /* Succeeds for the name of a TPU target, and otherwise lists the right ones. */
 TT_API TtStatus tt_check_target(const char *name);
@@ -551,8 +550,8 @@ TT_API TtStatus tt_compile_for(const char *text, const char *target, const char 
                                TtEstimate *out_estimate);
 
 /* Compiles in the same way, and keeps the result where the first device of such a TPU looks.
- * `runs_once` is what tt_program_runs_once said. */
-TT_API TtStatus tt_precompile_for(const char *text, bool runs_once, const char *target,
+ * `is_quick` is what tt_program_is_quick said. */
+TT_API TtStatus tt_precompile_for(const char *text, bool is_quick, const char *target,
                                   const char *libtpu_path, TtCache *cache);
 
 /* ---- Exporting: see docs/export.md ---- */

@@ -95,7 +95,7 @@ def disable():
     def apply(*names):
         _runtime.open_device()
         _core.disable(names)
-        _core.library().tt_clear_programs()
+        _core.call("tt_clear_programs")
 
     yield apply
     apply(*_settings.disabled(_core.optimizations()))

@@ -19,6 +19,7 @@ REQUIREMENTS = {
     "google": (
         *("torch==2.13.0", "xla-cpu-pjrt==0.0.1", *MODELS),
         *("portpicker", "frozendict", "immutabledict", "pyzmq", "tensorboard"),
+        *("torchdiffeq==0.2.5", "torchmetrics==1.9.0"),
     ),
     "xla": ("torch==2.9.1", *MODELS, "pyyaml", "requests"),
 }
@@ -46,7 +47,7 @@ def install(peer: str) -> None:
     wanted = " ".join([PACKAGES[peer], *REQUIREMENTS[peer]])
     if stamp.exists() and stamp.read_text() == wanted:
         return
-    print(f"Installing {PACKAGES[peer]} in {FOLDERS[peer]}; --no-peer skips it", file=sys.stderr)
+    print(f"Installing {PACKAGES[peer]} in {FOLDERS[peer]}", file=sys.stderr)
     pip = [str(python(peer)), "-m", "pip", "install", "--quiet", "--no-compile"]
     if not python(peer).with_name("pip").exists():
         subprocess.run([sys.executable, "-m", "venv", FOLDERS[peer]], check=True)

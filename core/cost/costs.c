@@ -3,11 +3,14 @@
 #include <string.h>
 
 /* Only the CPU plugin's row was measured. The others assume that a chip works 256 times as fast,
- * and that the host's share costs the same. The last row is for any other platform. */
+ * that a quick compile loses little there, and that the host's share costs the same. The last row
+ * is for any other platform. */
+#define ON_THE_HOST \
+  .compile = 4, .new_kernels = 3, .call = 0x1p-10, .launch = 0x1p-7, .repadded_element = 0x1p-21
 static const Costs table[] = {
-    {"cpu", .compile = 4, .launch = 0x1p-5, .repadded_element = 0x1p-21, .work = 0x1p-25},
-    {"tpu", .compile = 4, .launch = 0x1p-5, .repadded_element = 0x1p-21, .work = 0x1p-33},
-    {NULL, .compile = 4, .launch = 0x1p-5, .repadded_element = 0x1p-21, .work = 0x1p-33},
+    {"cpu", ON_THE_HOST, .work = 0x1p-25, .quick_work = 0x1p-21},
+    {"tpu", ON_THE_HOST, .work = 0x1p-33, .quick_work = 0x1p-32},
+    {NULL, ON_THE_HOST, .work = 0x1p-33, .quick_work = 0x1p-32},
 };
 
 const Costs *costs_for(const char *platform) {

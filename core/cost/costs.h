@@ -6,9 +6,12 @@
 typedef struct Costs {
   const char *platform;
   double compile;          /* of a program, besides its ops */
+  double new_kernels;      /* the factor on compiling ops of which no two are alike */
+  double call;             /* in PyTorch and Python, of one op */
   double launch;           /* of a program, besides its work */
   double repadded_element; /* to the host and back, to be padded another way */
   double work;             /* of one unit of an Outline's work */
+  double quick_work;       /* lost on each unit of generated work, after a quick compile */
 } Costs;
 
 /* By PJRT's name for the platform. Never NULL. */

@@ -24,6 +24,10 @@ bool builder_failed(const Builder *b);
 /* Tags the nodes from here on, and all that is later made of them, for graph_print_named. */
 void builder_set_origin(Builder *b, uint32_t origin);
 
+/* Says that the graph may be split here, as between the tensors of a list: see members.h. It does
+ * nothing inside a block. */
+void builder_next_member(Builder *b);
+
 /* Zeroed memory that lives as long as the builder. NULL, with the builder failed, when short. */
 void *builder_scratch(Builder *b, size_t bytes);
 

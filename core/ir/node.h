@@ -18,6 +18,7 @@ typedef struct Node {
   int operand_count, word_count;
   Value scope;     /* the beginning of the innermost block around it; zero at the top level */
   uint32_t origin; /* see builder_set_origin */
+  uint32_t member; /* see builder_next_member */
   uint8_t prim, dtype, rank;
 } Node;
 

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "base/map.h"
 #include "ops/geometry.h"
 #include "ops/scalar.h"
 
@@ -14,8 +15,31 @@ void fragment_release(Fragment *fragment) {
   VECTOR_FREE(&fragment->outputs);
   VECTOR_FREE(&fragment->checks);
   VECTOR_FREE(&fragment->results);
+  for (int i = 0; i < fragment->members.count; i++) fragment_release(fragment->members.items[i]);
+  VECTOR_FREE(&fragment->members);
+  VECTOR_FREE(&fragment->member_slots);
   arena_deinitialize(&fragment->arena);
   memory_free(fragment);
+}
+
+TtStatus fragment_take_outline(Fragment *fragment) {
+  Outline *outline = &fragment->outline;
+  if (outline->structure) return NULL;
+  TRY(graph_outline(fragment->graph, &fragment->arena, outline));
+  uint64_t hash = hash_combine(outline->structure, (uint64_t)fragment->checks.count);
+  for (int i = 0; i < fragment->sources.count; i++)
+    hash = hash_combine(hash, fragment->sources.items[i].kind == SOURCE_STORAGE);
+  for (int i = 0; i < fragment->outputs.count; i++)
+    hash = hash_combine(hash, (uint64_t)fragment->outputs.items[i].replaces);
+  outline->structure = hash | 1;
+  fragment->size_hash = fragment->exact_hash = hash;
+  for (const Number *number = outline->numbers; number < outline->numbers + outline->count;
+       number++) {
+    fragment->exact_hash = hash_combine(fragment->exact_hash, (uint64_t)number->value);
+    if (number->kind == NUMBER_SIZE)
+      fragment->size_hash = hash_combine(fragment->size_hash, (uint64_t)number->value);
+  }
+  return NULL;
 }
 
 static uint64_t double_bits(double number) {

@@ -142,11 +142,27 @@ typedef struct Fragment {
   uint32_t id;
   uint64_t step; /* in which it was made */
   bool keys_a_plan, has_own_room;
-  Outline outline; /* made on first need */
+
+  /* These are made on first need. */
+  Outline outline;
+  uint64_t size_hash, exact_hash;    /* of the outline's structure, with its sizes or all numbers */
+  VECTOR(struct Fragment *) members; /* see record/members.h */
+  VECTOR(int) member_slots;
+  int slot_count; /* negative if it cannot be split */
+
   struct Fragment *next;
 } Fragment;
 
 void fragment_release(Fragment *fragment);
+
+/* Fills in its outline: the graph's structure, and what else of the fragment shapes a program. */
+TtStatus fragment_take_outline(Fragment *fragment);
+
+/* As how many plain ops it counts when it is compiled. */
+static inline int fragment_weight(const Fragment *fragment) {
+  enum { NODES_PER_OP = 16 };
+  return 1 + graph_node_count(fragment->graph) / NODES_PER_OP;
+}
 
 /* Whether every guard gets its old answer. */
 bool fragment_fits(const Fragment *fragment, const Operands *operands);

@@ -77,6 +77,9 @@ Origin executable_origin(const Executable *executable, double *out_seconds);
 /* Requests and awaits. */
 TtStatus executable_obtain(Device *device, Module module, Executable **out_executable,
                            Origin *out_origin);
+
+/* Waits for every compile of the process, as it must before it ends. */
+void executables_await_all(void);
 int64_t executable_working_bytes(
     const Executable *executable); /* beside its inputs; zero if unknown */
 Executable *executable_retain(Executable *executable);

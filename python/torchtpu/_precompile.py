@@ -103,7 +103,7 @@ def _compile_for(target: str, script: Path | None, arguments: list[str]) -> int:
         for piece in [] if script else _stock.pieces():
             piece()
     wanted = dict.fromkeys(
-        (program.stablehlo(target), _core.call("tt_program_runs_once", program._handle))
+        (program.stablehlo(target), _core.call("tt_program_is_quick", program._handle))
         for program in programs
     )
     pool = concurrent.futures.ThreadPoolExecutor(_workers())

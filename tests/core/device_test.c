@@ -132,7 +132,7 @@ static bool is_new(Device *device, Module module) {
 
 static void test_one_text_with_other_options_is_another_program(Device *device) {
   device_clear_executables(device);
-  Module plain = plain_module(ADD), light = {plain.text, .is_light = true};
+  Module plain = plain_module(ADD), light = {plain.text, .is_quick = true};
   Module placed = {plain.text, .devices = &(int64_t){0}, .device_count = 1};
   CHECK(is_new(device, plain) && is_new(device, light) && is_new(device, placed));
   CHECK(!is_new(device, plain) && !is_new(device, light) && !is_new(device, placed));

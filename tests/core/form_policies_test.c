@@ -1,6 +1,5 @@
 #include "engine/policy/marks.h"
 #include "engine/policy/obstacles.h"
-#include "engine/policy/op_by_op.h"
 #include "policy_scene.h"
 
 static int piece_count;
@@ -84,29 +83,24 @@ static void test_a_small_op_starts_on_a_stock_kernel(void) {
 static void test_setup_work_is_exact_and_teaches_nothing(void) {
   for (int length = 9; length < 12; length++) {
     Batch *batch = step_of(length, 1);
-    batch->is_setup = true;
+    batch->role = ROLE_SETUP;
     CHECK(decide(batch).kind == FORM_EXACT);
   }
   CHECK(bound_for(12) == 0);
 }
 
-static FormKind form_of_ops(int extra) {
-  return decide(step_of(4, MIN_OP_BY_OP_RECORDS + extra)).kind;
+static FormKind form_of_block(int64_t length, Role role, uint64_t step) {
+  Batch *batch = step_of(length, 8);
+  scene.situation.history.step = step;
+  batch->role = role;
+  return decide(batch).kind;
 }
 
-static void test_steps_that_keep_differing_run_op_by_op(void) {
-  for (int i = 0; i < MAX_UNUSED_COMPILES; i++) CHECK(form_of_ops(i) == FORM_EXACT);
-  CHECK(form_of_ops(-1) == FORM_EXACT);
-  for (int i = 1; i < STEADY_STREAK; i++) CHECK(form_of_ops(10) == FORM_OP_BY_OP);
-  CHECK(form_of_ops(10) == FORM_EXACT);
-
-  int turns = 0; /* two that alternate have no streak, and pay by their launches */
-  while (turns < 1000 && form_of_ops(20 + turns % 2) == FORM_OP_BY_OP) turns++;
-  CHECK(turns > 10 && turns < 1000);
-
-  for (int i = 0; i < 2; i++)
-    history_note_reuse(&scene.situation.history, scene.batch.outline.op_set);
-  CHECK(form_of_ops(30) == FORM_EXACT);
+static void test_a_block_is_padded_at_once_only_if_its_sizes_vary(void) {
+  for (int i = 0; i < 4; i++) CHECK(form_of_block(40 + i, ROLE_BLOCK, 1) == FORM_EXACT);
+  CHECK(form_of_block(39, ROLE_VARYING_BLOCK, 1) == FORM_PADDED);
+  CHECK(form_of_block(100, ROLE_BLOCK, 2) == FORM_EXACT);
+  CHECK(form_of_block(101, ROLE_BLOCK, 3) == FORM_PADDED);
 }
 
 /* The op in the middle has a structure that follows the size, as an FFT has. */
@@ -126,8 +120,8 @@ static void test_a_batch_is_split_round_its_obstacles(void) {
   for (int i = 0; i < MAX_STRUCTURES_PER_OP; i++) CHECK(form_with_obstacle(100 + i) == FORM_EXACT);
   CHECK(form_with_obstacle(110) == FORM_PIECES && piece_count == 3);
   int steps = 0;
-  while (steps < 1000 && form_with_obstacle(110) == FORM_PIECES) steps++;
-  CHECK(steps > 10 && steps < 1000);
+  while (steps < 10000 && form_with_obstacle(110) == FORM_PIECES) steps++;
+  CHECK(steps > 10 && steps < 10000);
   tt_disable(1U << TT_OPTIMIZE_OBSTACLE_SPLITS);
   CHECK(form_with_obstacle(111) == FORM_EXACT);
 }
@@ -154,7 +148,7 @@ int main(void) {
       test_a_mark_sets_the_bound,
       test_a_small_op_starts_on_a_stock_kernel,
       test_setup_work_is_exact_and_teaches_nothing,
-      test_steps_that_keep_differing_run_op_by_op,
+      test_a_block_is_padded_at_once_only_if_its_sizes_vary,
       test_a_batch_is_split_round_its_obstacles,
       test_the_history_is_bounded,
   };

@@ -259,7 +259,7 @@ static void keep_file(uint64_t hash, const char *suffix, Bytes bytes) {
  * machine code is not what is tested, so that is made in the quickest way. */
 static PJRT_Error *compile_inside(PJRT_Client_Compile_Args *args, const char *text) {
   static const char level_zero[] = "\x3a\x24\x0a\x1exla_backend_optimization_level\x12\x02\x18\x00";
-  const Module light = {(char *)text, .is_light = true};
+  const Module light = {(char *)text, .is_small = true};
   CompileOptions usual;
   if (options_encode(COMPILER_MEASURED_CPU, level_zero, 0, &light, &usual)) abort();
   char *options = memcpy(allocate(usual.size + sizeof level_zero), usual.bytes, usual.size);

@@ -71,7 +71,7 @@ def test_a_size_that_stays_is_one_program_again():
     programs_for(function, range(17, 23))
     x = torch.ones(2, 22, 4).to("tpu")
     launches = []
-    for _ in range(900):
+    for _ in range(3600):
         torch.tpu.reset_stats()
         function(x).cpu()
         launches.append(torch.tpu.stats()["launches"])

@@ -19,6 +19,7 @@ DOUBLING = """\
 // cut: read, because the host needs a value
 // split: no
 // padded: no, because nothing calls for padding
+// effort: quick, because it has not yet earned a long compile
 
 module @torchtpu {
 func.func @main(%1: tensor<3xf32>) -> (tensor<3xf32>) {
@@ -87,8 +88,8 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path, capsys):
 
 
 def test_names_are_read_as_people_type_them(monkeypatch):
-    monkeypatch.setenv("TORCH_TPU_DISABLE", ' "Donation, op-by-op;LOOP_CUTS,"\r')
-    assert _settings.disabled(_core.optimizations()) == {"donation", "op_by_op", "loop_cuts"}
+    monkeypatch.setenv("TORCH_TPU_DISABLE", ' "Donation, quick-compiles;LOOP_CUTS,"\r')
+    assert _settings.disabled(_core.optimizations()) == {"donation", "quick_compiles", "loop_cuts"}
 
 
 def test_a_wrong_name_lists_the_right_ones(run_script):
@@ -113,6 +114,13 @@ def sum_rows():
 def first_step():
     weights = [torch.randn(4, device="tpu") for _ in range(8)]
     sum(weights).cpu()
+
+
+def many_layers():
+    x = torch.ones(4).to("tpu")
+    for weight in [torch.ones(4).to("tpu") for _ in range(100)]:
+        x = (x * weight).sin()
+    x.cpu()
 
 
 def cuts_for(reason):
@@ -143,13 +151,18 @@ def launches_over(count):
             launches_over(8),
             marks=pytest.mark.long,
         ),
-        pytest.param("op_by_op", jobs.differing_steps, launches_over(64), marks=pytest.mark.long),
+        ("blocks", many_layers, launches_over(8)),
+        (
+            "quick_compiles",
+            sum_rows,
+            lambda programs: torch.tpu.stats()["provisional_launches"] > 0,
+        ),
     ],
 )
 def test_a_name_switches_its_optimisation_off(name, job, shows, disable, set_bounds):
     for names in ([], [name]):
         disable(*names)
-        set_bounds("off" if name == "op_by_op" else "auto")  # which must not switch that off
+        set_bounds("off" if name == "blocks" else "auto")  # which must not switch that off
         torch.tpu.synchronize()
         torch.tpu.reset_stats()
         with torch.tpu.capture() as programs:

@@ -84,7 +84,7 @@ def test_a_program_that_lands_on_another_device_is_refused(on_chip):
     on_chip("v6e", script, STRICT_PLUGIN_LOADS_ELSEWHERE=1)
 
 
-def test_work_that_runs_once_gets_less_of_the_compilers_effort(on_chip, tmp_path):
+def test_work_that_is_new_gets_less_of_the_compilers_effort(on_chip, tmp_path):
     script = """
         import torch
         from tests.posing import controls
@@ -93,7 +93,9 @@ def test_work_that_runs_once_gets_less_of_the_compilers_effort(on_chip, tmp_path
             layers = [torch.nn.Linear(4, 4) for _ in range(8)]
         torch.tpu.init()
         controls().strict_plugin_fail_call(1, b"compile")  # as a libtpu that lacks an option would
-        torch.nn.Sequential(*layers)(torch.ones(4).to("tpu")).cpu()
+        layers[0].weight.cpu()
+        with torch.tpu.full_compiles():
+            torch.nn.Sequential(*layers)(torch.ones(4).to("tpu")).cpu()
         assert controls().strict_plugin_failure_fired()
     """
     on_chip("v6e", script, STRICT_PLUGIN_PROGRAMS=tmp_path)

@@ -34,7 +34,7 @@ def exports():
 
 def collectives():
     dtypes = torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float8_e4m3fn
-    with rehearse(8, rank=2), torch.tpu.capture() as programs:
+    with rehearse(8, rank=2), torch.tpu.full_compiles(), torch.tpu.capture() as programs:
         results = [test_slices.every_form(dtype) for dtype in dtypes]
         dist.recv(results[0][0], 1)
         dist.send(results[0][0], 3)
@@ -47,7 +47,7 @@ def collectives():
 
 def uncommon_ops():
     x = torch.eye(4).to("tpu") / 2
-    with torch.tpu.capture() as programs:
+    with torch.tpu.full_compiles(), torch.tpu.capture() as programs:
         results = [getattr(torch, name)(x) for name in FUNCTIONS.split()]
         results += [torch.special.i1e(x), torch.special.zeta(x, x), torch.polygamma(2, x)]
         results += [x.nextafter(-x), x.atan2(-x), x.fmod(-x), x.long() >> 1, x.long() @ x.long()]

@@ -22,7 +22,7 @@ static uint32_t scope_for(Engine *engine, const Thread *thread, const Fragment *
   }
   /* Where each op is a program, the layers of a model share it, and no one's name would be right.
    */
-  bool is_current = thread->profile_number == engine->launcher.profile.number;
+  bool is_current = thread->profile_number == engine->launcher.planner.profile.number;
   return is_current && !cuts_each_op(&engine->situation) ? thread->scope : 0;
 }
 
@@ -75,7 +75,7 @@ static TtStatus find_fragment(Engine *engine, Thread *thread, Fragment **out_fra
     TRY(fragments_obtain(&engine->fragments, signature, engine->situation.history.step,
                          out_fragment));
     if (engine->fragments.last_id != last_id)
-      explain_fragment(&engine->launcher.recent, *out_fragment);
+      explain_fragment(&engine->launcher.planner.recent, *out_fragment);
     if ((*out_fragment)->kind == FRAGMENT_DECLINED)
       return status_create(TT_DECLINED, "%s", (*out_fragment)->reason);
     if ((*out_fragment)->kind != FRAGMENT_PROBE) return NULL;

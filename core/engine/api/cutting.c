@@ -5,12 +5,6 @@
 #include "engine/launch/recovery.h"
 #include "engine/policy/setup.h"
 
-const char *tt_cut_label(TtCut cut) {
-#define CUT_LABEL(name, label) label,
-  static const char *const labels[] = {TT_CUTS(CUT_LABEL)};
-  return cut < TT_CUT_COUNT ? labels[cut] : NULL;
-}
-
 static TtStatus launch_agreed(void *agreement, int count, bool *out_is_final) {
   return agreement_launch(agreement, count, out_is_final);
 }
@@ -48,15 +42,18 @@ static TtStatus cut_once(Engine *engine, const Cut *cut) {
                        launch_agreed, &engine->agreement};
   int setup_count = bring_setup_forward(engine, cut->kind, &recovery);
   history_note_cut(history, cut->kind, cut->count, &engine->pending);
+  engine->launcher.planner.eager_bytes =
+      engine->heap.eager_peak_bytes - engine->heap.memory.buffer_bytes.current;
   engine->heap.eager_peak_bytes = 0;
   engine->stats.cuts[cut->kind]++;
-  engine->launcher.reasons = (Reasons){cut->kind, cut->count, cut->reason};
+  engine->launcher.planner.reasons = (Reasons){cut->kind, cut->count, cut->reason};
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s, because %s", cut->count, cut->count == 1 ? "" : "s",
-            tt_cut_label(cut->kind), cut->reason);
+            cut_label(cut->kind), cut->reason);
   int64_t start = span_begin();
   bool is_final = false;
+  int later_count = engine->pending.records.count - cut->count;
   TtStatus status = launch_in_turn(engine, cut, setup_count, &is_final);
-  if (start) timeline_report((TtSpan){TT_SPAN_CUT, start, 0, cut->count, tt_cut_label(cut->kind)});
+  if (start) timeline_report((TtSpan){TT_SPAN_CUT, start, 0, cut->count, cut_label(cut->kind)});
   if (!status) return NULL;
   history->backward_end = 0;
   if (is_interruption(count_if_out_of_memory(engine, status))) return status;
@@ -64,7 +61,10 @@ static TtStatus cut_once(Engine *engine, const Cut *cut) {
     recovery_spread_losses(&engine->pending);
     return status;
   }
-  engine->launcher.reasons.split = "the whole failed, or did not fit in memory";
+  engine->launcher.planner.reasons.split = "the whole failed, or did not fit in memory";
+  /* Some records may have run, and others may have been replaced by their members. */
+  if (engine->pending.records.count > later_count)
+    recovery.count = engine->pending.records.count - later_count;
   status = recovery_salvage(&recovery, status);
   this_thread()->was_step_undone |= recovery.has_undone_updates;
   return status;

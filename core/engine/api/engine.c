@@ -11,7 +11,10 @@ static Engine the_engine = {
     .lock = PTHREAD_MUTEX_INITIALIZER,
     .pending = {&the_engine.heap},
     .situation = {.mode = TT_MODE_FUSED, .history.step = 1},
-    .launcher = {&the_engine.pending, &the_engine.situation, &the_engine.stats,
+    .launcher = {&the_engine.pending,
+                 &the_engine.stats,
+                 {&the_engine.situation, &the_engine.fragments, &the_engine.launcher.queue.compiles,
+                  &the_engine.launcher.queue.checks},
                  .queue = {.compiles = {&the_engine.stats}, .in_flight = {&the_engine.heap}}},
     .agreement = {&the_engine.launcher, {&the_engine.world}},
 };
@@ -68,6 +71,7 @@ static void after_fork_in_child(void) {
 static void before_exit(void) {
   if (the_engine.is_forked || pthread_mutex_trylock(&the_engine.lock) != 0) return;
   compiles_settle_all(&the_engine.launcher.queue.compiles);
+  executables_await_all();
   tt_status_free(in_flight_wait(engine_in_flight(&the_engine), 0));
   pthread_mutex_unlock(&the_engine.lock);
 }
@@ -108,31 +112,37 @@ TtStatus tt_device_info(TtDeviceInfo *out_info) {
   return engine_leave(engine, NULL);
 }
 
-TtStatus tt_finish_compiles(void) {
+static void settle_compiles(void) {
   Engine *engine = engine_lock_if_usable();
-  if (!engine) return NULL;
+  if (!engine) return;
   compiles_settle_all(&engine->launcher.queue.compiles);
-  return engine_leave(engine, NULL);
+  engine_unlock(engine);
+}
+
+TtStatus tt_finish_compiles(void) {
+  settle_compiles();
+  if (tt_is_open() && !tt_is_forked()) executables_await_all();
+  return NULL;
 }
 
 void tt_clear_programs(void) {
   Engine *engine = engine_lock_if_usable();
   if (!engine) return;
-  plans_clear(&engine->launcher.plans, engine->heap.device);
+  plans_clear(&engine->launcher.planner.plans, engine->heap.device);
   history_forget_programs(&engine->situation.history);
   device_clear_executables(engine->heap.device);
   engine_unlock(engine);
 }
 
 void tt_stats(TtStats *out_stats) {
-  (void)tt_finish_compiles();
+  settle_compiles();
   Engine *engine = engine_lock();
   *out_stats = engine->stats;
   engine_unlock(engine);
 }
 
 void tt_reset_stats(void) {
-  (void)tt_finish_compiles();
+  settle_compiles();
   Engine *engine = engine_lock();
   engine->stats = (TtStats){0};
   engine_unlock(engine);

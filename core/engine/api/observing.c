@@ -70,9 +70,9 @@ TtStatus tt_profile_begin(TtSpanSink sink, const void *options, size_t options_s
   Engine *engine;
   if (tt_is_forked()) return engine_enter(&engine);
   engine = engine_lock();
-  TtStatus status = profile_begin(&engine->launcher.profile, options, options_size);
+  TtStatus status = profile_begin(&engine->launcher.planner.profile, options, options_size);
   if (!status) {
-    profile_start_tracer(&engine->launcher.profile, engine->heap.device);
+    profile_start_tracer(&engine->launcher.planner.profile, engine->heap.device);
     timeline_set_sink(sink);
   }
   return engine_leave(engine, status);
@@ -87,14 +87,14 @@ TtStatus tt_profile_end(char **out_trace, size_t *out_size) {
   timeline_set_sink(NULL);
   for (int i = 0; i < engine->pending.records.count; i++)
     engine->pending.records.items[i].scope = 0;
-  return engine_leave(
-      engine, profile_end(&engine->launcher.profile, engine->heap.device, out_trace, out_size));
+  return engine_leave(engine, profile_end(&engine->launcher.planner.profile, engine->heap.device,
+                                          out_trace, out_size));
 }
 
 void tt_profile_set_scope(const char *scope) {
   if (tt_is_forked()) return;
   Engine *engine = engine_lock();
-  this_thread()->profile_number = engine->launcher.profile.number;
-  this_thread()->scope = profile_scope_id(&engine->launcher.profile, scope);
+  this_thread()->profile_number = engine->launcher.planner.profile.number;
+  this_thread()->scope = profile_scope_id(&engine->launcher.planner.profile, scope);
   engine_unlock(engine);
 }

@@ -23,7 +23,7 @@ TtStatus tt_trace_end(TtTrace *trace, const TtArg *results, int result_count) {
   Fragment *fragment = NULL;
   TtStatus status = trace_finish(trace, results, result_count, &fragment);
   if (!status) {
-    explain_fragment(&engine->launcher.recent, fragment);
+    explain_fragment(&engine->launcher.planner.recent, fragment);
     status = fragments_add(&engine->fragments, &trace->signature, engine->situation.history.step,
                            fragment);
   }

@@ -1,30 +1,17 @@
-/* Taking pending records to the queue: asks the policies for their form, and finds their plan. */
+/* Taking pending records to the queue, as one launch or in parts, as the planner says. */
 #ifndef TT_ENGINE_LAUNCH_LAUNCHER_H
 #define TT_ENGINE_LAUNCH_LAUNCHER_H
 
+#include "engine/launch/planner.h"
 #include "engine/launch/queue.h"
 #include "engine/observe/capture.h"
-#include "engine/observe/dump.h"
-#include "engine/observe/explain.h"
-#include "engine/observe/profile.h"
-#include "engine/policy/history.h"
 
 typedef struct Launcher {
-  Recording *pending;
-  Situation *situation;
+  Recording *pending; /* a window on it, while parts are launched */
   TtStats *stats;
-  Plans plans;
+  Planner planner;
   Queue queue;
-
-  /* The launch in hand. It has no plan if it has nothing to compute. */
-  Batch batch;
-  Plan *plan;
-  Reasons reasons;
-
-  /* These only look on. */
   TtCapture *open_captures;
-  Profile profile;
-  RecentPrograms recent;
 } Launcher;
 
 typedef enum LaunchKind {

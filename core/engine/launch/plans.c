@@ -11,22 +11,24 @@ enum {
   MAX_NODES = 1 << 22,
   MAX_CPU_NODES = 1 << 17, /* such executables hold memory mappings; Linux allows 65,530 */
   MAX_PER_KEY = 16,
+  MAX_UPCOMING = 16,
 };
 
 static uint64_t peers_key(const Batch *batch) {
   return batch->peers ? hash_combine(batch->peers->hash, batch->peers->world->number) : 0;
 }
 
-TtStatus plan_create(const Batch *batch, Plan **out_plan) {
+TtStatus plan_create(const Batch *batch, const bool *liveness, Plan **out_plan) {
   Plan *plan = *out_plan = memory_zeroed(sizeof *plan + (size_t)batch->liveness.count);
   if (!plan) return status_no_memory();
-  memcpy(plan->liveness, batch->liveness.items, (size_t)batch->liveness.count);
+  memcpy(plan->liveness, liveness, (size_t)batch->liveness.count);
   plan->peers = peers_key(batch);
   return program_create(batch, plan->liveness, &plan->program);
 }
 
 void plan_release(Plan *plan, Device *device) {
   if (!plan) return;
+  plan_release(plan->successor, device);
   buffer_release(device, plan->words.buffer);
   buffer_release(device, plan->doubles.buffer);
   memory_free(plan->words.bytes);
@@ -45,7 +47,23 @@ static void drop_list(Plans *plans, Plan *plan, Device *device) {
   }
 }
 
+void plans_add_upcoming(Plans *plans, uint64_t hash, Plan *plan, Device *device) {
+  void **place = map_insert(&plans->upcoming, &hash, sizeof hash);
+  plan_release(place ? *place : plan, device);
+  if (place) *place = plan;
+  if (plans->upcoming.count > MAX_UPCOMING)
+    plan_release(map_remove_oldest(&plans->upcoming), device);
+}
+
+Plan *plans_take_upcoming(Plans *plans, uint64_t hash) {
+  Plan *plan = map_peek(&plans->upcoming, &hash, sizeof hash);
+  if (plan) *map_find(&plans->upcoming, &hash, sizeof hash) = NULL;
+  return plan;
+}
+
 void plans_clear(Plans *plans, Device *device) {
+  while (plans->upcoming.count) plan_release(map_remove_oldest(&plans->upcoming), device);
+  map_clear(&plans->upcoming, NULL);
   while (plans->lists.count) drop_list(plans, map_remove_oldest(&plans->lists), device);
   map_clear(&plans->lists, NULL);
   assert(!plans->count && !plans->node_count);

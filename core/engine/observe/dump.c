@@ -6,8 +6,14 @@
 #include "base/text.h"
 #include "engine/policy/setup.h"
 
+const char *cut_label(TtCut cut) {
+#define CUT_LABEL(name, label) label,
+  static const char *const labels[] = {TT_CUTS(CUT_LABEL)};
+  return labels[cut];
+}
+
 static void describe_split(Text *text, const Batch *batch, const Reasons *reasons) {
-  const char *reason = batch->is_setup ? SETUP_REASON : reasons->split;
+  const char *reason = batch->role == ROLE_SETUP ? SETUP_REASON : reasons->split;
   if (!reason && batch->end.record < reasons->count)
     reason = "set-up work or collectives run apart from it";
   if (reason)
@@ -39,9 +45,11 @@ static void describe_padding(Text *text, const Batch *batch, const char *reason)
 void dump_program(TtProgram *program, const Batch *batch, const Reasons *reasons) {
   if (!log_wants(TT_LOG_PROGRAMS) || program->is_dumped) return;
   Text text = {0};
-  text_format(&text, "// cut: %s, because %s\n", tt_cut_label(reasons->kind), reasons->cut);
+  text_format(&text, "// cut: %s, because %s\n", cut_label(reasons->kind), reasons->cut);
   describe_split(&text, batch, reasons);
   describe_padding(&text, batch, reasons->form);
+  text_format(&text, "// effort: %s, because %s\n", program->is_quick ? "quick" : "full",
+              program->effort_reason);
   char *comments = NULL, *code = NULL;
   TtStatus status = text_finish(&text, &comments);
   if (!status) status = tt_program_text(program, NULL, &code);

@@ -11,6 +11,8 @@ typedef struct Reasons {
   const char *cut, *split, *form; /* the second is NULL while they are one launch */
 } Reasons;
 
+const char *cut_label(TtCut cut);
+
 /* A program that cannot be printed for lack of memory is tried again at its next launch. */
 void dump_program(TtProgram *program, const Batch *batch, const Reasons *reasons);
 

@@ -176,4 +176,5 @@ void history_note_cut(History *history, TtCut kind, int count, const Recording *
   history->is_training &= count < pending->records.count;
   history->backward_end = history->backward_end > count ? history->backward_end - count : 0;
   history->uploaded_bytes = 0;
+  history->last_cut = kind;
 }

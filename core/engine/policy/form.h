@@ -9,14 +9,21 @@ typedef enum FormKind {
   FORM_EXACT,
   FORM_PADDED,
   FORM_PIECES,
-  FORM_OP_BY_OP
+  FORM_BLOCKS
 } FormKind;
+
+typedef struct Piece {
+  int count; /* of records */
+  Role role;
+  int repeats; /* how many other blocks of the batch are expected to share its program */
+} Piece;
 
 typedef struct Form {
   FormKind kind;
   const char *reason;
-  Sizing *sizing;     /* if padded. One that is new appears here once the form has been noted */
-  VECTOR(int) pieces; /* how many records each has. The caller frees it */
+  Sizing *sizing;       /* if padded. One that is new appears here once the form has been noted */
+  VECTOR(Piece) pieces; /* or blocks. The caller frees it */
+  bool is_earned;       /* its program has recurred in another form, and deserves full effort */
 
   /* What the history is to gain. */
   int policies_asked;
@@ -25,7 +32,6 @@ typedef struct Form {
   Bounds *new_bounds;
   bool has_new_marks, is_new_exact_size;
   Marks marks;
-  uint64_t op_set; /* for history_note_reuse, when its program serves again; or zero */
 } Form;
 
 static inline void form_choose(Form *form, FormKind kind, const char *reason) {

@@ -1,14 +1,13 @@
 #include "engine/policy/forms.h"
 
 #include "engine/policy/obstacles.h"
-#include "engine/policy/op_by_op.h"
 #include "engine/policy/padding.h"
 
 /* Set-up work says nothing of the steps to come, and a lone collective is alike on all ranks. */
 static TtStatus exact_for_setup_or_one_collective(const Situation *situation, const Batch *batch,
                                                   Form *form) {
   (void)situation;
-  if (batch->is_setup || (batch->peers && batch->end.record == 1))
+  if (batch->role == ROLE_SETUP || (batch->peers && batch->end.record == 1))
     form_choose(form, FORM_EXACT, "it is set-up work, or one collective");
   return NULL;
 }
@@ -19,7 +18,6 @@ static const struct {
   TtStatus (*note)(Situation *situation, const Batch *batch, Form *form); /* may be NULL */
 } policies[] = {
     {exact_for_setup_or_one_collective},
-    {op_by_op_decide, op_by_op_note},
     {padding_decide, padding_note},
     {obstacles_decide, obstacles_note},
 };

@@ -20,8 +20,9 @@ typedef struct Sizing {
 } Sizing;
 
 typedef struct Structure {
-  Sizing *sizings; /* newest first */
-  int64_t exact_count;
+  Sizing *sizings;                  /* newest first */
+  int64_t exact_count, exact_steps; /* the latter counts the steps in which it got such a program */
+  uint64_t last_exact_step;
 } Structure;
 
 /* From tt_mark_dynamic. Sizes are told apart by value, and a wrong guess only costs padding. */
@@ -36,6 +37,7 @@ typedef struct Marks {
 /* Zero is empty. */
 typedef struct History {
   uint64_t step; /* counts the cuts that end one */
+  TtCut last_cut;
 
   /* Of the pending work. */
   int backward_end; /* how many records precede the end of the last backward pass */
@@ -89,7 +91,7 @@ void history_forget_programs(History *history);
 
 /* ---- The ledger ----
  *
- * Padding, splitting and launching op by op each waste some time to spare a compile. The waste is
+ * Padding, splitting and blocks each waste some time to spare a compile. The waste is
  * tolerated until, for one occasion of one subject, it has come to the cost of that compile. */
 typedef struct Charge {
   const char *topic; /* the kind of waste */

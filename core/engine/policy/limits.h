@@ -33,19 +33,35 @@ enum {
   MAX_UPLOADED_ZERO_BYTES = 256 << 20,
 };
 
-/* Launching op by op. */
+/* Blocks. Weights are those of fragment_weight. */
 enum {
-  MIN_OP_BY_OP_RECORDS = 64, /* fewer compile quickly */
-  /* A steady loop has up to two programs, its first step and the rest, and one of them recurs. */
-  MAX_UNUSED_COMPILES = 4,
-  COMPILES_EXCUSED_BY_REUSE = 2,
-  STEADY_STREAK = 3, /* the same step this often in a row will come again */
+  /* A block begins at a call whose rank is the lowest among this many on either side. */
+  BLOCK_REACH = 6,
+  MAX_BLOCK_WEIGHT = 48,
+  /* Blocks must save a third of the weight to compile, and at least this much. */
+  MIN_WEIGHT_SAVED = 96,
+  MAX_UNEARNED_WEIGHT = 1024, /* more never compiles as one program at first sight */
+  /* A block that this many other wirings have had will come again, so it is taken to be free. */
+  WIRINGS_OF_A_COMMON_BLOCK = 3,
+  MIN_WEIGHT_FOR_COMMON_BLOCKS = 48,
+  /* A kind of block with more sizes than this in one batch is a loop's, and not a model's. */
+  MAX_SIZES_PER_BLOCK = 8,
+  STEPS_OF_A_VARYING_BLOCK = 2,   /* and so is one that this many steps brought new sizes of */
+  PROGRAMS_PER_VARYING_BLOCK = 4, /* a guess: an exact one, and a few bounds */
+};
+
+/* Effort. */
+enum {
+  MIN_QUICK_LAUNCHES = 4,    /* fewer would not repay a compile of their own */
+  MAX_QUICK_LAUNCHES = 2048, /* so that the smallest programs settle too */
+  /* A training step is taken to come this many times as often as it has so far. */
+  STEP_RECURRENCE = 8,
 };
 
 /* Padding. */
 enum {
   /* One op at a time, the layers of a fixed model look like one op of many sizes. So those modes
-   * pad an op only once it has had this many exact programs. */
+   * pad an op, and Fused a block, only once it has had this many exact programs. */
   MIN_EXACT_PROGRAMS_PER_OP = 12,
   /* Padding may multiply the elements by the first, and add the second, so that memory is safe. */
   MAX_INFLATION = 8,

@@ -43,8 +43,9 @@ TtStatus obstacles_decide(const Situation *situation, const Batch *batch, Form *
     const Place *place = &places[at.record];
     bool is_obstacle = place->is_obstacle || find_structure(place, record->fragment) < 0;
     *(is_obstacle ? &specialised : &spared) += record_op_count(record);
-    if (!at.record || is_obstacle != was_obstacle) form->pieces.items[form->pieces.count++] = 0;
-    form->pieces.items[form->pieces.count - 1]++;
+    if (!at.record || is_obstacle != was_obstacle)
+      form->pieces.items[form->pieces.count++] = (Piece){0};
+    form->pieces.items[form->pieces.count - 1].count++;
     was_obstacle = is_obstacle;
     if (!is_obstacle) continue;
     for (int i = at.input; i < next.input; i++) bytes += recording->inputs.items[i]->bytes;
@@ -53,8 +54,7 @@ TtStatus obstacles_decide(const Situation *situation, const Batch *batch, Form *
   if (!specialised || spared < MIN_OPS_SPARED || spared < specialised) return NULL;
   const Costs *costs = situation->costs;
   Charge charge = {
-      "pieces", batch->outline.wiring,
-      hash_bytes(batch->key.items, (size_t)batch->key.count * sizeof(uint32_t)),
+      "pieces", batch->outline.wiring, batch_key_hash(batch),
       form->pieces.count * costs->launch + (double)bytes / sizeof(float) * costs->repadded_element};
   form_charge(form, charge);
   if (ledger_waste(&situation->history, charge) + charge.waste >

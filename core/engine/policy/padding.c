@@ -139,7 +139,8 @@ static TtStatus reuse(const Situation *situation, const Batch *batch, Sizing *si
   }
   form->reason = "padding this size costs more than its compile";
   Charge charge = charge_for(situation->costs, batch, sizing);
-  if (waste_exceeds_compile(situation, charge, batch)) return NULL;
+  form->is_earned = waste_exceeds_compile(situation, charge, batch);
+  if (form->is_earned) return NULL;
   form_charge(form, charge);
   double price = compile_cost(situation->costs, batch->end.record);
   if (bounds_are_loose(sizing->bounds, numbers)) {
@@ -189,7 +190,12 @@ TtStatus padding_decide(const Situation *situation, const Batch *batch, Form *fo
   if (found.best) return reuse(situation, batch, found.best, form);
   if (!found.nearest) return NULL;
   form->reason = "the layers of a model give one op a few sizes";
-  bool is_due = situation->bounding == TT_BOUNDING_EAGER || !cuts_each_op(situation) ||
+  /* A model shows all its layers' sizes in one step. */
+  int64_t earlier_steps =
+      structure->exact_steps - (structure->last_exact_step == situation->history.step);
+  bool is_shared_by_layers = cuts_each_op(situation) || (batch->role == ROLE_BLOCK &&
+                                                         earlier_steps < STEPS_OF_A_VARYING_BLOCK);
+  bool is_due = situation->bounding == TT_BOUNDING_EAGER || !is_shared_by_layers ||
                 structure->exact_count >= MIN_EXACT_PROGRAMS_PER_OP ||
                 marks_concern(&situation->history.marks, batch->outline.numbers.items,
                               batch->outline.numbers.count);
@@ -210,5 +216,7 @@ TtStatus padding_note(Situation *situation, const Batch *batch, Form *form) {
   TRY(bounds_create(batch->outline.numbers.items, batch->outline.numbers.count, NULL, &exact));
   TRY(history_add_sizing(history, structure, exact));
   structure->exact_count++;
+  structure->exact_steps += structure->last_exact_step != history->step;
+  structure->last_exact_step = history->step;
   return NULL;
 }

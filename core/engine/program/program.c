@@ -187,7 +187,6 @@ TtStatus program_create(const Batch *batch, const bool *liveness, TtProgram **ou
   TtProgram *program = memory_zeroed(sizeof *program + 2 * most * sizeof(int));
   if (!program) return status_no_memory();
   program->references = 1;
-  program->runs_once = batch->is_setup;
   program->backend = backend_of(batch->recording->heap->device);
   program->parameters = (int *)(program + 1);
   program->donations = program->parameters + most;
@@ -235,13 +234,14 @@ TtStatus program_print(const TtProgram *program, Device *device, const Peers *pe
       alone ? alone : program->graph, program->backend, program->donations,
       device_has_tracer(device) && !alone ? program->names : NULL, &out_module->text, &is_small);
   graph_release(alone);
-  out_module->is_light = program->backend == BACKEND_CPU ? is_small : program->runs_once;
+  out_module->is_small = program->backend == BACKEND_CPU && is_small;
+  out_module->is_quick = program->is_quick;
   if (status) memory_free(out_module->devices);
   span_end(TT_SPAN_PRINT, start, start && !status ? (int64_t)strlen(out_module->text) : 0);
   return status;
 }
 
-bool tt_program_runs_once(const TtProgram *program) { return program->runs_once; }
+bool tt_program_is_quick(const TtProgram *program) { return program->is_quick; }
 
 TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text) {
   if (target) TRY(tt_check_target(target));

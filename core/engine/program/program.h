@@ -16,7 +16,8 @@ struct TtProgram {
   Backend backend; /* of the open device */
   int parameter_count, output_count;
   int *parameters, *donations;
-  bool runs_once; /* as far as we can tell, so it is not worth a long compile */
+  bool is_quick; /* see policy/effort.h */
+  const char *effort_reason;
 
   /* These alone change after it is made, under the lock. */
   bool is_dumped;

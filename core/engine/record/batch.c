@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "base/map.h"
-
 static uint32_t gather_input(Batch *batch, Cell *cell) {
   if (cell->stamp != cell->heap->stamp) {
     cell->stamp = cell->heap->stamp;
@@ -55,7 +53,9 @@ TtStatus batch_gather(Batch *batch, const Recording *recording, int count) {
     return status_no_memory();
   batch->key.count = batch->inputs.count = batch->liveness.count = 0;
   batch->words.count = batch->doubles.count = 0;
-  batch->has_checks = batch->has_live_output = batch->is_setup = batch->padding_has_failed = false;
+  batch->has_checks = batch->has_live_output = batch->padding_has_failed = false;
+  batch->role = ROLE_WHOLE;
+  batch->repeats = 0;
   batch->recording = recording;
   batch->peers = NULL;
   batch->end = (Cursor){0};
@@ -83,31 +83,15 @@ static bool add_sizes(BatchOutline *outline, const Cell *cell, int *out_start) {
   return true;
 }
 
-/* The graph's structure, and what else of the fragment shapes a program. */
-static TtStatus outline_fragment(Fragment *fragment) {
-  if (fragment->outline.structure) return NULL;
-  TRY(graph_outline(fragment->graph, &fragment->arena, &fragment->outline));
-  uint64_t hash = hash_combine(fragment->outline.structure, (uint64_t)fragment->checks.count);
-  for (int i = 0; i < fragment->sources.count; i++)
-    hash = hash_combine(hash, fragment->sources.items[i].kind == SOURCE_STORAGE);
-  for (int i = 0; i < fragment->outputs.count; i++)
-    hash = hash_combine(hash, (uint64_t)fragment->outputs.items[i].replaces);
-  fragment->outline.structure = hash | 1;
-  return NULL;
-}
-
-enum { NAME_WORDS = 16 }; /* a set of names is a bit for the hash of each */
-
-static TtStatus outline_record(Batch *batch, Cursor at, uint64_t names[NAME_WORDS]) {
+static TtStatus outline_record(Batch *batch, Cursor at) {
   BatchOutline *outline = &batch->outline;
   Fragment *fragment = batch_fragment(batch, at.record);
-  TRY(outline_fragment(fragment));
+  TRY(fragment_take_outline(fragment));
   const Outline *own = &fragment->outline;
   if (!VECTOR_RESERVE(&outline->numbers, outline->numbers.count + own->count + 1))
     return status_no_memory();
-  uint64_t name = hash_bytes(fragment->name, strlen(fragment->name));
-  names[name / 64 % NAME_WORDS] |= (uint64_t)1 << name % 64;
-  outline->wiring = hash_combine(outline->wiring, name);
+  outline->wiring =
+      hash_combine(outline->wiring, hash_bytes(fragment->name, strlen(fragment->name)));
   outline->structure.items[outline->structure.count++] =
       own->structure ^ batch->recording->records.items[at.record].is_recomputed;
   for (int i = 0; i < fragment->input_count; i++) {
@@ -116,6 +100,7 @@ static TtStatus outline_record(Batch *batch, Cursor at, uint64_t names[NAME_WORD
     outline->wiring = hash_combine(outline->wiring, origin);
   }
   outline->work += own->work;
+  outline->weight += fragment_weight(fragment);
   outline->records.items[at.record] = outline->numbers.count;
   memcpy(outline->numbers.items + outline->numbers.count, own->numbers,
          (size_t)own->count * sizeof(Number));
@@ -135,14 +120,12 @@ TtStatus batch_take_outline(Batch *batch) {
     return status_no_memory();
   outline->structure.count = outline->numbers.count = 0;
   outline->work = 0;
-  outline->wiring = 0;
+  outline->wiring = outline->weight = 0;
   for (int i = 0; i < batch->inputs.count; i++)
     if (!add_sizes(outline, batch->inputs.items[i], &outline->inputs.items[i]))
       return status_no_memory();
-  uint64_t names[NAME_WORDS] = {0};
   for (Cursor at = {0}; at.record < batch->end.record; at = cursor_next(batch->recording, at))
-    TRY(outline_record(batch, at, names));
-  outline->op_set = hash_bytes(names, sizeof names) | 1;
+    TRY(outline_record(batch, at));
   return NULL;
 }
 

@@ -2,6 +2,7 @@
 #ifndef TT_ENGINE_RECORD_BATCH_H
 #define TT_ENGINE_RECORD_BATCH_H
 
+#include "base/map.h"
 #include "engine/record/recording.h"
 #include "ir/padding/bounds.h"
 
@@ -11,9 +12,16 @@ typedef struct BatchOutline {
   VECTOR(Number) numbers;
   VECTOR(int) inputs, records, outputs; /* where the numbers of each begin */
   double work;
-  uint64_t op_set; /* a hash of the set of its ops' names, and never zero */
-  uint64_t wiring; /* a hash of those names in order, and of where their inputs come from */
+  int weight;      /* see fragment_weight */
+  uint64_t wiring; /* a hash of its ops' names in order, and of where their inputs come from */
 } BatchOutline;
+
+typedef enum Role {
+  ROLE_WHOLE,
+  ROLE_SETUP, /* such as drawing weights, which happens once */
+  ROLE_BLOCK,
+  ROLE_VARYING_BLOCK, /* whose kind is known to come in many sizes */
+} Role;
 
 /* Zero is empty, and one may be used for launch after launch. */
 typedef struct Batch {
@@ -33,7 +41,8 @@ typedef struct Batch {
   int own_words, own_doubles; /* how many are the records' */
 
   bool has_checks, has_live_output;
-  bool is_setup;             /* such as drawing weights, which happens once */
+  Role role;
+  int repeats;               /* see Piece */
   bool padding_has_failed;   /* a padded program for it could not be made, or did not fit */
   const struct Peers *peers; /* if it holds collectives */
 
@@ -44,6 +53,10 @@ typedef struct Batch {
 TtStatus batch_gather(Batch *batch, const Recording *recording, int count);
 TtStatus batch_take_outline(Batch *batch);
 TtStatus batch_pad(Batch *batch, const Bounds *bounds); /* NULL makes it exact again */
+
+static inline uint64_t batch_key_hash(const Batch *batch) {
+  return hash_bytes(batch->key.items, (size_t)batch->key.count * sizeof *batch->key.items);
+}
 
 static inline Fragment *batch_fragment(const Batch *batch, int record) {
   return batch->recording->records.items[record].fragment;

@@ -94,7 +94,7 @@ static void move_record(const Recording *source, Cursor from, Cursor to, Recordi
   }
 }
 
-static void free_vectors(Recording *recording) {
+void recording_free_vectors(Recording *recording) {
   VECTOR_FREE(&recording->records);
   VECTOR_FREE(&recording->inputs);
   VECTOR_FREE(&recording->scalars);
@@ -109,12 +109,12 @@ static void set_end(Recording *recording, Cursor end) {
 }
 
 bool recording_bring_forward(Recording *recording, const bool *chosen) {
-  Recording sorted = {recording->heap, .op_count = recording->op_count};
+  Recording sorted = {recording->heap};
   if (!VECTOR_RESERVE(&sorted.records, recording->records.count) ||
       !VECTOR_RESERVE(&sorted.inputs, recording->inputs.count) ||
       !VECTOR_RESERVE(&sorted.scalars, recording->scalars.count) ||
       !VECTOR_RESERVE(&sorted.outputs, recording->outputs.count)) {
-    free_vectors(&sorted);
+    recording_free_vectors(&sorted);
     return false;
   }
   Cursor end = {0};
@@ -124,26 +124,67 @@ bool recording_bring_forward(Recording *recording, const bool *chosen) {
       if (chosen[from.record] == wanted) move_record(recording, from, to, &sorted, &end);
     }
   set_end(&sorted, end);
-  free_vectors(recording);
-  *recording = sorted;
+  recording_replace(recording, &sorted);
   return true;
 }
 
-Tail recording_hide_tail(Recording *recording, int count) {
-  Tail tail = {.end = recording->records.count};
-  while (tail.start.record < count) tail.start = cursor_next(recording, tail.start);
-  set_end(recording, tail.start);
-  return tail;
+static void adopt_outputs(Recording *recording) {
+  for (int i = 0; i < recording->outputs.count; i++) {
+    recording->outputs.items[i]->recording = recording;
+    recording->outputs.items[i]->position = i;
+  }
 }
 
-void recording_restore_tail(Recording *recording, Tail tail) {
-  Cursor end = {recording->records.count, recording->inputs.count, recording->scalars.count,
-                recording->outputs.count};
-  for (Cursor from = tail.start, to; from.record < tail.end; from = to) {
+Cursor recording_open_window(const Recording *recording, Cursor from, int count,
+                             Recording *out_window) {
+  Cursor to = from;
+  while (to.record < from.record + count) to = cursor_next(recording, to);
+  *out_window = (Recording){recording->heap,
+                            {recording->records.items + from.record, count},
+                            {recording->inputs.items + from.input, to.input - from.input},
+                            {recording->scalars.items + from.scalar, to.scalar - from.scalar},
+                            {recording->outputs.items + from.output, to.output - from.output},
+                            records_op_count(recording->records.items + from.record, count)};
+  adopt_outputs(out_window);
+  return to;
+}
+
+void recording_close_window(Recording *recording, const Recording *window, Cursor rest) {
+  Cursor end = {0};
+  for (Cursor from = {0}, to; from.record < window->records.count; from = to) {
+    to = cursor_next(window, from);
+    move_record(window, from, to, recording, &end);
+  }
+  for (Cursor from = rest, to; from.record < recording->records.count; from = to) {
     to = cursor_next(recording, from);
     move_record(recording, from, to, recording, &end);
   }
   set_end(recording, end);
+  recording->op_count = records_op_count(recording->records.items, end.record);
+  adopt_outputs(recording);
+}
+
+/* Weak references do not count as holding a cell. */
+static void add_weak_references(const Recording *recording, Cursor end, int change) {
+  for (int i = 0; i < end.input; i++) recording->inputs.items[i]->weak_references += change;
+  for (int i = 0; i < end.output; i++) recording->outputs.items[i]->weak_references += change;
+}
+
+void recording_pretend_launched(const Recording *window) {
+  add_weak_references(window, (Cursor){0, window->inputs.count, 0, window->outputs.count}, 1);
+  for (int i = 0; i < window->outputs.count; i++) window->outputs.items[i]->recording = NULL;
+}
+
+void recording_stop_pretending(Recording *recording, Cursor end) {
+  add_weak_references(recording, end, -1);
+  adopt_outputs(recording);
+}
+
+void recording_replace(Recording *recording, Recording *replacement) {
+  recording_free_vectors(recording);
+  *recording = *replacement;
+  recording->op_count = records_op_count(recording->records.items, recording->records.count);
+  adopt_outputs(recording);
 }
 
 void recording_retract(Recording *recording) {
@@ -179,7 +220,7 @@ void recording_deinitialize(Recording *recording, TtStatus cause) {
   for (Cursor at = {0}; at.record < recording->records.count; at = cursor_next(recording, at))
     recording_lose(recording, at, cause);
   recording_compact(recording);
-  free_vectors(recording);
+  recording_free_vectors(recording);
 }
 
 const Value *recording_emit(const Recording *recording, Cursor cursor, Builder *b, Value *values,

@@ -62,13 +62,21 @@ void recording_remove_first(Recording *recording, int count);
  * nothing changed, if memory is short. */
 bool recording_bring_forward(Recording *recording, const bool *chosen);
 
-/* Makes it end after `count` records for a while, in which none may be appended. */
-typedef struct Tail {
-  Cursor start;
-  int end;
-} Tail;
-Tail recording_hide_tail(Recording *recording, int count);
-void recording_restore_tail(Recording *recording, Tail tail);
+/* Takes over the other's vectors, which by now list all the references that are to be kept. */
+void recording_replace(Recording *recording, Recording *replacement);
+void recording_free_vectors(Recording *recording); /* and nothing that they list */
+
+/* A window is a recording of `count` of another's records, so that launching them moves no others.
+ * All before them must have left through windows. Nothing may be appended to either meanwhile.
+ * Opening gives the place after the window. Closing the last one puts back what is left in it. */
+Cursor recording_open_window(const Recording *recording, Cursor from, int count,
+                             Recording *out_window);
+void recording_close_window(Recording *recording, const Recording *window, Cursor rest);
+
+/* Makes the next window look as it will once this one has been launched. The second undoes that for
+ * all the windows up to `end`, which need no closing. */
+void recording_pretend_launched(const Recording *window);
+void recording_stop_pretending(Recording *recording, Cursor end);
 
 /* Removes the last record, whose outputs nothing else holds. */
 void recording_retract(Recording *recording);

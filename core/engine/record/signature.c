@@ -171,16 +171,32 @@ TtStatus fragments_add(Fragments *fragments, const Signature *signature, uint64_
   return NULL;
 }
 
+static uint64_t hash_view(const Operands *operands, int index) {
+  const TtTensor *tensor = operands->tensors.items[index].tensor;
+  uint64_t hash = hash_combine((uint64_t)operands->call->op->id, (uint64_t)index << 32);
+  for (int i = 0; i < tensor->rank; i++) hash = hash_combine(hash, (uint64_t)tensor->sizes[i]);
+  return hash;
+}
+
 /* An offset that is new since the last cut would change every step's program, so it becomes a
  * run-time value. */
-static void choose_moving_offsets(const Fragment *list, uint64_t step, Operands *operands) {
+static void choose_moving_offsets(Fragments *fragments, const Fragment *list, uint64_t step,
+                                  Operands *operands) {
   int siblings = 0;
   bool moves = false;
   for (const Fragment *fragment = list; fragment; fragment = fragment->next)
     if (fragment_mark_moving_offsets(fragment, operands))
       moves |= ++siblings >= MAX_FIXED_OFFSETS || fragment->step < step;
-  for (int i = 0; !moves && i < operands->tensors.count; i++)
-    operands->tensors.items[i].offset_moves = false;
+  for (int i = 0; i < operands->tensors.count; i++) {
+    Operand *operand = &operands->tensors.items[i];
+    uint64_t view = hash_view(operands, i);
+    uint64_t *known = &fragments->moving_views[view % COUNT_OF(fragments->moving_views)];
+    if (operand->offset_moves && siblings >= MAX_FIXED_OFFSETS) *known = view;
+    int64_t bytes = dims_product(dims_from(operand->tensor->sizes, operand->tensor->rank)) *
+                    dtype_bytes(operand->tensor->dtype);
+    operand->offset_moves =
+        (operand->offset_moves && moves) || (*known == view && bytes < operand->storage_bytes);
+  }
 }
 
 TtStatus fragments_obtain(Fragments *fragments, Signature *signature, uint64_t step,
@@ -191,7 +207,7 @@ TtStatus fragments_obtain(Fragments *fragments, Signature *signature, uint64_t s
   for (*out_fragment = list; *out_fragment; *out_fragment = (*out_fragment)->next)
     if (fragment_fits(*out_fragment, operands)) return NULL;
   if (!operands->call->op->rule) return status_create(TT_DECLINED, "it has no rule");
-  choose_moving_offsets(list, step, operands);
+  choose_moving_offsets(fragments, list, step, operands);
   TRY(lower(operands, out_fragment));
   return fragments_add(fragments, signature, step, *out_fragment);
 }

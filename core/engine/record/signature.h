@@ -29,6 +29,10 @@ typedef struct Fragments {
    * that a plan is keyed on. So shapes that never recur do not fill the memory. */
   size_t earned_room;
   uint32_t past_hashes[2 * MAX_FRAGMENTS];
+
+  /* Views whose offsets have been a loop's counter. They will be in a storage of another size too.
+   */
+  uint64_t moving_views[256];
 } Fragments;
 
 /* Finds the fragment that fits, lowering one if there is none. It is borrowed from the cache. */

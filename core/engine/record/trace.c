@@ -139,6 +139,7 @@ TtStatus trace_emit(TtTrace *trace, Draft *draft) {
     const Fragment *fragment = cursor_fragment(recording, at);
     if (fragment->random_advance && markers.open_loops)
       return trace_refuse(trace, "it draws random numbers in a loop");
+    builder_next_member(draft->b);
     const Value *passed =
         recording_emit(recording, at, draft->b, trace->values, supply, NULL, &joining);
     if (!passed) break;

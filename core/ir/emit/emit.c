@@ -41,6 +41,8 @@ bool builder_failed(const Builder *b) { return b->error != NULL; }
 
 void builder_set_origin(Builder *b, uint32_t origin) { b->origin = origin; }
 
+void builder_next_member(Builder *b) { b->member += !b->scope; }
+
 void *builder_scratch(Builder *b, size_t bytes) {
   void *memory = bytes < PTRDIFF_MAX ? arena_allocate(&b->arena, bytes) : NULL;
   if (!memory) builder_fail_with(b, status_no_memory());
@@ -88,6 +90,7 @@ Value append_node(Builder *b, Node node) {
   node.words = keep(b, node.words, node.word_count * sizeof(int64_t));
   node.scope = scope_for(b, &node);
   node.origin = b->origin;
+  node.member = b->member;
   if (b->error || !VECTOR_PUSH(&b->nodes, node)) return builder_fail_with(b, status_no_memory());
   Value value = (Value)b->nodes.count - 1;
   if (node.prim == PRIM_PARAMETER) b->parameter_count++;

@@ -16,7 +16,7 @@ struct Builder {
   Slot *slots; /* the nodes that may be reused, by open addressing */
   uint32_t slot_count, used_slot_count;
   Value scope;
-  uint32_t origin;
+  uint32_t origin, member;
   int parameter_count;
   TtPrecision precision;
   TtStatus error;

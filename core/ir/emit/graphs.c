@@ -45,6 +45,7 @@ static void copy_nodes(Builder *b, const Node *nodes, int count, const bool *is_
     for (int i = 0; i < node.operand_count; i++) operands.items[i] = copies[node.operands[i]];
     node.operands = operands.items;
     if (node.origin) b->origin = node.origin;
+    if (is_live) b->member = node.member; /* the same graph is being finished */
     copies[value] = place(b, node);
   }
   VECTOR_FREE(&operands);

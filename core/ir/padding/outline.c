@@ -1,5 +1,7 @@
 #include "ir/padding/outline.h"
 
+#include <math.h>
+
 #include "base/map.h"
 #include "ir/node.h"
 
@@ -98,6 +100,43 @@ double graph_work(const Graph *graph) {
     if (prim_facts[node->prim].kinds) work += numel;
     if (is_product(node))
       work += numel * (double)term_count(graph->nodes, node) / PRODUCTS_PER_UNIT;
+  }
+  return work;
+}
+
+static double generated_work(const Node *nodes, const Node *node) {
+  /* Guesses, on the high side: too low a figure would leave slow code in use. */
+  enum { PER_SORTED = 64, PER_SCATTERED = 128, PER_WINDOW = 8, PER_SOLVED = 64 };
+  double own = (double)node_numel(node), read = 0;
+  for (int i = 0; i < tensor_operand_count(node); i++)
+    read += (double)node_numel(&nodes[node->operands[i]]);
+  bool has_library = node->dtype == TT_F32 || (node->dtype == TT_F64 && node->prim == PRIM_DOT);
+  switch (node->prim) {
+    case PRIM_PARAMETER:
+    case PRIM_ARGUMENT:
+    case PRIM_CONSTANT:
+    case PRIM_RESHAPE:
+    case PRIM_BROADCAST: return 0;
+    case PRIM_DOT:
+    case PRIM_CONVOLUTION: return has_library ? read / 2 : own * (double)term_count(nodes, node);
+    case PRIM_REDUCE: return read;
+    case PRIM_REDUCE_WINDOW: return read * PER_WINDOW;
+    case PRIM_SORT:
+    case PRIM_TOP_K: return read * PER_SORTED;
+    case PRIM_SCATTER: return read + (double)node_numel(&nodes[node->operands[1]]) * PER_SCATTERED;
+    case PRIM_CHOLESKY:
+    case PRIM_TRIANGULAR_SOLVE: return read * PER_SOLVED;
+    case PRIM_CALL: return INFINITY; /* others wrote it */
+    default: return own;
+  }
+}
+
+double graph_generated_work(const Graph *graph) {
+  enum { ASSUMED_TRIPS = 256 };
+  double work = 0;
+  for (const Node *node = graph->nodes + 1; node < graph->nodes + graph->node_count; node++) {
+    double trips = node->scope && node_numel(node) > 1 ? ASSUMED_TRIPS : 1;
+    work += trips * generated_work(graph->nodes, node);
   }
   return work;
 }

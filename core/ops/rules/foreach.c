@@ -66,6 +66,7 @@ static void lower_foreach(Op *op) {
       arguments[i] = given[i]->kind == TT_ARG_LIST ? given[i]->items[item] : *given[i];
       arguments[i].name = names[i];
     }
+    builder_next_member(op->b);
     apply_rule(op, each->rule, arguments, count);
   }
 }

@@ -85,6 +85,7 @@ static void store_item(const Step *step, Arg *list, int i, Value value) {
 /* Unscales the gradient in place, and gives the direction of ascent of what is minimised. */
 static Value take_gradient(const Step *step, int i) {
   Builder *b = step->op->b;
+  builder_next_member(b);
   Value gradient = load_item(step, step->gradients, i);
   if (step->grad_scale) {
     gradient = ir_div(b, gradient, step->grad_scale);
@@ -95,22 +96,27 @@ static Value take_gradient(const Step *step, int i) {
   return ir_add(b, gradient, ir_mul(b, load_item(step, step->parameters, i), step->decay));
 }
 
-/* All the step counts as one vector, so that what derives from them is computed once. */
-static Value load_step_counts(const Step *step) {
+/* What derives from the step counts is computed for this many at once. */
+enum { COUNTS_AT_ONCE = 32 };
+
+/* Those from `first` on, as one vector. */
+static Value load_step_counts(const Step *step, int first) {
   Op *op = step->op;
   Arg *counts = arg(op, "state_steps");
   require_list_length(op, counts, step->parameters->count);
-  Value *parts = SCRATCH(op, Value, counts->count);
-  if (builder_failed(op->b)) return 0;
-  for (int i = 0; i < counts->count; i++) {
+  builder_next_member(op->b);
+  Value parts[COUNTS_AT_ONCE];
+  int count = 0;
+  for (int i = first; i < counts->count && count < COUNTS_AT_ONCE; i++) {
     require_one_element(op, &counts->items[i]);
-    parts[i] = ir_reshape(op->b, load_item(step, counts, i), DIMS(1));
+    parts[count++] = ir_reshape(op->b, load_item(step, counts, i), DIMS(1));
   }
-  return ir_concat(op->b, parts, counts->count, 0);
+  return builder_failed(op->b) ? 0 : ir_concat(op->b, parts, count, 0);
 }
 
-static Value element(Builder *b, Value vector, int i) {
-  return ir_reshape(b, ir_narrow(b, vector, 0, i, 1), NO_DIMS);
+static void unpack(Builder *b, Value vector, Value out_elements[COUNTS_AT_ONCE]) {
+  for (int i = 0; i < numel_of(b, vector); i++)
+    out_elements[i] = ir_reshape(b, ir_narrow(b, vector, 0, i, 1), NO_DIMS);
 }
 
 /* ---- The optimizers ---- */
@@ -173,11 +179,15 @@ static void lower_fused_adam(Op *op) {
   Builder *b = op->b;
   Adam adam = begin_adam(op, op->rule->variant == DECOUPLED_DECAY);
   const Step *step = &adam.step;
-  Value counts = load_step_counts(step);
-  Value step_sizes = ir_div(b, step->lr, bias_correction(step, "beta1", counts));
-  Value root_corrections = ir_rsqrt(b, bias_correction(step, "beta2", counts));
-  for (int i = 0; i < step->parameters->count && !builder_failed(b); i++)
-    update_adam(&adam, i, element(b, step_sizes, i), element(b, root_corrections, i));
+  Value step_sizes[COUNTS_AT_ONCE] = {0}, root_corrections[COUNTS_AT_ONCE] = {0};
+  for (int i = 0; i < step->parameters->count && !builder_failed(b); i++) {
+    if (i % COUNTS_AT_ONCE == 0) {
+      Value counts = load_step_counts(step, i);
+      unpack(b, ir_div(b, step->lr, bias_correction(step, "beta1", counts)), step_sizes);
+      unpack(b, ir_rsqrt(b, bias_correction(step, "beta2", counts)), root_corrections);
+    }
+    update_adam(&adam, i, step_sizes[i % COUNTS_AT_ONCE], root_corrections[i % COUNTS_AT_ONCE]);
+  }
 }
 
 /* For parameters that share one step count, which the host keeps. See _optimizers.py. */
@@ -225,15 +235,18 @@ static void lower_adagrad(Op *op) {
   Builder *b = op->b;
   Step step = begin_step(op);
   Arg *sums = state_list(&step, "state_sums");
-  Value slowing = ir_mul(b, plus(b, load_step_counts(&step), -1), setting(&step, "lr_decay"));
-  Value rates = ir_div(b, step.lr, plus(b, slowing, 1));
-  Value eps = setting(&step, "eps");
+  Value eps = setting(&step, "eps"), decay = setting(&step, "lr_decay"),
+        rates[COUNTS_AT_ONCE] = {0};
   for (int i = 0; i < step.parameters->count && !builder_failed(b); i++) {
+    if (i % COUNTS_AT_ONCE == 0) {
+      Value slowing = ir_mul(b, plus(b, load_step_counts(&step, i), -1), decay);
+      unpack(b, ir_div(b, step.lr, plus(b, slowing, 1)), rates);
+    }
     Value gradient = take_gradient(&step, i);
     Value sum = ir_add(b, load_item(&step, sums, i), square_of(b, gradient));
     store_item(&step, sums, i, sum);
     Value spread = ir_add(b, ir_sqrt(b, sum), eps);
-    descend(&step, i, ir_div(b, ir_mul(b, element(b, rates, i), gradient), spread));
+    descend(&step, i, ir_div(b, ir_mul(b, rates[i % COUNTS_AT_ONCE], gradient), spread));
   }
 }
 
@@ -258,6 +271,7 @@ static void lower_unscale(Op *op) {
   for (int i = 0; i < gradients->count; i++) {
     Arg *gradient = &gradients->items[i];
     REQUIRE_KIND(op, gradient->dtype, KIND_FLOAT);
+    builder_next_member(b);
     Value x = load_as(op, gradient, dtype_opmath(gradient->dtype));
     Value is_finite = ir_reduce(b, PRIM_AND, ir_is_finite(b, x), dims_range(0, rank_of(b, x)));
     is_all_finite = ir_and(b, is_all_finite, is_finite);

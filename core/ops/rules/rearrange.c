@@ -15,6 +15,16 @@ static TtMemoryFormat common_format(const Arg *tensors) {
   return format;
 }
 
+/* XLA's time to compile one concatenation grows faster than its number of parts. */
+enum { MAX_JOINED_AT_ONCE = 64, JOINED_IN_A_GROUP = 32 };
+
+/* Joins the parts from `first` on, and gives how many there then are. */
+static int join_last(Builder *b, Value *parts, int first, int count, int axis) {
+  parts[first] = ir_concat(b, parts + first, count - first, axis);
+  builder_next_member(b);
+  return first + 1;
+}
+
 static void result_joined(Op *op, Arg *tensors, int axis, bool adds_axis) {
   Builder *b = op->b;
   Arg **items = SCRATCH(op, Arg *, tensors->count);
@@ -25,11 +35,13 @@ static void result_joined(Op *op, Arg *tensors, int axis, bool adds_axis) {
   REQUIRE_AS(op, TT_TYPE_ERROR, dtype_can_cast(promoted, dtype),
              "torch.cat(): input types can't be cast to the desired output type %s",
              dtype_name(dtype));
-  int count = 0;
+  int count = 0, groups = 0;
   for (int i = 0; i < tensors->count; i++) {
     if (!adds_axis && is_skipped(items[i])) continue;
     Value part = load_as(op, items[i], dtype);
     parts[count++] = adds_axis ? ir_unsqueeze(b, part, axis) : part;
+    if (tensors->count > MAX_JOINED_AT_ONCE && count - groups == JOINED_IN_A_GROUP)
+      count = groups = join_last(b, parts, groups, count, axis);
   }
   forbid_overlap(op);
   Value joined = count ? ir_concat(b, parts, count, axis) : ir_full(b, dtype, DIMS(0), 0);

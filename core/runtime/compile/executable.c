@@ -96,7 +96,7 @@ static void make(Task *task) {
   executable->module_bytes = NULL;
 }
 
-/* All that a module says, in one block: its text, whether it is light, and its devices. */
+/* All that a module says, in one block: its text, its two flags, and its devices. */
 typedef struct Packed {
   char *bytes;
   size_t size;
@@ -110,10 +110,12 @@ static Packed pack(const Module *module) {
   if (!bytes) return (Packed){0};
   if (list_bytes) memcpy(bytes, module->devices, list_bytes);
   memcpy(bytes + list_bytes, module->text, text_bytes);
-  bytes[size - 2] = (char)module->is_light;
+  bytes[size - 2] = (char)(module->is_small | module->is_quick << 1);
   bytes[size - 1] = (char)module->device_count;
-  return (Packed){
-      bytes, size, {bytes + list_bytes, module->is_light, (void *)bytes, module->device_count}};
+  return (Packed){bytes,
+                  size,
+                  {bytes + list_bytes, module->is_small, module->is_quick, (void *)bytes,
+                   module->device_count}};
 }
 
 /* Takes over the bytes, unless it gives NULL. */

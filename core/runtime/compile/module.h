@@ -8,9 +8,8 @@
 
 typedef struct Module {
   char *text;
-  /* It gets less of the compiler's effort: on the CPU because the older emitters make it as quick
-   * to run, and on a TPU because it runs only once. */
-  bool is_light;
+  bool is_small;    /* the CPU's older emitters, which compile sooner, make it as fast */
+  bool is_quick;    /* it gets little of the compiler's effort, and may run slower */
   int64_t *devices; /* each replica's, or NULL if those count from 0 */
   int device_count;
 } Module;

@@ -11,7 +11,8 @@ typedef enum Scope {
   ON_CPU,
   ON_MEASURED_CPU,
   SMALL_ON_MEASURED_CPU,
-  LIGHT_ON_TPU,
+  QUICK_ON_MEASURED_CPU,
+  QUICK_ON_TPU,
   ON_V5E_SLICE,
   ON_V6E_SLICE
 } Scope;
@@ -43,8 +44,10 @@ static const struct Override {
     /* These two take a third off the time to compile a small program, but slow a large one. */
     {"xla_cpu_use_fusion_emitters", SMALL_ON_MEASURED_CPU, AS_BOOL, false},
     {"xla_cpu_parallel_codegen_split_count", SMALL_ON_MEASURED_CPU, AS_INT, 1},
-    /* Looking up a profile for a program that runs once costs more than it can save. */
-    {"xla_tpu_autofdo", LIGHT_ON_TPU, AS_BOOL, false},
+    /* With those two it compiles in an eighth of the time, and loops take three times as long. */
+    {"xla_backend_optimization_level", QUICK_ON_MEASURED_CPU, AS_INT, 0},
+    /* Looking up a profile for a program that may run once costs more than it can save. */
+    {"xla_tpu_autofdo", QUICK_ON_TPU, AS_BOOL, false},
     /* These run collectives beside computation. Each chip refuses the other's way. */
     {"xla_tpu_enable_async_collective_fusion", ON_V5E_SLICE, AS_BOOL, true},
     {"xla_tpu_enable_async_collective_fusion_fuse_all_gather", ON_V5E_SLICE, AS_BOOL, true},
@@ -64,11 +67,18 @@ Compiler options_compiler_for(const char *kind) {
   return strncmp(kind, "TPU", strlen("TPU")) ? COMPILER_OTHER : COMPILER_TPU;
 }
 
-/* Where a flag only tunes, the user's stands. */
+static bool is_in_scope(const struct Override *override, Scope scope) {
+  if (scope < QUICK_ON_TPU || override->scope == EVERYWHERE) return override->scope <= scope;
+  return override->scope == scope;
+}
+
+/* Of two rows with one name the later wins. Where a flag only tunes, the user's stands. */
 static bool applies(const struct Override *override, Scope scope, const char *flags) {
   if (override->scope > ON_CPU && flags && strstr(flags, override->name)) return false;
-  if (scope < LIGHT_ON_TPU || override->scope == EVERYWHERE) return override->scope <= scope;
-  return override->scope == scope;
+  for (const struct Override *later = override + 1; later < overrides + COUNT_OF(overrides);
+       later++)
+    if (is_in_scope(later, scope) && !strcmp(later->name, override->name)) return false;
+  return is_in_scope(override, scope);
 }
 
 static Scope scope_of(Compiler compiler, const Module *module) {
@@ -76,13 +86,14 @@ static Scope scope_of(Compiler compiler, const Module *module) {
   if (compiler == COMPILER_V6E && options_replica_count(module->text) > 1) return ON_V6E_SLICE;
   if (compiler == COMPILER_OTHER) return EVERYWHERE;
   if (compiler == COMPILER_CPU) return ON_CPU;
-  if (compiler != COMPILER_MEASURED_CPU) return module->is_light ? LIGHT_ON_TPU : EVERYWHERE;
-  return module->is_light ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
+  if (compiler != COMPILER_MEASURED_CPU) return module->is_quick ? QUICK_ON_TPU : EVERYWHERE;
+  if (module->is_quick) return QUICK_ON_MEASURED_CPU;
+  return module->is_small ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
 bool options_may_be_at_fault(Compiler compiler, const Module *module, TtStatus failure) {
   Scope scope = failure ? scope_of(compiler, module) : EVERYWHERE;
-  return scope == LIGHT_ON_TPU ||
+  return scope == QUICK_ON_TPU ||
          (scope >= ON_V5E_SLICE && tt_status_code(failure) == TT_OUT_OF_MEMORY);
 }
 
@@ -144,7 +155,7 @@ static Text build_options(Scope scope, int own_device, const Module *module) {
   put_number(&options, NUM_REPLICAS, options_replica_count(module->text));
   put_number(&options, NUM_PARTITIONS, 1);
   put_message(&options, DEVICE_ASSIGNMENT, device_assignment(own_device, module));
-  if (scope == LIGHT_ON_TPU) put_number(&options, OPTIMIZATION_LEVEL, EFFORT_O1);
+  if (scope == QUICK_ON_TPU) put_number(&options, OPTIMIZATION_LEVEL, EFFORT_O1);
   return options;
 }
 

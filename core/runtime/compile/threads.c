@@ -68,6 +68,8 @@ void task_submit(Task *task) {
   if (is_alone) work(NULL);
 }
 
+static bool has_ended(const Task *task) { return task ? task->is_done : !pool.unfinished; }
+
 bool task_await(Task *task, int milliseconds) {
   struct timespec deadline;
   clock_gettime(CLOCK_REALTIME, &deadline);
@@ -75,9 +77,9 @@ bool task_await(Task *task, int milliseconds) {
   deadline.tv_sec += milliseconds / 1000 + nanoseconds / 1000000000;
   deadline.tv_nsec = nanoseconds % 1000000000;
   pthread_mutex_lock(&pool.lock);
-  for (int error = 0; !task->is_done && !error;)
+  for (int error = 0; !has_ended(task) && !error;)
     error = pthread_cond_timedwait(&pool.task_ended, &pool.lock, &deadline);
-  bool is_done = task->is_done;
+  bool is_done = has_ended(task);
   pthread_mutex_unlock(&pool.lock);
   return is_done;
 }
@@ -88,11 +90,4 @@ void task_abandon(Task *task) {
   bool is_done = task->is_done;
   pthread_mutex_unlock(&pool.lock);
   if (is_done) task->release(task);
-}
-
-bool tasks_are_running(void) {
-  pthread_mutex_lock(&pool.lock);
-  bool is_busy = pool.unfinished > 0;
-  pthread_mutex_unlock(&pool.lock);
-  return is_busy;
 }

@@ -15,13 +15,10 @@ typedef struct Task {
 /* Tasks start in order. If no thread can be made, this one runs the task. */
 void task_submit(Task *task);
 
-/* Tells whether the task ended within the time. */
+/* Tells whether the task ended within the time. NULL stands for all the process's tasks. */
 bool task_await(Task *task, int milliseconds);
 
 /* Calls the task's `release` as soon as it no longer runs. One that has not started never will. */
 void task_abandon(Task *task);
-
-/* Whether a task of this process is running or waiting. */
-bool tasks_are_running(void);
 
 #endif

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "runtime/runtime.h"
+
 enum {
   GLANCE_MILLISECONDS = 50,
   /* A person at a terminal is told sooner than a log is, but only the first time. */
@@ -50,7 +52,7 @@ static void stop_listening(void) {
 
 /* XLA cannot be told to stop, and would crash once the plugin's static objects were gone. */
 static void leave_without_destructors(int status, void *process) {
-  if (*(pid_t *)process != getpid() || !tasks_are_running()) return;
+  if (*(pid_t *)process != getpid() || task_await(NULL, 0)) return;
   (void)fflush(NULL);
   _exit(status);
 }
@@ -79,4 +81,9 @@ TtStatus wait_for_task(Task *task, const char *activity) {
   if (!waiting.is_interrupted) return NULL;
   prepare_for_exit();
   return status_create(TT_INTERRUPTED, "interrupted while XLA was compiling");
+}
+
+void executables_await_all(void) {
+  if (!waiting.process) /* or else the exit leaves them behind */
+    tt_status_free(wait_for_task(NULL, "XLA is finishing a faster program, for the next run"));
 }

@@ -266,11 +266,11 @@ static TtStatus key_on_target(const Topology *topology, const char *libtpu_path,
   return NULL;
 }
 
-TtStatus tt_precompile_for(const char *text, bool runs_once, const char *target_name,
+TtStatus tt_precompile_for(const char *text, bool is_quick, const char *target_name,
                            const char *libtpu_path, TtCache *cache) {
   Topology topology;
   TRY(prepare(target_name, libtpu_path, &topology));
-  const Module module = {(char *)text, runs_once};
+  const Module module = {(char *)text, .is_quick = is_quick};
   Digest key;
   TRY(key_on_target(&topology, libtpu_path, &module, &key));
   Entry entry = cache_fetch(cache, &key);

@@ -195,9 +195,18 @@ def optimizations() -> tuple[str, ...]:
     return tuple(each.name.lower() for each in header.TtOptimization)
 
 
+_disabled: set[str] = set()
+
+
+def disabled() -> frozenset[str]:
+    return frozenset(_disabled)
+
+
 def disable(names: Iterable[str]) -> None:
     """Switches these optimisations off, and all others on."""
-    call("tt_disable", sum({1 << header.TtOptimization[name.upper()] for name in names}))
+    global _disabled
+    _disabled = set(names)
+    call("tt_disable", sum(1 << header.TtOptimization[name.upper()] for name in _disabled))
 
 
 def _as_dict(struct: ctypes.Structure) -> dict[str, Any]:
@@ -266,10 +275,8 @@ def end_export(trace: int) -> ExportTexts:
     return ExportTexts(_splices.retarget(cpu, "cpu"), _splices.retarget(tpu, "tpu"), checks)
 
 
-def precompile_for(text: str, runs_once: bool, target: str, libtpu: Path, cache: int) -> None:
-    check(
-        "tt_precompile_for", text.encode(), runs_once, target.encode(), os.fsencode(libtpu), cache
-    )
+def precompile_for(text: str, is_quick: bool, target: str, libtpu: Path, cache: int) -> None:
+    check("tt_precompile_for", text.encode(), is_quick, target.encode(), os.fsencode(libtpu), cache)
 
 
 def compile_for(text: str, target: str, libtpu: Path) -> dict[str, Any]:

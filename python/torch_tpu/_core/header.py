@@ -113,9 +113,10 @@ class TtOptimization(enum.IntEnum):
     AHEAD_CUTS = 4
     SETUP_SPLITS = 5
     OBSTACLE_SPLITS = 6
-    OP_BY_OP = 7
-    PARALLEL_COMPILES = 8
-    MEMORY_POOL = 9
+    BLOCKS = 7
+    QUICK_COMPILES = 8
+    PARALLEL_COMPILES = 9
+    MEMORY_POOL = 10
 
 
 class TtCut(enum.IntEnum):
@@ -147,6 +148,7 @@ class TtStats(c.Structure):
         ("compiles", c.c_int64),
         ("memory_hits", c.c_int64),
         ("disk_hits", c.c_int64),
+        ("provisional_launches", c.c_int64),
         ("compile_seconds", c.c_double),
         ("cuts", c.c_int64 * 11),
     )
@@ -469,7 +471,6 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_assume_accelerator": [None],
     "tt_mark_dynamic": [None, c.c_int64, c.c_int64],
     "tt_disable": [None, c.c_uint],
-    "tt_cut_label": [c.c_char_p, c.c_int],
     "tt_end_step": [TtStatus],
     "tt_synchronize": [TtStatus],
     "tt_poll": [TtStatus, c.POINTER(c.c_bool)],
@@ -529,7 +530,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_capture_program": [c.c_void_p, c.c_void_p, c.c_int],
     "tt_capture_release": [None, c.c_void_p],
     "tt_program_release": [None, c.c_void_p],
-    "tt_program_runs_once": [c.c_bool, c.c_void_p],
+    "tt_program_is_quick": [c.c_bool, c.c_void_p],
     "tt_check_target": [TtStatus, c.c_char_p],
     "tt_program_text": [TtStatus, c.c_void_p, c.c_char_p, c.POINTER(c.c_void_p)],
     "tt_compile_for": [TtStatus, c.c_char_p, c.c_char_p, c.c_char_p, c.POINTER(TtEstimate)],

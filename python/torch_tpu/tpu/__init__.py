@@ -62,7 +62,7 @@ from torch_tpu.tpu.modes import (
     precision,
     set_eager_mode,
 )
-from torch_tpu.tpu.programs import Estimate, Program, capture
+from torch_tpu.tpu.programs import Estimate, Program, capture, full_compiles
 from torch_tpu.tpu.random import (
     default_generators,
     get_rng_state,
@@ -114,6 +114,7 @@ __all__ = [
     "device_of",
     "distributed",
     "empty_cache",
+    "full_compiles",
     "get_amp_supported_dtype",
     "get_device_capability",
     "get_device_name",

@@ -72,7 +72,8 @@ def compile_text_for(text: str, target: str) -> Estimate:
 def capture() -> Iterator[list[Program]]:
     """Gives a list that, after the block, has one Program for each launch in it, in order.
 
-    Pending work is cut on entry and on exit.
+    Pending work is cut on entry and on exit. A large step is many launches until it has recurred,
+    unless it runs inside full_compiles().
     """
     _runtime.open_device()
     programs: list[Program] = []
@@ -81,3 +82,15 @@ def capture() -> Iterator[list[Program]]:
         yield programs
     finally:
         programs.extend(map(Program, _core.end_capture(handle)))
+
+
+@contextlib.contextmanager
+def full_compiles() -> Iterator[None]:
+    """New work inside gets at once the program that it would otherwise earn by recurring."""
+    _runtime.configure()
+    before = _core.disabled()
+    _core.disable({*before, "blocks", "quick_compiles"})
+    try:
+        yield
+    finally:
+        _core.disable(before)

@@ -60,7 +60,7 @@ def check_kernel(file: str, kernel: str, reference: str, inputs: str, target: st
     given = make_inputs()
     given = [given] if isinstance(given, Tensor) else given
     moved = _on_device(given)
-    with tpu.capture() as programs:
+    with tpu.full_compiles(), tpu.capture() as programs:
         results = ours(*moved)
     actual, expected = [x.cpu() for x in tree_leaves(results)], tree_leaves(theirs(*given))
     difference = None
@@ -117,7 +117,7 @@ def tune_inference(
         model = make_model().eval().to(getattr(torch, name)).to("tpu")
         for batch in batches:
             given = _on_device(make_inputs(batch, buckets[-1]), getattr(torch, name))
-            with tpu.capture() as programs:
+            with tpu.full_compiles(), tpu.capture() as programs:
                 result = model(*([given] if isinstance(given, Tensor) else given))
             del result
             found = _figures(programs, target)

@@ -86,7 +86,7 @@ def _training_step(build: Callable[[], tuple[nn.Module, Tensor]], mode: str) -> 
         optimizer.step()
         optimizer.zero_grad()
 
-    with tpu.set_eager_mode(mode), tpu.precision(tpu.Precision.DEFAULT):
+    with tpu.set_eager_mode(mode), tpu.precision(tpu.Precision.DEFAULT), tpu.full_compiles():
         finding = _measure(step)
         with tpu.capture() as programs:
             step()

@@ -25,7 +25,7 @@ def prepare_worker(local_rank: int, local_size: int) -> None:
     """Before the device opens. Buckets take the place of bounds, and each one is compiled."""
     os.environ |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(local_size)}
     os.environ["TORCH_TPU_BOUNDS"] = "off"
-    os.environ["TORCH_TPU_DISABLE"] = _settings.read("TORCH_TPU_DISABLE") + ",op_by_op"
+    os.environ["TORCH_TPU_DISABLE"] = _settings.read("TORCH_TPU_DISABLE") + ",blocks,quick_compiles"
     warnings.simplefilter("ignore", RecompileWarning)
 
 

@@ -1,0 +1,139 @@
+#include "engine/policy/blocks.h"
+
+#include "base/optimizations.h"
+#include "engine/policy/effort.h"
+
+static const char wholes[] = "whole programs", kinds[] = "kinds of block", account[] = "blocks";
+
+/* The history's note on a kind of block. */
+typedef struct Wirings {
+  uint64_t last;
+  int count;
+} Wirings;
+
+/* Of a kind of block, in the batch in hand. */
+typedef struct Variety {
+  uint64_t sizes[MAX_SIZES_PER_BLOCK];
+  int count; /* one above the most, if there are more */
+  int uses, weight;
+} Variety;
+
+static uint64_t hash_whole(const Batch *batch, const Form *form) {
+  return hash_combine(form->kind == FORM_PADDED ? form->sizing->id : batch_key_hash(batch),
+                      hash_bytes(batch->liveness.items, (size_t)batch->liveness.count));
+}
+
+bool blocks_concern(const Situation *situation, const Batch *batch, const Form *form) {
+  return is_enabled(TT_OPTIMIZE_BLOCKS) && batch->role == ROLE_WHOLE && !batch->peers &&
+         !cuts_each_op(situation) && form->kind != FORM_PIECES &&
+         batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS &&
+         !history_read(&situation->history, wholes, hash_whole(batch, form), 0);
+}
+
+static bool is_common(const History *history, const Batch *batch, uint64_t kind) {
+  const Wirings *seen = history_read(history, kinds, kind, sizeof *seen);
+  return seen && seen->count - (seen->last == batch->outline.wiring) >= WIRINGS_OF_A_COMMON_BLOCK;
+}
+
+static bool count_sizes(const Blocks *blocks, Map *varieties) {
+  for (const Block *block = blocks->items; block < blocks->items + blocks->count; block++) {
+    void **place = map_insert(varieties, &block->kind, sizeof block->kind);
+    if (place && !*place) *place = memory_zeroed(sizeof(Variety));
+    if (!place || !*place) return false;
+    Variety *variety = *place;
+    variety->weight = block->weight;
+    variety->uses++;
+    int at = 0;
+    while (at < variety->count && at < MAX_SIZES_PER_BLOCK && variety->sizes[at] != block->sizes)
+      at++;
+    if (at < MAX_SIZES_PER_BLOCK) variety->sizes[at] = block->sizes;
+    variety->count += at == variety->count;
+  }
+  return true;
+}
+
+/* Of one program for them all. Each member of a record counts, however small it is. */
+static double cost_of_whole(const Costs *costs, const Blocks *blocks) {
+  int weight = 0;
+  for (int i = 0; i < blocks->count; i++) weight += blocks->items[i].weight;
+  return compile_cost(costs, weight);
+}
+
+static const char *reason_for_blocks(const Situation *situation, const Batch *batch,
+                                     const Blocks *blocks, const Map *varieties) {
+  double whole = cost_of_whole(situation->costs, blocks), all = 0, uncommon = 0;
+  for (const Block *block = blocks->items; block < blocks->items + blocks->count; block++) {
+    Variety *variety = map_peek(varieties, &block->kind, sizeof block->kind);
+    if (!variety->weight) continue;
+    double cost =
+        compile_cost(situation->costs, variety->weight) *
+        (variety->count > MAX_SIZES_PER_BLOCK ? PROGRAMS_PER_VARYING_BLOCK : variety->count);
+    variety->weight = 0; /* it has been counted */
+    all += cost;
+    if (!is_common(&situation->history, batch, block->kind)) uncommon += cost;
+  }
+  if (blocks->count < 2) return NULL;
+  if (whole - all >= MIN_WEIGHT_SAVED && 3 * all <= 2 * whole)
+    return "its work repeats, and each kind compiles once";
+  if (uncommon < all && 3 * uncommon <= 2 * whole)
+    return "steps keep differing in their ops, but have their blocks in common";
+  return whole > MAX_UNEARNED_WEIGHT ? "it is too large to compile at first sight" : NULL;
+}
+
+static TtStatus list_pieces(const Blocks *blocks, const Map *varieties, Form *form) {
+  form->pieces.count = 0;
+  for (const Block *block = blocks->items; block < blocks->items + blocks->count; block++) {
+    const Variety *variety = map_peek(varieties, &block->kind, sizeof block->kind);
+    bool varies = form->kind == FORM_PADDED || variety->count > MAX_SIZES_PER_BLOCK;
+    Piece piece = {block->count, varies ? ROLE_VARYING_BLOCK : ROLE_BLOCK,
+                   variety->uses / variety->count - 1};
+    if (!VECTOR_PUSH(&form->pieces, piece)) return status_no_memory();
+  }
+  return NULL;
+}
+
+/* Work that is no product is taken to double where it cannot be fused. */
+static void consult_ledger(const Situation *situation, const Batch *batch, Tier *tier) {
+  const Costs *costs = situation->costs;
+  double earlier = ledger_waste(&situation->history, (Charge){account, tier->whole});
+  double price = cost_of_whole(costs, &tier->blocks), elements = 0;
+  for (int i = 0; i < batch->end.output; i++)
+    elements += (double)dims_product(cell_shape(batch_output(batch, i)));
+  tier->waste = tier->blocks.count * costs->launch + elements * costs->work;
+  tier->is_first_sighting = earlier == 0;
+  tier->starts_compile = earlier <= price && earlier + tier->waste > price;
+  tier->is_earned = earlier > price + tier->waste * runs_during_compile(costs, batch, tier->waste);
+  if (tier->is_earned) tier->reason = NULL;
+}
+
+TtStatus blocks_decide(const Situation *situation, const Batch *batch, Form *form, Tier *out_tier) {
+  *out_tier = (Tier){.whole = hash_whole(batch, form)};
+  /* A size that has earned an exact program has recurred as a padded one. */
+  if (form->is_earned && history_read(&situation->history, wholes, form->sizing->id, 0))
+    return NULL;
+  TRY(partition(batch, &out_tier->blocks));
+  Map varieties = {0};
+  TtStatus status = count_sizes(&out_tier->blocks, &varieties) ? NULL : status_no_memory();
+  if (!status)
+    out_tier->reason = reason_for_blocks(situation, batch, &out_tier->blocks, &varieties);
+  if (out_tier->reason) consult_ledger(situation, batch, out_tier);
+  if (out_tier->reason) status = list_pieces(&out_tier->blocks, &varieties, form);
+  map_clear(&varieties, memory_free);
+  return status;
+}
+
+TtStatus history_note_blocks(History *history, const Batch *batch, const Form *form,
+                             const Tier *tier) {
+  bool ok = tier->reason ||
+            (history_write(history, wholes, tier->whole, 0) &&
+             (form->kind != FORM_PADDED || history_write(history, wholes, form->sizing->id, 0)));
+  bool is_new = !tier->reason || tier->is_first_sighting;
+  for (int i = 0; ok && is_new && i < tier->blocks.count; i++) {
+    Wirings *seen = history_write(history, kinds, tier->blocks.items[i].kind, sizeof *seen);
+    ok = seen != NULL;
+    if (ok && seen->last != batch->outline.wiring && seen->count <= WIRINGS_OF_A_COMMON_BLOCK)
+      *seen = (Wirings){batch->outline.wiring, seen->count + 1};
+  }
+  if (!ok) return status_no_memory();
+  return tier->reason ? ledger_add(history, (Charge){account, tier->whole, 0, tier->waste}) : NULL;
+}

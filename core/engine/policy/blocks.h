@@ -1,0 +1,29 @@
+/* Whether a batch runs as blocks, until it has earned the one program that forms.h chose for it.
+ *
+ * Blocks compile each kind of work once, but cost launches and fusion. The ledger adds that up.
+ * Once it equals the cost of the whole's compile, that starts, beside the running steps. The whole
+ * takes over a fixed number of steps later, whether or not its compile has ended. */
+#ifndef TT_ENGINE_POLICY_BLOCKS_H
+#define TT_ENGINE_POLICY_BLOCKS_H
+
+#include "engine/policy/form.h"
+#include "engine/policy/partition.h"
+
+typedef struct Tier {
+  const char *reason; /* for blocks. NULL if the whole runs */
+  uint64_t whole;     /* a hash of the program that the form asks for */
+  bool is_first_sighting, starts_compile, is_earned;
+  double waste;
+  Blocks blocks; /* the caller frees it */
+} Tier;
+
+/* Whether the next two have anything to decide. */
+bool blocks_concern(const Situation *situation, const Batch *batch, const Form *form);
+
+/* For a form that has been noted, and records whose members have been found. If blocks run, it
+ * lists them as the form's pieces. */
+TtStatus blocks_decide(const Situation *situation, const Batch *batch, Form *form, Tier *out_tier);
+TtStatus history_note_blocks(History *history, const Batch *batch, const Form *form,
+                             const Tier *tier);
+
+#endif

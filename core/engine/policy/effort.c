@@ -1,0 +1,32 @@
+#include "engine/policy/effort.h"
+
+#include <math.h>
+
+#include "base/optimizations.h"
+
+double runs_during_compile(const Costs *costs, const Batch *batch, double loss) {
+  double run =
+      loss + costs->launch + batch->end.record * costs->call + batch->outline.work * costs->work;
+  return compile_cost(costs, batch->outline.weight) / run;
+}
+
+Effort effort_decide(const Situation *situation, const Batch *batch, const Form *form,
+                     const Graph *graph) {
+  if (!is_enabled(TT_OPTIMIZE_QUICK_COMPILES)) return (Effort){"quick compiles are switched off"};
+  if (batch->peers) return (Effort){"its ranks must all run one program"};
+  if (uses_stock_kernels(situation)) return (Effort){"stock kernels are compiled in full"};
+  if (form->is_earned) return (Effort){"it has recurred"};
+  const Costs *costs = situation->costs;
+  double loss = graph_generated_work(graph) * costs->quick_work;
+  double price = costs->new_kernels * compile_cost(costs, batch->outline.weight);
+  double repaid = price / loss; /* by this many launches */
+  if (repaid < MIN_QUICK_LAUNCHES * (1 + batch->repeats))
+    return (Effort){"slower code would cost more than it saves"};
+  bool is_step = situation->history.last_cut == TT_CUT_STEP && batch->role == ROLE_WHOLE;
+  double patience = is_step ? 1.0 / STEP_RECURRENCE : 1;
+  int launches = (int)fmax(1 + batch->repeats, fmin(repaid * patience, MAX_QUICK_LAUNCHES));
+  /* Launches that lose much gain little by not waiting. */
+  double meanwhile = fmin(runs_during_compile(costs, batch, loss), repaid * patience / 2);
+  return (Effort){"it has not yet earned a long compile", launches + (int)ceil(meanwhile),
+                  launches};
+}
