@@ -5,6 +5,7 @@ WERROR ?= OFF
 JOBS ?= $(shell nproc)
 CHIPS ?= v6e tpu7x
 SWITCHES ?= $(shell $(BIN)/python -c "from torch_tpu import _core; print(*_core.optimizations())")
+SWITCH_TESTS ?= tests
 # The newest JAX needs a newer Python than we do.
 NEWEST_PYTHON ?= $(firstword $(shell for python in python3.14 python3.13 python3.12 \
 	$(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python); do \
@@ -73,7 +74,7 @@ verify-programs: build $(VENV)/.extra-dev
 test-switches: build $(VENV)/.extra-dev
 	set -e; for name in $(SWITCHES); do \
 		TORCH_TPU_DISABLE=$$name $(PYTEST) --numprocesses $(JOBS) \
-			-m "not (not_strict or slow or install or long)" $(ARGS); \
+			-m "not (not_strict or slow or install or long)" $(SWITCH_TESTS) $(ARGS); \
 	done
 
 test-long: build $(VENV)/.extra-dev

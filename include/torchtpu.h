@@ -162,8 +162,6 @@ typedef enum TtBounding {
 /* Also forgets the sizes that were seen so far. */
 TT_API void tt_set_bounding(TtBounding bounding);
 
-TT_API bool tt_uses_stock_kernels(void); /* by the bounding and the mode */
-
 /* Chooses bounds as for an accelerator, whatever runs the programs. */
 TT_API void tt_assume_accelerator(void);
 

@@ -82,6 +82,7 @@ def set_bounds():
     """Takes a value of TORCH_TPU_BOUNDS. No test's sizes count towards another's bounds."""
 
     def apply(name):
+        _runtime.configure()  # or opening the device would undo it
         _core.set_bounding(name)
 
     apply("auto")

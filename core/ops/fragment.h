@@ -148,7 +148,8 @@ typedef struct Fragment {
   uint64_t size_hash, exact_hash;    /* of the outline's structure, with its sizes or all numbers */
   VECTOR(struct Fragment *) members; /* see record/members.h */
   VECTOR(int) member_slots;
-  int slot_count; /* negative if it cannot be split */
+  double passed_bytes; /* the most that is on its way between members at one time */
+  int slot_count;      /* negative if it cannot be split */
 
   struct Fragment *next;
 } Fragment;

@@ -5,7 +5,7 @@ import os
 
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", "off")  # a sweep would flood the user's cache
 os.environ.setdefault("TORCH_TPU_BOUNDS", "off")
-os.environ.setdefault("TORCH_TPU_DISABLE", "blocks")  # which an entry's later batches would get
+os.environ.setdefault("TORCH_TPU_DISABLE", "blocks,quick_compiles")  # so that --optimize means it
 
 # Importing PyTorch's databases makes millions of objects, and none of them is garbage.
 gc.disable()

@@ -24,6 +24,7 @@ typedef enum OpName {
   INDEX_SELECT,
   NONZERO,
   UNIFORM_IN_PLACE,
+  ADD_TO_EACH,
   NO_RULE,
   OP_COUNT
 } OpName;
@@ -37,11 +38,13 @@ static inline void create_ops(void) {
   static const TtParameter in_place[] = {{"self", true}, {"other"}, {"alpha"}};
   static const TtParameter indexed[] = {{"self"}, {"dim"}, {"index"}};
   static const TtParameter ranged[] = {{"self", true}, {"from"}, {"to"}};
+  static const TtParameter listed[] = {{"self", true}, {"scalar"}};
   static const TtSchema schemas[OP_COUNT] = {
       {"add", "Tensor", plain, 3, 1},      {"add_", "Tensor", in_place, 3, 1},
       {"add", "out", plain, 4, 1},         {"sum", "", plain, 1, 1},
       {"index_select", "", indexed, 3, 1}, {"nonzero", "", plain, 1, 1},
-      {"uniform_", "", ranged, 3, 1},      {"test::no_rule", "", plain, 1, 1},
+      {"uniform_", "", ranged, 3, 1},      {"_foreach_add_", "Scalar", listed, 2, 0},
+      {"test::no_rule", "", plain, 1, 1},
   };
   for (int i = 0; i < OP_COUNT; i++) CHECK_OK(tt_op_create(&schemas[i], &ops[i]));
 }

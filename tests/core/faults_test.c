@@ -24,7 +24,8 @@ static const Fault failed_calls[] = {{"upload"}, {"execute"}, {"completion"}, {"
 static const Fault *fault;
 static TtCache *cache;
 static const char *folder;
-static int length; /* of the tensors */
+static int length;     /* of the tensors */
+static int stride = 1; /* between the calls that are failed */
 
 static void arm(int n) {
   if (!fault->trigger) {
@@ -36,9 +37,13 @@ static void arm(int n) {
   fault->trigger->calls_left = n;
 }
 
+static bool fault_has_fired(void) {
+  return fault->trigger ? fault->trigger->has_fired : strict_plugin_failure_fired();
+}
+
 /* Tells whether the fault happened. */
 static bool disarm(void) {
-  bool has_fired = fault->trigger ? fault->trigger->has_fired : strict_plugin_failure_fired();
+  bool has_fired = fault_has_fired();
   arm(0);
   return has_fired;
 }
@@ -53,14 +58,17 @@ static void check_blames_the_fault(TtStatus status) {
 
 /* ---- Tensors ---- */
 
+enum { LIST_LENGTH = 140 }; /* enough to be split into members, and run as blocks */
+
 /* A tensor holds first + slope * i. A write that failed may or may not have been made. */
 typedef struct Expectation {
   Tensor tensor;
   float slope, first, or_first;
+  bool may_be_undone;
 } Expectation;
 
 static struct {
-  Expectation x, y, reversed;
+  Expectation x, y, reversed, list[LIST_LENGTH];
   Tensor index, found, noise;
 } scene;
 
@@ -75,7 +83,8 @@ static TtStatus inspect(const Expectation *expected) {
   float data[MAX_ELEMENTS];
   if (!expected->tensor.storage) return NULL;
   TRY(tt_storage_read(expected->tensor.storage, data));
-  CHECK(data[0] == expected->first || data[0] == expected->or_first);
+  CHECK(data[0] == expected->first || data[0] == expected->or_first ||
+        (expected->may_be_undone && data[0] < expected->first));
   for (int i = 0; i < expected->tensor.sizes[0]; i++)
     CHECK(data[i] == data[0] + expected->slope * (float)i);
   return NULL;
@@ -128,7 +137,26 @@ static TtStatus compute_more(void) {
   return status_first(status, tt_synchronize());
 }
 
+static TtStatus compute_in_blocks(void) {
+  TtArg items[LIST_LENGTH];
+  for (int i = 0; i < LIST_LENGTH; i++) items[i] = tensor(&scene.list[i].tensor);
+  for (int pass = 0; pass < 3; pass++) {
+    TRY(call(ADD_TO_EACH, (TtArg[]){{TT_ARG_LIST, LIST_LENGTH, .items = items}, number(1)}, NULL));
+    for (int i = 0; i < LIST_LENGTH; i++) scene.list[i].or_first = ++scene.list[i].first;
+  }
+  int64_t launches = stats().launches;
+  TtStatus status = tt_synchronize();
+  /* After a lack of memory, updates are undone. */
+  for (int i = 0; status && i < LIST_LENGTH; i++) scene.list[i].may_be_undone = true;
+  if (!status && !fault_has_fired()) CHECK(stats().launches > launches + 8);
+  return status;
+}
+
 static void clear_scene(void) {
+  for (int i = 0; i < LIST_LENGTH; i++) {
+    check_blames_the_fault(inspect(&scene.list[i]));
+    release(&scene.list[i].tensor);
+  }
   Expectation *all[] = {&scene.x, &scene.y, &scene.reversed};
   for (int i = 0; i < LENGTH_OF(all); i++) {
     check_blames_the_fault(inspect(all[i]));
@@ -216,7 +244,7 @@ static int sweep(const Fault *swept, void (*prepare)(void), TtStatus (*work)(voi
     int failed_before = checks_failed;
     prepare();
     set_scene();
-    arm(++n);
+    arm(1 + stride * n++);
     TtStatus status = work();
     CHECK_OK(tt_finish_compiles());
     has_fired = disarm();
@@ -272,6 +300,26 @@ static void sweep_bounded_programs(void) {
   tt_set_bounding(TT_BOUNDING_OFF);
 }
 
+static void list_with_nothing_lowered(void) {
+  forget_programs();
+  for (int i = 0; i < LIST_LENGTH; i++) scene.list[i] = (Expectation){ramp(length), .slope = 1};
+}
+
+static void list_with_nothing_compiled(void) {
+  empty_the_caches();
+  list_with_nothing_lowered();
+}
+
+static void sweep_blocks(void) {
+  sweep(&(Fault){"compile"}, list_with_nothing_compiled, compute_in_blocks);
+  stride = 7;
+  sweep(&(Fault){"execute"}, list_with_nothing_lowered, compute_in_blocks);
+  stride = 53;
+  sweep(&out_of_memory[0], list_with_nothing_lowered, compute_in_blocks);
+  stride = 1;
+  check_no_handle_leaked();
+}
+
 static void sweep_the_cache(void) {
   sweep(&(Fault){"save"}, empty_the_caches, compute_despite_the_cache);
   compute_without_fault(length);
@@ -311,6 +359,7 @@ int main(void) {
     sweep_a_mode();
   }
   sweep_bounded_programs();
+  sweep_blocks();
   sweep_the_cache();
   sweep_other_work();
   release_ops();

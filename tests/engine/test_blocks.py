@@ -143,10 +143,9 @@ def test_an_optimizer_over_many_tensors_compiles_each_kind_once(kind, settings):
 
 
 @pytest.mark.parametrize("op", ["zero_", "copy_", "clone", "norm"])
-def test_list_ops_that_compute_little_are_split_rightly(op):
+def test_list_ops_that_compute_little_are_split_rightly(op, mode):
     def work(device):
-        first = [torch.randn(3).to(device) for _ in range(1500)]
-        second = [each.neg() for each in first]
+        first, second = ([torch.randn(3).to(device) for _ in range(1500)] for _ in range(2))
         arguments = (first, second) if op == "copy_" else (first,)
         return [*(getattr(torch, f"_foreach_{op}")(*arguments) or ()), *first, *second]
 

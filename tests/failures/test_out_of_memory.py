@@ -217,3 +217,31 @@ def test_pooled_memory_is_reserved_until_the_cache_is_emptied(run_script):
         assert not torch.tpu.memory_reserved()
     """
     run_script(script, timeout=100)
+
+
+@pytest.mark.slow
+def test_blocks_give_way_to_one_program_when_memory_is_short(run_script):
+    """Half of an update could not be undone, and a compiled graph's inner values would be stored."""
+    script = """
+    weights = [torch.ones(32, 32).to("tpu").requires_grad_() for _ in range(400)]
+    weights.append(torch.ones(1024, 1024).to("tpu").t().requires_grad_())
+    optimizer = optim.AdamW(weights)
+    for weight in weights:
+        weight.grad = torch.ones(weight.shape).to("tpu")
+    optimizer.step()
+    before = [weight.detach().cpu() for weight in weights]
+    with room_for(2), pytest.raises(torch.OutOfMemoryError):
+        optimizer.step()
+    assert_close([weight.detach().cpu() for weight in weights], before, rtol=0, atol=0)
+
+    def columns(x):
+        tables = [(x[:, None] - x * k).abs() for k in range(24)]
+        for _ in range(200):
+            x = (x * 0.9).sin()
+        return x + sum(table[:, 0] for table in tables)
+
+    x = torch.linspace(0, 1, 2048)
+    with room_for(64):
+        assert_close(torch.compile(columns, backend="tpu")(x.to("tpu")).cpu(), columns(x))
+    """
+    run_script(TRAINING + script, PYTHONPATH=ROOT, **posing_as("v6e"))

@@ -1,6 +1,7 @@
 """The demo: the real distilgpt2 against the CPU, and the files that users give it."""
 
 import codecs
+import contextlib
 import json
 import os
 import subprocess
@@ -17,7 +18,8 @@ TEXT = "The café opened at nine.\n\nZoë said “good morning”.\n"
 
 
 @pytest.mark.slow
-def test_distilgpt2_has_the_cpus_losses_on_a_fixed_set_of_programs():
+@pytest.mark.parametrize("effort", [contextlib.nullcontext, torch.tpu.full_compiles])
+def test_distilgpt2_has_the_cpus_losses_on_a_fixed_set_of_programs(effort):
     steps, batch = 5, 2
     tokenizer = transformers.AutoTokenizer.from_pretrained(finetune.MODEL)
     tokens = tokenizer(finetune.python_manual()[:2000]).input_ids
@@ -28,7 +30,7 @@ def test_distilgpt2_has_the_cpus_losses_on_a_fixed_set_of_programs():
     expected.append(finetune.evaluate(model, held_out, batch))
 
     losses, counts = [], []
-    with torch.tpu.set_eager_mode("fused"):
+    with torch.tpu.set_eager_mode("fused"), effort():
         model = finetune.load_model(torch.device("tpu"), dropout=False)
         torch.tpu.reset_stats()
         for loss in finetune.train(model, training, steps, batch):
@@ -40,7 +42,9 @@ def test_distilgpt2_has_the_cpus_losses_on_a_fixed_set_of_programs():
     assert model.lm_head.weight is model.transformer.wte.weight
     assert losses == pytest.approx(expected, abs=1e-3)
     assert [step["compiles"] for step in counts[3:]] == [0, 0]
-    assert all(1 <= step["launches"] <= 3 and not step["fallbacks"] for step in counts), counts
+    assert not any(step["fallbacks"] for step in counts)
+    if effort is torch.tpu.full_compiles:
+        assert all(1 <= step["launches"] <= 3 for step in counts), counts
 
     prompt = held_out[0, :9]
     sample = finetune.sample(model, prompt)

@@ -24,7 +24,9 @@ parser.add_argument(
     help="programs that one rounding decides, in Fused and Strict, with XLA's usual flags",
 )
 options = parser.parse_args()
-if not (options.optimize or options.rounding):
+if options.optimize or options.rounding:
+    os.environ.setdefault("TORCH_TPU_DISABLE", "quick_compiles")
+else:
     use_quick_compiles()
 
 if options.sized:

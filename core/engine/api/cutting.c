@@ -44,7 +44,8 @@ static TtStatus cut_once(Engine *engine, const Cut *cut) {
   history_note_cut(history, cut->kind, cut->count, &engine->pending);
   engine->launcher.planner.eager_bytes =
       engine->heap.eager_peak_bytes - engine->heap.memory.buffer_bytes.current;
-  engine->heap.eager_peak_bytes = 0;
+  engine->launcher.planner.update_count = recovery.update_count;
+  if (cut->count == engine->pending.records.count) engine->heap.eager_peak_bytes = 0;
   engine->stats.cuts[cut->kind]++;
   engine->launcher.planner.reasons = (Reasons){cut->kind, cut->count, cut->reason};
   log_event(TT_LOG_CUTS, "cut of %d op%s: %s, because %s", cut->count, cut->count == 1 ? "" : "s",

@@ -63,10 +63,3 @@ bool tt_check_nans(void) {
   engine_unlock(engine);
   return enabled;
 }
-
-bool tt_uses_stock_kernels(void) {
-  Engine *engine = engine_lock();
-  bool uses = uses_stock_kernels(&engine->situation);
-  engine_unlock(engine);
-  return uses;
-}

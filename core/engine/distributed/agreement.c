@@ -207,8 +207,10 @@ static TtStatus negotiate(Agreement *agreement, int first, int count, bool *out_
   int shared = verdict.fewest;
   if (shared > 1) {
     /* The peers wait for a second offer, whatever becomes of this rank's own work. */
+    int later_count = agreement->launcher->pending->records.count - end;
     TtStatus own = first ? launch(agreement->launcher, first, LAUNCH_NOW) : NULL;
-    int last = own ? first : 0;
+    end = agreement->launcher->pending->records.count - later_count;
+    int last = next_collective(agreement, 0, end);
     for (int i = 1; i < shared; i++) last = next_collective(agreement, last + 1, end);
     TtStatus status = own ? confer(agreement, last + 1, 0, &verdict)
                           : try_together(agreement, last + 1, &verdict, out_is_final);

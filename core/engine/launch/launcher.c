@@ -100,7 +100,13 @@ static TtStatus launch_blocks(Launcher *launcher, const Form *form) {
   launcher->pending = &window;
   for (int i = 0; i < form->pieces.count && !status; i++) {
     at = recording_open_window(pending, at, form->pieces.items[i].count, &window);
-    status = launch_as(launcher, form->pieces.items[i], LAUNCH_NOW);
+    /* Where each call is cut, an interrupted one is taken back, which half of one cannot be. */
+    do {
+      tt_status_free(status);
+      Piece rest = form->pieces.items[i];
+      rest.count = window.records.count;
+      status = launch_as(launcher, rest, LAUNCH_NOW);
+    } while (is_interruption(status) && cuts_each_op(launcher->planner.situation));
   }
   launcher->pending = pending;
   launcher->planner.batch.recording = pending;

@@ -1,11 +1,13 @@
 #include "engine/launch/planner.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/log.h"
 #include "engine/policy/blocks.h"
 #include "engine/policy/forms.h"
 #include "engine/policy/obstacles.h"
+#include "engine/policy/stock.h"
 #include "engine/ranks/peers.h"
 #include "engine/record/members.h"
 
@@ -212,19 +214,34 @@ static TtStatus start_whole(Planner *planner, const Form *form, uint64_t hash) {
 }
 
 /* One program needs less memory, and if it does not fit it can be undone as a whole. */
-static bool has_room_for_blocks(const Planner *planner) {
+static bool has_room_for_blocks(const Planner *planner, const Tier *tier) {
   const Heap *heap = heap_of(planner);
-  return heap->drops_data || planner->eager_bytes <= 0 ||
-         device_has_room(heap->device, heap->memory.buffer_bytes.current, 2 * planner->eager_bytes);
+  double bytes = fmax((double)planner->eager_bytes, 1) +
+                 blocks_extra_bytes(&planner->batch, tier, planner->update_count);
+  /* Twice, for the launches that are in flight together, and for copies in another layout. */
+  return heap->drops_data || device_has_room(heap->device, heap->memory.buffer_bytes.current,
+                                             (int64_t)fmin(2 * bytes, 0x1p62));
+}
+
+static TtStatus choose_members(Planner *planner, Form *form) {
+  Fragment *fragment = batch_fragment(&planner->batch, 0);
+  TRY(members_find(fragment, &planner->fragments->last_id));
+  for (int i = 0; i < fragment->members.count; i++)
+    if (!VECTOR_PUSH(&form->pieces, (Piece){1})) return status_no_memory();
+  if (form->pieces.count) form_choose(form, FORM_BLOCKS, "stock kernels are for one tensor each");
+  return NULL;
 }
 
 static TtStatus choose_tier(Planner *planner, Form *form, Tier *tier, Plan **out_upcoming) {
   const Batch *batch = &planner->batch;
-  if (!blocks_concern(planner->situation, batch, form) || !has_room_for_blocks(planner))
-    return NULL;
+  planner->has_new_blocks = false;
+  if (stock_needs_members(planner->situation, batch)) return choose_members(planner, form);
+  if (!blocks_concern(planner->situation, batch, form)) return NULL;
   for (int i = 0; i < batch->end.record; i++)
-    TRY(members_find(batch_fragment(batch, i), &planner->fragments->last_id));
+    if (fragment_weight(batch_fragment(batch, i)) >= MIN_SPLIT_WEIGHT)
+      TRY(members_find(batch_fragment(batch, i), &planner->fragments->last_id));
   TRY(blocks_decide(planner->situation, batch, form, tier));
+  if (tier->reason && !has_room_for_blocks(planner, tier)) return NULL;
   TRY(history_note_blocks(&planner->situation->history, batch, form, tier));
   if (!tier->reason) {
     form->is_earned |= tier->is_earned;

@@ -17,6 +17,7 @@ typedef struct Planner {
   Checks *checks;
   Plans plans;
   int64_t eager_bytes; /* what the cut's work would have added to the memory in use, op by op */
+  int update_count;    /* of the cut's last records, which are an optimizer's */
 
   /* The launch in hand. It has no plan if it has nothing to compute, or runs in parts. */
   Batch batch;

@@ -1,5 +1,7 @@
 #include "engine/policy/blocks.h"
 
+#include <math.h>
+
 #include "base/optimizations.h"
 #include "engine/policy/effort.h"
 
@@ -25,8 +27,7 @@ static uint64_t hash_whole(const Batch *batch, const Form *form) {
 
 bool blocks_concern(const Situation *situation, const Batch *batch, const Form *form) {
   return is_enabled(TT_OPTIMIZE_BLOCKS) && batch->role == ROLE_WHOLE && !batch->peers &&
-         !cuts_each_op(situation) && form->kind != FORM_PIECES &&
-         batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS &&
+         form->kind != FORM_PIECES && batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS &&
          !history_read(&situation->history, wholes, hash_whole(batch, form), 0);
 }
 
@@ -73,7 +74,9 @@ static const char *reason_for_blocks(const Situation *situation, const Batch *ba
     if (!is_common(&situation->history, batch, block->kind)) uncommon += cost;
   }
   if (blocks->count < 2) return NULL;
-  if (whole - all >= MIN_WEIGHT_SAVED && 3 * all <= 2 * whole)
+  bool is_loop = situation->history.last_cut == TT_CUT_LOOP;
+  if (whole - all >= (is_loop ? MIN_WEIGHT_SAVED_IN_A_LOOP : MIN_WEIGHT_SAVED) &&
+      3 * all <= 2 * whole)
     return "its work repeats, and each kind compiles once";
   if (uncommon < all && 3 * uncommon <= 2 * whole)
     return "steps keep differing in their ops, but have their blocks in common";
@@ -120,6 +123,16 @@ TtStatus blocks_decide(const Situation *situation, const Batch *batch, Form *for
   if (out_tier->reason) status = list_pieces(&out_tier->blocks, &varieties, form);
   map_clear(&varieties, memory_free);
   return status;
+}
+
+double blocks_extra_bytes(const Batch *batch, const Tier *tier, int update_count) {
+  double passed = 0, updating = 0;
+  for (int i = 0; i < batch->end.record; i++)
+    passed = fmax(passed, batch_fragment(batch, i)->passed_bytes);
+  for (int i = 0; i < tier->blocks.count; i++)
+    if (tier->blocks.items[i].last_record >= batch->end.record - update_count)
+      updating = fmax(updating, tier->blocks.items[i].bytes);
+  return passed + updating;
 }
 
 TtStatus history_note_blocks(History *history, const Batch *batch, const Form *form,

@@ -23,6 +23,11 @@ bool blocks_concern(const Situation *situation, const Batch *batch, const Form *
 /* For a form that has been noted, and records whose members have been found. If blocks run, it
  * lists them as the form's pieces. */
 TtStatus blocks_decide(const Situation *situation, const Batch *batch, Form *form, Tier *out_tier);
+
+/* What the blocks may add to the memory in use, beyond what PyTorch's own ops would. It is generous
+ * for the last `update_count` records, an optimizer's, since half an update cannot be undone. */
+double blocks_extra_bytes(const Batch *batch, const Tier *tier, int update_count);
+
 TtStatus history_note_blocks(History *history, const Batch *batch, const Form *form,
                              const Tier *tier);
 

@@ -38,9 +38,11 @@ enum {
   /* A block begins at a call whose rank is the lowest among this many on either side. */
   BLOCK_REACH = 6,
   MAX_BLOCK_WEIGHT = 48,
+  MIN_SPLIT_WEIGHT = 16, /* of a record that is worth replacing by its members */
   /* Blocks must save a third of the weight to compile, and at least this much. */
   MIN_WEIGHT_SAVED = 96,
-  MAX_UNEARNED_WEIGHT = 1024, /* more never compiles as one program at first sight */
+  MIN_WEIGHT_SAVED_IN_A_LOOP = 256, /* whose cuts are bounded already, and sure to recur */
+  MAX_UNEARNED_WEIGHT = 1024,       /* more never compiles as one program at first sight */
   /* A block that this many other wirings have had will come again, so it is taken to be free. */
   WIRINGS_OF_A_COMMON_BLOCK = 3,
   MIN_WEIGHT_FOR_COMMON_BLOCKS = 48,

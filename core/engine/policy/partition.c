@@ -4,6 +4,7 @@
 
 typedef struct Place {
   const Fragment *fragment;
+  int record;
   uint64_t token, rank;
 } Place;
 
@@ -12,13 +13,13 @@ typedef VECTOR(Place) Places;
 static bool list_places(const Batch *batch, Places *places) {
   for (int i = 0; i < batch->end.record; i++) {
     const Fragment *whole = batch_fragment(batch, i);
-    if (!whole->members.count && !VECTOR_PUSH(places, (Place){whole, whole->outline.structure}))
+    if (!whole->members.count && !VECTOR_PUSH(places, (Place){whole, i, whole->outline.structure}))
       return false;
     for (int j = 0; j < whole->members.count; j++) {
       const Fragment *member = whole->members.items[j];
       /* One op over a list of weights shows the model's layers only in their sizes. */
       uint64_t token = whole->inner_ops ? member->outline.structure : member->size_hash;
-      if (!VECTOR_PUSH(places, (Place){member, token})) return false;
+      if (!VECTOR_PUSH(places, (Place){member, i, token})) return false;
     }
   }
   return true;
@@ -39,9 +40,12 @@ TtStatus partition(const Batch *batch, Blocks *out_blocks) {
   Block block = {0};
   for (int i = 0; ok && i < places.count; i++) {
     const Fragment *fragment = places.items[i].fragment;
-    block = (Block){block.count + 1, block.weight + fragment_weight(fragment),
+    block = (Block){block.count + 1,
+                    block.weight + fragment_weight(fragment),
                     hash_combine(block.kind, fragment->outline.structure),
-                    hash_combine(block.sizes, fragment->exact_hash)};
+                    hash_combine(block.sizes, fragment->exact_hash),
+                    block.bytes + fragment->outline.bytes,
+                    places.items[i].record};
     if (i + 1 < places.count && block.weight < MAX_BLOCK_WEIGHT &&
         (block.count <= BLOCK_REACH || !has_lowest_rank(&places, i + 1)))
       continue;

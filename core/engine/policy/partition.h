@@ -13,6 +13,8 @@ typedef struct Block {
   int count, weight; /* the first counts a record's members, where it has them */
   uint64_t kind;     /* a hash of its calls' structures */
   uint64_t sizes;    /* the same with their numbers */
+  double bytes;      /* see Outline */
+  int last_record;   /* of the batch, that it has some of */
 } Block;
 
 typedef VECTOR(Block) Blocks;

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ir/members.h"
+
 /* Each bound more multiplies the library's size. python/torchtpu/_stock.py has a size for each. */
 static const int64_t stock_sizes[] = {128, 512, 1024};
 
@@ -51,6 +53,12 @@ static TtStatus create_varied(const Number *numbers, int count, Bounds **out_bou
   TtStatus status = bounds_create(numbers, count, other, out_bounds);
   bounds_release(other);
   return status;
+}
+
+bool stock_needs_members(const Situation *situation, const Batch *batch) {
+  const Fragment *fragment = batch_fragment(batch, 0);
+  return uses_stock_kernels(situation) && batch->end.record == 1 && !fragment->inner_ops &&
+         graph_has_members(fragment->graph);
 }
 
 TtStatus stock_bounds(const Batch *batch, Bounds **out_bounds) {

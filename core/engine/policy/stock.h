@@ -7,4 +7,7 @@
 /* For a batch with an outline. Gives NULL if it is not of a kind that has a stock kernel. */
 TtStatus stock_bounds(const Batch *batch, Bounds **out_bounds);
 
+/* Stock kernels are for one tensor each, so an op over a list is launched member by member. */
+bool stock_needs_members(const Situation *situation, const Batch *batch);
+
 #endif

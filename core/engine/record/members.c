@@ -1,11 +1,10 @@
 #include "engine/record/members.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/map.h"
 #include "ir/members.h"
-
-enum { MIN_SPLIT_WEIGHT = 16 };
 
 typedef struct Finding {
   Fragment *whole;
@@ -96,10 +95,38 @@ static TtStatus take(void *context, Member member) {
   return status;
 }
 
+static double bytes_of(ValueType type) {
+  return (double)dims_product(dims_from(type.sizes, type.rank)) * dtype_bytes(type.dtype);
+}
+
+/* From the last member back, a value is alive from its first sighting until its maker. */
+static TtStatus measure_passed_values(Fragment *whole) {
+  int first = whole->sources.count + whole->outputs.count, link = whole->member_slots.count;
+  double *bytes = memory_zeroed((size_t)whole->slot_count * sizeof *bytes), alive = 0;
+  if (!bytes) return status_no_memory();
+  for (int i = 0, at = 0; i < whole->members.count; i++) {
+    const Fragment *member = whole->members.items[i];
+    at += member->sources.count;
+    for (int j = 0; j < member->outputs.count; j++, at++)
+      bytes[whole->member_slots.items[at]] = bytes_of(member->outputs.items[j].type);
+  }
+  for (int i = whole->members.count - 1; i >= 0; i--) {
+    const Fragment *member = whole->members.items[i];
+    for (int j = 0; j < member->outputs.count + member->sources.count; j++) {
+      int slot = whole->member_slots.items[--link];
+      if (slot < first) continue;
+      alive += j < member->outputs.count ? fmin(bytes[slot], 0) : fmax(bytes[slot], 0);
+      bytes[slot] = -fabs(bytes[slot]); /* it has been seen */
+      whole->passed_bytes = fmax(whole->passed_bytes, alive);
+    }
+  }
+  memory_free(bytes);
+  return NULL;
+}
+
 TtStatus members_find(Fragment *fragment, uint32_t *last_id) {
   /* One that raises at its call may yet be taken back, as a whole. */
-  if (fragment->slot_count || fragment->raises_at_call ||
-      fragment_weight(fragment) < MIN_SPLIT_WEIGHT || !graph_has_members(fragment->graph))
+  if (fragment->slot_count || fragment->raises_at_call || !graph_has_members(fragment->graph))
     return NULL;
   size_t count = (size_t)fragment->sources.count + 1;
   Finding finding = {fragment, last_id, memory_allocate(count * sizeof(int))};
@@ -113,6 +140,7 @@ TtStatus members_find(Fragment *fragment, uint32_t *last_id) {
   if (!status)
     status = graph_split(fragment->graph,
                          (Splitting){is_scalar, fragment->outputs.count, take, &finding});
+  if (!status) status = measure_passed_values(fragment);
   memory_free(finding.input_slots);
   memory_free(is_scalar);
   map_clear(&finding.known, NULL);

@@ -6,7 +6,7 @@
 
 #include "engine/record/recording.h"
 
-/* Gives the fragment its members, with their outlines, if it is large and has any. Members that are
+/* Gives the fragment its members, with their outlines, if it has any. Members that are
  * equal are one fragment, with an id after `last_id`. */
 TtStatus members_find(Fragment *fragment, uint32_t *last_id);
 

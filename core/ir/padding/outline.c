@@ -81,12 +81,15 @@ TtStatus graph_outline(const Graph *graph, Arena *arena, Outline *out_outline) {
   for (const Node *node = nodes; node < end; node++) count += node_number_count(node);
   Number *numbers = arena_allocate(arena, (size_t)count * sizeof *numbers), *next = numbers;
   if (!numbers) return status_no_memory();
+  double bytes = 0;
   uint64_t hash = hash_bytes(graph->outputs, (size_t)graph->output_count * sizeof(Value));
   for (const Node *node = nodes; node < end; node++) {
     hash = hash_structure(hash, nodes, node);
     next = list_numbers(nodes, node, next);
+    if (node->prim != PRIM_PARAMETER && node->dtype != TT_NO_DTYPE)
+      bytes += (double)node_numel(node) * dtype_bytes(node->dtype);
   }
-  *out_outline = (Outline){hash, numbers, count, graph_work(graph)};
+  *out_outline = (Outline){hash, numbers, count, graph_work(graph), bytes};
   return NULL;
 }
 

@@ -29,6 +29,7 @@ typedef struct Outline {
   const Number *numbers;
   int count;
   double work;
+  double bytes; /* of all that it computes: the most memory that it could need */
 } Outline;
 
 TtStatus graph_outline(const Graph *graph, Arena *arena, Outline *out_outline);

@@ -467,7 +467,6 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_mode": [c.c_int],
     "tt_check_nans": [c.c_bool],
     "tt_set_bounding": [None, c.c_int],
-    "tt_uses_stock_kernels": [c.c_bool],
     "tt_assume_accelerator": [None],
     "tt_mark_dynamic": [None, c.c_int64, c.c_int64],
     "tt_disable": [None, c.c_uint],

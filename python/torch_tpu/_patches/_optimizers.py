@@ -75,12 +75,7 @@ def _try_adam_step(
         *(lr, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, beta1, beta2, weight_decay, eps),
         *(settings["amsgrad"], settings["maximize"], settings["decoupled_weight_decay"]),
     )
-    tensors = (parameters, gradients, means, squares, peaks)
-    if _core.call("tt_uses_stock_kernels"):  # which are for one parameter each
-        for i in range(len(parameters)):
-            _adam_step(*(each[i : i + 1] for each in tensors), *options)
-    else:
-        _adam_step(*tensors, *options)
+    _adam_step(parameters, gradients, means, squares, peaks, *options)
     _C.adam_count_step(parameters, counts)
     return True
 
