@@ -5,7 +5,7 @@ WERROR ?= OFF
 JOBS ?= $(shell nproc)
 CHIPS ?= v6e tpu7x
 SWITCHES ?= $(shell $(BIN)/python -c "from torch_tpu import _core; print(*_core.optimizations())")
-SWITCH_TESTS ?= tests
+SWITCH_TESTS ?= $(addprefix tests/,compile engine failures kernels models numerics ops pytorch)
 # The newest JAX needs a newer Python than we do.
 NEWEST_PYTHON ?= $(firstword $(shell for python in python3.14 python3.13 python3.12 \
 	$(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python); do \

@@ -87,7 +87,7 @@ STARTERS = {
 
 
 def skip_to_steady_programs(step: workloads.Step) -> None:
-    """Gives our device the programs that it would earn in time. `bench.promotion` waits for them."""
+    """Gives our device at once the programs that it would earn in time."""
     from torch_tpu import _core, tpu
 
     for_the_run.enter_context(tpu.full_compiles())

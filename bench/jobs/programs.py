@@ -206,11 +206,9 @@ def sampler(device: str, prepare: Prepare) -> list[float]:
 def generate(device: str, prepare: Prepare) -> list[float]:
     import transformers
 
-    settings = transformers.AutoConfig.for_model(
-        "llama",
-        **{"vocab_size": 4096, "hidden_size": 384, "intermediate_size": 1024},
-        **{"num_hidden_layers": 24, "num_attention_heads": 6, "num_key_value_heads": 2},
-    )
+    sizes = {"vocab_size": 4096, "hidden_size": 384, "intermediate_size": 1024}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    settings = transformers.AutoConfig.for_model("llama", num_hidden_layers=24, **sizes, **heads)
     model = transformers.AutoModelForCausalLM.from_config(settings).to(device)
     model.forward = prepare(model.forward)
     words = model.generate(torch.randint(4096, (1, 40)).to(device), max_new_tokens=100)

@@ -221,7 +221,7 @@ def test_pooled_memory_is_reserved_until_the_cache_is_emptied(run_script):
 
 @pytest.mark.slow
 def test_blocks_give_way_to_one_program_when_memory_is_short(run_script):
-    """Half of an update could not be undone, and a compiled graph's inner values would be stored."""
+    """Half an update cannot be undone, and a compiled graph's inner values would be stored."""
     script = """
     weights = [torch.ones(32, 32).to("tpu").requires_grad_() for _ in range(400)]
     weights.append(torch.ones(1024, 1024).to("tpu").t().requires_grad_())

@@ -19,14 +19,13 @@ Effort effort_decide(const Situation *situation, const Batch *batch, const Form 
   const Costs *costs = situation->costs;
   double loss = graph_generated_work(graph) * costs->quick_work;
   double price = costs->new_kernels * compile_cost(costs, batch->outline.weight);
-  double repaid = price / loss; /* by this many launches */
+  bool is_step = situation->history.last_cut == TT_CUT_STEP && batch->role == ROLE_WHOLE;
+  double repaid = price / loss / (is_step ? STEP_RECURRENCE : 1); /* after this many launches */
   if (repaid < MIN_QUICK_LAUNCHES * (1 + batch->repeats))
     return (Effort){"slower code would cost more than it saves"};
-  bool is_step = situation->history.last_cut == TT_CUT_STEP && batch->role == ROLE_WHOLE;
-  double patience = is_step ? 1.0 / STEP_RECURRENCE : 1;
-  int launches = (int)fmax(1 + batch->repeats, fmin(repaid * patience, MAX_QUICK_LAUNCHES));
+  int launches = (int)fmin(repaid, MAX_QUICK_LAUNCHES);
   /* Launches that lose much gain little by not waiting. */
-  double meanwhile = fmin(runs_during_compile(costs, batch, loss), repaid * patience / 2);
+  double meanwhile = fmin(runs_during_compile(costs, batch, loss), repaid / 2);
   return (Effort){"it has not yet earned a long compile", launches + (int)ceil(meanwhile),
                   launches};
 }
