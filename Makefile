@@ -138,6 +138,9 @@ bench: build $(VENV)/.extra-dev
 bench-%: build $(VENV)/.extra-dev
 	$(BIN)/python -m bench.$* $(ARGS)
 
+# These time the programs that a long run ends with.
+bench-ddp bench-generate bench-start: export TORCH_TPU_DISABLE ?= blocks,quick_compiles
+
 bench-serve: vllm-environment
 	build/ecosystem/serving/bin/python -m bench.serve $(ARGS)
 
