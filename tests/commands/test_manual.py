@@ -77,6 +77,7 @@ def test_the_commands_that_it_names_exist():
     )
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     targets += [f"bench-{module.stem}" for module in ROOT.glob("bench/*.py")]
+    targets += [f"bench-{module.parent.name}" for module in ROOT.glob("bench/*/__main__.py")]
     assert set(re.findall(r"^make ([a-z-]+)", commands, re.MULTILINE)) <= set(targets)
     usage = subprocess.check_output([sys.executable, "-m", "torchtpu", "--help"], text=True)
     named = set(re.findall(r"^torchtpu ([a-z]+)", commands, re.MULTILINE))
