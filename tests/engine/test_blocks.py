@@ -82,6 +82,11 @@ def growing_sequence(device, count):
     return [words]
 
 
+def test_a_short_loop_of_growing_sizes_is_not_unrolled():
+    few, many = (counts_of(lambda device, n=n: growing_sequence(device, n)) for n in (20, 40))
+    assert many["longest"] <= 1.5 * few["longest"]
+
+
 def shrinking_slices(device, count):
     values = torch.randn(count).to(device)
     return [sum((values[i] < values[i + 1 :]).sum() for i in range(count - 1))]

@@ -63,6 +63,7 @@ static double cost_of_whole(const Costs *costs, const Blocks *blocks) {
 static const char *reason_for_blocks(const Situation *situation, const Batch *batch,
                                      const Blocks *blocks, const Map *varieties) {
   double whole = cost_of_whole(situation->costs, blocks), all = 0, uncommon = 0;
+  bool has_varying_kind = false;
   for (const Block *block = blocks->items; block < blocks->items + blocks->count; block++) {
     Variety *variety = map_peek(varieties, &block->kind, sizeof block->kind);
     if (!variety->weight) continue;
@@ -71,6 +72,7 @@ static const char *reason_for_blocks(const Situation *situation, const Batch *ba
         (variety->count > MAX_SIZES_PER_BLOCK ? PROGRAMS_PER_VARYING_BLOCK : variety->count);
     variety->weight = 0; /* it has been counted */
     all += cost;
+    has_varying_kind |= variety->count > MAX_SIZES_PER_BLOCK;
     if (!is_common(&situation->history, batch, block->kind)) uncommon += cost;
   }
   if (blocks->count < 2) return NULL;
@@ -78,6 +80,7 @@ static const char *reason_for_blocks(const Situation *situation, const Batch *ba
   if (whole - all >= (is_loop ? MIN_WEIGHT_SAVED_IN_A_LOOP : MIN_WEIGHT_SAVED) &&
       3 * all <= 2 * whole)
     return "its work repeats, and each kind compiles once";
+  if (has_varying_kind && all < whole) return "its sizes change with each pass of a loop";
   if (uncommon < all && 3 * uncommon <= 2 * whole)
     return "steps keep differing in their ops, but have their blocks in common";
   return whole > MAX_UNEARNED_WEIGHT ? "it is too large to compile at first sight" : NULL;
