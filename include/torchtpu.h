@@ -159,7 +159,7 @@ typedef enum TtBounding {
   TT_BOUNDING_STOCK, /* as AUTO, but a small op that runs by itself starts on a stock kernel */
 } TtBounding;
 
-/* Also forgets the sizes that were seen so far. */
+/* Also forgets the sizes that were seen so far, and how often each program has run. */
 TT_API void tt_set_bounding(TtBounding bounding);
 
 /* Chooses bounds as for an accelerator, whatever runs the programs. */

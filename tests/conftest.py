@@ -79,7 +79,7 @@ def mode(request):
 
 @pytest.fixture(autouse=True)
 def set_bounds():
-    """Takes a value of TORCH_TPU_BOUNDS. No test's sizes count towards another's bounds."""
+    """Takes a value of TORCH_TPU_BOUNDS. No test's work earns bounds or a compile for another."""
 
     def apply(name):
         _runtime.configure()  # or opening the device would undo it

@@ -109,6 +109,18 @@ def test_work_that_is_new_gets_less_of_the_compilers_effort(on_chip, tmp_path):
     assert any("dot_general" in text for text in lowered[False])
 
 
+def test_a_compiler_with_one_effort_compiles_a_program_once(on_chip):
+    script = """
+        import torch
+
+        x = torch.ones(4).to("tpu")
+        for _ in range(20000):
+            (x + 1).cpu()
+        print(torch.tpu.stats()["compiles"], torch.tpu.stats()["provisional_launches"] < 20000)
+    """
+    assert on_chip("h100", script).stdout == "1 True\n"
+
+
 @pytest.mark.parametrize(("ignores_load_options", "compiles"), [(0, "100"), (1, "110")])
 def test_ranks_share_their_own_programs(on_chip, tmp_path, ignores_load_options, compiles):
     script = """

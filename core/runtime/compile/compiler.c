@@ -16,7 +16,7 @@ typedef struct Job {
   bool was_refused; /* an entry was found, and could not be loaded */
 } Job;
 
-static Compiler compiler_of(const Device *device) {
+Compiler compiler_of(const Device *device) {
   enum { MEASURED_API_MINOR = 81 }; /* xla-cpu-pjrt 0.0.1 */
   if (!device->is_cpu) return options_compiler_for(device->info.kind);
   return device->info.api_minor == MEASURED_API_MINOR ? COMPILER_MEASURED_CPU : COMPILER_CPU;

@@ -5,6 +5,8 @@
 #include "runtime/compile/options.h"
 #include "runtime/pjrt/device.h"
 
+Compiler compiler_of(const Device *device);
+
 /* Takes none of the device's locks, so other threads go on launching and compiling. */
 TtStatus compiler_load(Device *device, const Module *module, PJRT_LoadedExecutable **out_loaded,
                        Origin *out_origin);

@@ -138,7 +138,10 @@ bool executable_has_failed(Executable *executable) {
 
 TtStatus executable_request(Device *device, const Module *module, Executable **out_executable,
                             bool *out_is_new) {
-  Packed packed = pack(module);
+  Module wanted = *module;
+  /* Or a promotion would compile the same program again. */
+  wanted.is_quick &= options_vary_with_effort(compiler_of(device));
+  Packed packed = pack(&wanted);
   if (!packed.bytes) return status_no_memory();
   Map *cache = &device->executables;
   pthread_mutex_lock(&device->cache_lock);

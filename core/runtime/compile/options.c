@@ -91,6 +91,10 @@ static Scope scope_of(Compiler compiler, const Module *module) {
   return module->is_small ? SMALL_ON_MEASURED_CPU : ON_MEASURED_CPU;
 }
 
+bool options_vary_with_effort(Compiler compiler) {
+  return compiler != COMPILER_OTHER && compiler != COMPILER_CPU;
+}
+
 bool options_may_be_at_fault(Compiler compiler, const Module *module, TtStatus failure) {
   Scope scope = failure ? scope_of(compiler, module) : EVERYWHERE;
   return scope == QUICK_ON_TPU ||

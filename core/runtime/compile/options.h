@@ -31,6 +31,9 @@ int options_replica_count(const char *text);
 TtStatus options_encode(Compiler compiler, const char *flags, int own_device, const Module *module,
                         CompileOptions *out_options);
 
+/* Whether a quick module gets other options than a full one. */
+bool options_vary_with_effort(Compiler compiler);
+
 /* Whether the module may still compile with the options of COMPILER_OTHER. Collectives that run
  * beside computation hold their results for longer, and a libtpu may lack the options for less
  * effort. */
