@@ -61,3 +61,21 @@ def test_cold_and_warm_runs_agree_and_a_compile_that_is_under_way_reaches_the_ca
     assert compiles == "2" and run(400, "first") == [total, quick_launches, "0"]
     assert run(quick_launches, "second")[2] == "1"
     assert run(400, "second") == [total, quick_launches, "0"]
+
+
+@pytest.mark.slow
+@pytest.mark.not_strict
+@pytest.mark.parametrize(
+    ("own_flags", "is_tuned"),
+    [(" ", True), ("--xla_backend_extra_options=-unroll-runtime=true ", False)],
+)
+def test_llvm_gets_our_flags_unless_it_has_the_users(run_script, tmp_path, own_flags, is_tuned):
+    script = """
+        import os, torch
+        assert (torch.ones(2).to("tpu") + 1).tolist() == [2, 2]
+        os.system('printf %s "$XLA_FLAGS"')
+    """
+    flags = f"{own_flags}--xla_dump_to={tmp_path / 'dump'}"
+    assert run_script(script, XLA_FLAGS=flags).stdout == flags
+    options = next(tmp_path.glob("dump/*.debug_options")).read_text()
+    assert ("-force-vector-interleave" in options) == is_tuned

@@ -68,7 +68,7 @@ static bool add_processor(Sha256 *hash) {
   return is_known;
 }
 
-bool identify_compiler(const char *plugin_path, const TtDeviceInfo *info, bool reads_xla_flags,
+bool identify_compiler(const char *plugin_path, const TtDeviceInfo *info, const char *xla_flags,
                        Digest *out_identity) {
   Sha256 hash = sha256_begin();
   add_string(&hash, info->platform);
@@ -77,7 +77,7 @@ bool identify_compiler(const char *plugin_path, const TtDeviceInfo *info, bool r
   add_string(&hash, strcmp(info->platform, "tpu") == 0 ? "" : info->version);
   add_number(&hash, info->api_major);
   add_number(&hash, info->api_minor);
-  add_flags(&hash, reads_xla_flags ? getenv("XLA_FLAGS") : NULL);
+  add_flags(&hash, xla_flags);
   add_flags(&hash, getenv("LIBTPU_INIT_ARGS"));
   if (!add_file(&hash, plugin_path)) return false;
   if (strcmp(info->platform, "cpu") == 0 && !add_processor(&hash)) return false;

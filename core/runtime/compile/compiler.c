@@ -4,6 +4,7 @@
 
 #include "base/timeline.h"
 #include "runtime/cache/cache.h"
+#include "runtime/cpu/tuning.h"
 
 typedef struct Job {
   Device *device;
@@ -17,7 +18,6 @@ typedef struct Job {
 } Job;
 
 Compiler compiler_of(const Device *device) {
-  enum { MEASURED_API_MINOR = 81 }; /* xla-cpu-pjrt 0.0.1 */
   if (!device->is_cpu) return options_compiler_for(device->info.kind);
   return device->info.api_minor == MEASURED_API_MINOR ? COMPILER_MEASURED_CPU : COMPILER_CPU;
 }

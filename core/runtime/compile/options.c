@@ -44,7 +44,7 @@ static const struct Override {
     /* These two take a third off the time to compile a small program, but slow a large one. */
     {"xla_cpu_use_fusion_emitters", SMALL_ON_MEASURED_CPU, AS_BOOL, false},
     {"xla_cpu_parallel_codegen_split_count", SMALL_ON_MEASURED_CPU, AS_INT, 1},
-    /* With those two it compiles in an eighth of the time, and loops take three times as long. */
+    /* With those two it compiles in a sixth of the time, and loops take three times as long. */
     {"xla_backend_optimization_level", QUICK_ON_MEASURED_CPU, AS_INT, 0},
     /* Looking up a profile for a program that may run once costs more than it can save. */
     {"xla_tpu_autofdo", QUICK_ON_TPU, AS_BOOL, false},

@@ -256,7 +256,7 @@ static TtStatus key_on_target(const Topology *topology, const char *libtpu_path,
   PJRT_Api_Version version = topology->api->pjrt_api_version;
   TtDeviceInfo info = {"tpu", topology->kind, "", version.major_version, version.minor_version};
   Digest identity;
-  if (!identify_compiler(libtpu_path, &info, false, &identity))
+  if (!identify_compiler(libtpu_path, &info, NULL, &identity))
     return status_create(TT_RUNTIME_ERROR, "cannot read '%s'", libtpu_path);
   CompileOptions options;
   TRY(options_encode(options_compiler_for(topology->kind), getenv("LIBTPU_INIT_ARGS"), 0, module,

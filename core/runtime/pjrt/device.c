@@ -8,6 +8,15 @@
 #include "runtime/cache/identity.h"
 #include "runtime/cpu/host.h"
 #include "runtime/cpu/memory_pool.h"
+#include "runtime/cpu/tuning.h"
+
+static TtStatus keep_string(Device *device, const char *bytes, size_t size, const char **out_copy) {
+  char *copy = arena_allocate(&device->strings, size + 1);
+  if (!copy) return status_no_memory();
+  if (size) memcpy(copy, bytes, size);
+  *out_copy = copy;
+  return NULL;
+}
 
 static TtStatus create_client(Device *device, const PJRT_NamedValue *options, size_t count) {
   return plugin_create_client(device->api, options, count, &device->client);
@@ -32,17 +41,35 @@ static bool try_client(Device *device, const PJRT_NamedValue *options, size_t co
   return true;
 }
 
+/* The plugin reads XLA_FLAGS as it makes its first client. Ours are taken back afterwards, so that
+ * they reach neither JAX nor a child process. */
+static bool try_cpu_client(Device *device, TtStatus *out_status) {
+  PJRT_NamedValue option = named_int("cpu_device_count", 1);
+  char *tuned = NULL;
+  bool is_measured = device->api->pjrt_api_version.minor_version == MEASURED_API_MINOR;
+  if (is_measured && (*out_status = tuning_add_flags(device->flags, &tuned))) return true;
+  if (!tuned) return try_client(device, &option, 1, out_status);
+  setenv("XLA_FLAGS", tuned, 1);
+  bool is_accepted = try_client(device, &option, 1, out_status);
+  if (device->flags)
+    setenv("XLA_FLAGS", device->flags, 1);
+  else
+    unsetenv("XLA_FLAGS");
+  if (is_accepted && !*out_status)
+    *out_status = keep_string(device, tuned, strlen(tuned), &device->flags);
+  memory_free(tuned);
+  return is_accepted;
+}
+
 /* Nothing tells a plugin's platform before it has a client, but each refuses the others' options by
  * name. Unless told otherwise the CPU plugin makes four devices. The CUDA plugin opens every GPU,
  * takes three quarters of its memory at once, and never uses the rest. */
 static TtStatus create_other_client(Device *device, int64_t gpu) {
-  PJRT_NamedValue for_cpu = named_int("cpu_device_count", 1);
   PJRT_NamedValue for_gpu[] = {named_ints("visible_devices", &gpu, 1),
                                named_bool("preallocate", false),
                                named_float("memory_fraction", 0.95F)};
   TtStatus status = NULL;
-  if (try_client(device, &for_cpu, 1, &status) ||
-      try_client(device, for_gpu, COUNT_OF(for_gpu), &status))
+  if (try_cpu_client(device, &status) || try_client(device, for_gpu, COUNT_OF(for_gpu), &status))
     return status;
   return create_client(device, NULL, 0);
 }
@@ -62,14 +89,6 @@ static TtStatus start_plugin_quietly(Device *device, const TtOptions *options, b
   TtStatus status = start_plugin(device, options, drives_tpu);
   if (is_ours) unsetenv(log_level);
   return status;
-}
-
-static TtStatus keep_string(Device *device, const char *bytes, size_t size, const char **out_copy) {
-  char *copy = arena_allocate(&device->strings, size + 1);
-  if (!copy) return status_no_memory();
-  if (size) memcpy(copy, bytes, size);
-  *out_copy = copy;
-  return NULL;
 }
 
 static TtStatus describe_platform(Device *device) {
@@ -144,14 +163,15 @@ static TtStatus open_device(Device *device, const TtOptions *options) {
                          "bus; without one, libtpu can only compile for an offline target",
                          options->plugin_path);
   bool drives_tpu = is_libtpu || options->is_libtpu;
-  TRY(start_plugin_quietly(device, options, drives_tpu));
-  TRY(describe_platform(device));
   const char *flags = getenv(drives_tpu ? "LIBTPU_INIT_ARGS" : "XLA_FLAGS");
   if (flags) TRY(keep_string(device, flags, strlen(flags), &device->flags));
+  TRY(start_plugin_quietly(device, options, drives_tpu));
+  TRY(describe_platform(device));
   TRY(take_first_device(device));
   device->info.memory_bytes = memory_limit(device);
+  const char *xla_flags = drives_tpu ? getenv("XLA_FLAGS") : device->flags;
   if (options->cache &&
-      identify_compiler(options->plugin_path, &device->info, true, &device->identity))
+      identify_compiler(options->plugin_path, &device->info, xla_flags, &device->identity))
     device->disk = options->cache;
   TRY(device_probe_raw_pointers(device));
   if (device->has_raw_pointers && is_enabled(TT_OPTIMIZE_MEMORY_POOL))
