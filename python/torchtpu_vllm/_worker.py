@@ -26,7 +26,8 @@ from torchtpu_vllm._requests import Request, Requests
 class Worker(WorkerBase):
     def init_device(self) -> None:
         parallel = self.parallel_config
-        steps.prepare_worker(self.local_rank, parallel.local_world_size)
+        compiles_at_start = not self.model_config.enforce_eager
+        steps.prepare_worker(self.local_rank, parallel.local_world_size, compiles_at_start)
         distributed.set_custom_all_reduce(False)
         distributed.init_distributed_environment(
             parallel.world_size,

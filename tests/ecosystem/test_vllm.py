@@ -143,6 +143,12 @@ def test_a_restart_compiles_nothing(server, start, path):
         assert statistics(again)["compiles"] == 0
 
 
+def test_without_compiling_at_the_start_a_step_begins_as_blocks(tmp_path, path):
+    with serving(tmp_path, path, "--enforce-eager") as server:
+        assert server.complete(STORY) == greedy_text(path, STORY)
+        assert statistics(server)["provisional_launches"] > 0
+
+
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_other_families_give_transformers_text(family, make_small_model, tmp_path):
     with serving(tmp_path, model := make_small_model(family)) as server:

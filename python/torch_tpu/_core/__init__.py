@@ -198,6 +198,10 @@ def optimizations() -> tuple[str, ...]:
 _disabled: set[str] = set()
 
 
+# With these off, new work gets at once the program that it would earn by recurring.
+FIRST_TIERS = ("blocks", "quick_compiles")
+
+
 def disabled() -> frozenset[str]:
     return frozenset(_disabled)
 

@@ -89,7 +89,7 @@ def full_compiles() -> Iterator[None]:
     """New work inside gets at once the program that it would otherwise earn by recurring."""
     _runtime.configure()
     before = _core.disabled()
-    _core.disable({*before, "blocks", "quick_compiles"})
+    _core.disable({*before, *_core.FIRST_TIERS})
     try:
         yield
     finally:

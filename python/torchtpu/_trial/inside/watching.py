@@ -72,7 +72,7 @@ class Watch(Steps):
         self._clock = time.thread_time()
         tpu.init()
         _core.call("tt_assume_accelerator")
-        _core.disable({*_core.disabled(), "blocks", "quick_compiles"})  # a steady step is priced
+        _core.disable({*_core.disabled(), *_core.FIRST_TIERS})  # a steady step is priced
         self._untouched = shapes_alone.drop_data() if shapes_only else None
         self._capture = _core.begin_capture()
         _runtime.watch_work(self._take)
