@@ -39,8 +39,14 @@ static void test_the_second_size_is_padded(void) {
 
 static void test_one_op_at_a_time_padding_starts_later(void) {
   scene.situation.mode = TT_MODE_STRICT;
-  for (int i = 0; i < MIN_EXACT_PROGRAMS_PER_OP; i++) CHECK(bound_for(40 + i) == 0);
+  for (int i = 0; i < MIN_EXACT_PROGRAMS_PER_OP; i++) CHECK(bound_for(40 + i + i / 2) == 0);
   CHECK(bound_for(39) == 64);
+}
+
+static void test_sizes_that_grow_evenly_are_padded_sooner(void) {
+  scene.situation.mode = TT_MODE_STRICT;
+  for (int i = 0; i < MIN_EXACT_PROGRAMS_IN_A_SERIES; i++) CHECK(bound_for(40 + 3 * i) == 0);
+  CHECK(bound_for(40 + 3 * MIN_EXACT_PROGRAMS_IN_A_SERIES) == 64);
 }
 
 static int padded_steps_of_one_size(void) {
@@ -97,7 +103,7 @@ static FormKind form_of_block(int64_t length, Role role, uint64_t step) {
 }
 
 static void test_a_block_is_padded_at_once_only_if_its_sizes_vary(void) {
-  for (int i = 0; i < 4; i++) CHECK(form_of_block(40 + i, ROLE_BLOCK, 1) == FORM_EXACT);
+  for (int i = 0; i < 4; i++) CHECK(form_of_block(40 + i * i, ROLE_BLOCK, 1) == FORM_EXACT);
   CHECK(form_of_block(39, ROLE_VARYING_BLOCK, 1) == FORM_PADDED);
   CHECK(form_of_block(100, ROLE_BLOCK, 2) == FORM_EXACT);
   CHECK(form_of_block(101, ROLE_BLOCK, 3) == FORM_PADDED);
@@ -143,6 +149,7 @@ int main(void) {
   void (*const tests[])(void) = {
       test_the_second_size_is_padded,
       test_one_op_at_a_time_padding_starts_later,
+      test_sizes_that_grow_evenly_are_padded_sooner,
       test_a_steady_size_earns_an_exact_program_by_the_platforms_costs,
       test_bounds_that_failed_are_not_used_again,
       test_a_mark_sets_the_bound,

@@ -103,6 +103,23 @@ static void test_more_work_earns_a_full_compile_sooner(void) {
   CHECK(says(effort_for(4, false).reason, "switched off"));
 }
 
+static Effort effort_in_a_step(int64_t length, Role role, int repeats) {
+  next_step();
+  record_updates(vector(length, true), 1);
+  Batch *batch = gather();
+  batch->role = role;
+  batch->repeats = repeats;
+  scene.situation.history.last_cut = TT_CUT_STEP;
+  return effort_decide(&scene.situation, batch, &(Form){0}, last_fragment()->graph);
+}
+
+static void test_a_steps_blocks_stay_quick_for_one_step_at_least(void) {
+  enum { LENGTH = 1 << 19, REPEATS = 5 };
+  CHECK(!effort_in_a_step(LENGTH, ROLE_WHOLE, REPEATS).quick_launches);
+  CHECK(effort_in_a_step(LENGTH, ROLE_BLOCK, REPEATS).launches_to_wait == 1 + REPEATS);
+  CHECK(effort_in_a_step(LENGTH, ROLE_SETUP, 0).launches_to_wait >= STEP_RECURRENCE * REPEATS);
+}
+
 int main(void) {
   void (*const tests[])(void) = {
       test_any_period_gives_the_same_blocks_at_any_length_and_start,
@@ -110,6 +127,7 @@ int main(void) {
       test_steps_that_keep_differing_share_their_blocks,
       test_the_whole_compiles_once_and_takes_over_later,
       test_more_work_earns_a_full_compile_sooner,
+      test_a_steps_blocks_stay_quick_for_one_step_at_least,
   };
   return run_scenes(tests, LENGTH_OF(tests));
 }

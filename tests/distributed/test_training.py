@@ -50,9 +50,14 @@ def test_strategy(ranks, strategy, family, size, carrier, form):
         assert (stats["compiles"], stats["disk_hits"], stats["fallbacks"]) == (0, 0, {})
 
 
+def train_on_earned_programs(strategy):
+    with torch.tpu.full_compiles():
+        return training.train(strategy, "llama", diverges=False)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=pytest.mark.long)])
 def test_a_step_is_one_program_where_ranks_agree(ranks, strategy):
-    results = ranks.run(4, training.train, strategy, "llama", False, False, carrier="stablehlo")
+    results = ranks.run(4, train_on_earned_programs, strategy, carrier="stablehlo")
     expected = training.single_process_losses("llama", 2)
     assert mean_losses(losses for losses, _ in results) == pytest.approx(expected, rel=1e-4)
     steady_steps = training.STEPS - training.WARM_STEPS

@@ -178,6 +178,11 @@ static TtStatus hand_over(Agreement *agreement) {
   return NULL;
 }
 
+static TtStatus launch_own_work(Agreement *agreement, int count) {
+  return agreement->is_unearned ? launch_part(agreement->launcher, count)
+                                : launch(agreement->launcher, count, LAUNCH_NOW);
+}
+
 static TtStatus run_alone(Agreement *agreement) {
   agreement->isolated_count--;
   TRY(peers_of_group(&agreement->peers, collective_at(agreement, 0)));
@@ -190,10 +195,12 @@ static TtStatus try_together(Agreement *agreement, int count, Verdict *out_verdi
                              bool *out_is_final) {
   bool is_message =
       collective_at(agreement, next_collective(agreement, 0, count))->kind == TT_MESSAGE;
-  uint64_t fingerprint =
-      count > 1 && !is_message ? launch_propose(agreement->launcher, count, &agreement->peers) : 0;
-  TtStatus status = confer(agreement, count, fingerprint, out_verdict);
+  Proposal proposal = {0};
+  if (count > 1 && !is_message)
+    proposal = launch_propose(agreement->launcher, count, &agreement->peers);
+  TtStatus status = confer(agreement, count, proposal.fingerprint, out_verdict);
   if (status) return refuse(agreement, status, out_is_final);
+  agreement->is_unearned = proposal.is_unearned;
   return out_verdict->has_equal_programs ? launch_proposed(agreement->launcher) : NULL;
 }
 
@@ -208,11 +215,12 @@ static TtStatus negotiate(Agreement *agreement, int first, int count, bool *out_
   if (shared > 1) {
     /* The peers wait for a second offer, whatever becomes of this rank's own work. */
     int later_count = agreement->launcher->pending->records.count - end;
-    TtStatus own = first ? launch(agreement->launcher, first, LAUNCH_NOW) : NULL;
+    TtStatus own = first ? launch_own_work(agreement, first) : NULL;
     end = agreement->launcher->pending->records.count - later_count;
     int last = next_collective(agreement, 0, end);
     for (int i = 1; i < shared; i++) last = next_collective(agreement, last + 1, end);
-    TtStatus status = own ? confer(agreement, last + 1, 0, &verdict)
+    TtStatus status = own || agreement->is_unearned
+                          ? confer(agreement, last + 1, 0, &verdict)
                           : try_together(agreement, last + 1, &verdict, out_is_final);
     if (status || verdict.has_equal_programs) return status_first(own, status);
     tt_status_free(own); /* it comes again when that work is next tried */
@@ -224,7 +232,7 @@ static TtStatus negotiate(Agreement *agreement, int first, int count, bool *out_
 }
 
 TtStatus agreement_launch(Agreement *agreement, int count, bool *out_is_final) {
-  *out_is_final = false;
+  *out_is_final = agreement->is_unearned = false;
   if (!agreement->peers.world->size) return launch(agreement->launcher, count, LAUNCH_NOW);
   if (next_collective(agreement, 0, count) < count) TRY(queue_run(&agreement->launcher->queue));
   bool is_on_host = agreement->peers.world->carrier == TT_CARRIER_HOST;
@@ -234,7 +242,7 @@ TtStatus agreement_launch(Agreement *agreement, int count, bool *out_is_final) {
     if (first < count && !is_on_host && !agreement->isolated_count) {
       TRY(negotiate(agreement, first, count, out_is_final));
     } else if (first) {
-      TRY(launch(agreement->launcher, first, LAUNCH_NOW));
+      TRY(launch_own_work(agreement, first));
     } else {
       TtStatus status = is_on_host ? hand_over(agreement) : run_alone(agreement);
       if (status) return refuse(agreement, status, out_is_final);

@@ -19,6 +19,7 @@ typedef struct Agreement {
   /* The next collectives, which the ranks have agreed to run one by one. */
   int isolated_count;
   bool are_calls_checked;
+  bool is_unearned; /* this rank's last proposal was, in the launch that is under way */
 } Agreement;
 
 /* As `launch`, but some of the records may have run before a failure. A collective that fails is

@@ -52,7 +52,7 @@ static TtStatus submit(Launcher *launcher, LaunchKind kind) {
       launcher->open_captures ? capture_measure(plan->program, batch) : (Captured){0};
   TRY((is_queued ? queue_launch_later : queue_launch_now)(&launcher->queue, batch, plan));
   launcher->stats->launches++;
-  launcher->stats->provisional_launches += plan->program->is_quick || batch->role >= ROLE_BLOCK;
+  launcher->stats->provisional_launches += plan->program->is_quick || batch->role >= ROLE_PART;
   capture_add(launcher->open_captures, captured);
   return NULL;
 }
@@ -122,9 +122,11 @@ static TtStatus launch_batch(Launcher *launcher, Form *form, LaunchKind kind) {
     log_event(TT_LOG_CUTS, "%d ops are launched in %d parts: %s", batch->end.record,
               form->pieces.count, form->reason);
     if (form->kind == FORM_BLOCKS) return launch_blocks(launcher, form);
-    Role role = batch->role;
-    for (int i = 0; i < form->pieces.count; i++)
-      TRY(launch_as(launcher, (Piece){form->pieces.items[i].count, role}, LAUNCH_NOW));
+    Piece piece = {0, batch->role, batch->repeats};
+    for (int i = 0; i < form->pieces.count; i++) {
+      piece.count = form->pieces.items[i].count;
+      TRY(launch_as(launcher, piece, LAUNCH_NOW));
+    }
     return NULL;
   }
   TtStatus status = launch_plan(launcher, kind);
@@ -168,21 +170,25 @@ TtStatus launch(Launcher *launcher, int count, LaunchKind kind) {
 
 /* ---- With peers ---- */
 
-static TtStatus choose_with_peers(Launcher *launcher, bool *out_is_whole) {
+static TtStatus choose_with_peers(Launcher *launcher, FormKind *out_kind) {
   Form form = {0};
   TtStatus status = planner_choose(&launcher->planner, &form);
-  *out_is_whole = !status && form.kind != FORM_PIECES;
+  if (!status) *out_kind = form.kind;
   VECTOR_FREE(&form.pieces);
   return status;
 }
 
-uint64_t launch_propose(Launcher *launcher, int count, const Peers *peers) {
-  bool is_whole = false;
+Proposal launch_propose(Launcher *launcher, int count, const Peers *peers) {
+  FormKind kind = FORM_UNDECIDED;
   TtStatus status = batch_gather(&launcher->planner.batch, launcher->pending, count);
   launcher->planner.batch.peers = peers;
-  tt_status_free(status ? status : choose_with_peers(launcher, &is_whole));
-  if (!is_whole) return 0;
-  return launcher->planner.plan ? launcher->planner.plan->fingerprint : 1;
+  tt_status_free(status ? status : choose_with_peers(launcher, &kind));
+  if (kind != FORM_EXACT && kind != FORM_PADDED) return (Proposal){0, kind == FORM_BLOCKS};
+  return (Proposal){launcher->planner.plan ? launcher->planner.plan->fingerprint : 1};
+}
+
+TtStatus launch_part(Launcher *launcher, int count) {
+  return launch_as(launcher, (Piece){count, ROLE_PART}, LAUNCH_NOW);
 }
 
 TtStatus launch_proposed(Launcher *launcher) { return launch_plan(launcher, LAUNCH_NOW); }
@@ -198,9 +204,9 @@ static TtStatus gather_alone(Launcher *launcher, const Peers *peers) {
 }
 
 TtStatus launch_alone(Launcher *launcher, const Peers *peers) {
-  bool is_whole = false;
+  FormKind kind = FORM_UNDECIDED;
   TRY(gather_alone(launcher, peers));
-  TRY(choose_with_peers(launcher, &is_whole));
+  TRY(choose_with_peers(launcher, &kind));
   return launch_proposed(launcher);
 }
 

@@ -24,10 +24,18 @@ typedef enum LaunchKind {
  * run are still pending, though an input that the device had already taken is lost. */
 TtStatus launch(Launcher *launcher, int count, LaunchKind kind);
 
-/* The same in two steps, for records that peers run together. The first gives the program's
- * fingerprint, or zero if there is none, and the second may follow if nothing has changed since. */
-uint64_t launch_propose(Launcher *launcher, int count, const struct Peers *peers);
+typedef struct Proposal {
+  uint64_t fingerprint; /* of the program, or zero if there is none */
+  bool is_unearned;     /* there is none yet, because parts compile sooner */
+} Proposal;
+
+/* The same in two steps, for records that peers run together. The second may follow if there is a
+ * program, and nothing has changed since. */
+Proposal launch_propose(Launcher *launcher, int count, const struct Peers *peers);
 TtStatus launch_proposed(Launcher *launcher);
+
+/* As `launch`, for the work between the collectives of an unearned proposal. */
+TtStatus launch_part(Launcher *launcher, int count);
 
 /* Launches the first record, a collective, as a program that is the same on all ranks. */
 TtStatus launch_alone(Launcher *launcher, const struct Peers *peers);

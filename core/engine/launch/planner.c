@@ -236,7 +236,9 @@ static TtStatus choose_tier(Planner *planner, Form *form, Tier *tier, Plan **out
   const Batch *batch = &planner->batch;
   planner->has_new_blocks = false;
   if (stock_needs_members(planner->situation, batch)) return choose_members(planner, form);
-  if (!blocks_concern(planner->situation, batch, form)) return NULL;
+  /* A rehearsal is there to show the programs that a job ends with. */
+  bool is_rehearsal = batch->peers && batch->peers->world->carrier == TT_CARRIER_NONE;
+  if (is_rehearsal || !blocks_concern(planner->situation, batch, form)) return NULL;
   for (int i = 0; i < batch->end.record; i++)
     if (fragment_weight(batch_fragment(batch, i)) >= MIN_SPLIT_WEIGHT)
       TRY(members_find(batch_fragment(batch, i), &planner->fragments->last_id));

@@ -82,7 +82,8 @@ TtStatus explain_program(RecentPrograms *recent, const Batch *batch, bool cuts_e
     now.items[now.count]->references++;
   }
   int topic = cuts_each_op ? TT_LOG_OP_CHANGES : TT_LOG_PROGRAM_CHANGES;
-  bool is_expected = batch->bounds || batch->role != ROLE_WHOLE;
+  bool is_lone_collective = batch->peers && batch->end.record == 1;
+  bool is_expected = batch->bounds || batch->role != ROLE_WHOLE || is_lone_collective;
   TtStatus reason = compare_with_recent(recent, &now, is_expected ? 0 : topic);
 
   Sequence *slot = &recent->items[recent->next];

@@ -26,8 +26,9 @@ static uint64_t hash_whole(const Batch *batch, const Form *form) {
 }
 
 bool blocks_concern(const Situation *situation, const Batch *batch, const Form *form) {
-  return is_enabled(TT_OPTIMIZE_BLOCKS) && batch->role == ROLE_WHOLE && !batch->peers &&
-         form->kind != FORM_PIECES && batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS &&
+  return is_enabled(TT_OPTIMIZE_BLOCKS) &&
+         (batch->role == ROLE_WHOLE || batch->role == ROLE_PART) && form->kind != FORM_PIECES &&
+         batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS &&
          !history_read(&situation->history, wholes, hash_whole(batch, form), 0);
 }
 
@@ -106,6 +107,12 @@ static void consult_ledger(const Situation *situation, const Batch *batch, Tier 
   for (int i = 0; i < batch->end.output; i++)
     elements += (double)dims_product(cell_shape(batch_output(batch, i)));
   tier->waste = tier->blocks.count * costs->launch + elements * costs->work;
+  if (batch->peers) {
+    for (int i = 0; i < batch->end.record; i++)
+      if (batch_fragment(batch, i)->collective) tier->waste += costs->lone_collective;
+    /* Only the whole overlaps collectives with computation, so it is due as soon as it recurs. */
+    price = tier->waste;
+  }
   tier->is_first_sighting = earlier == 0;
   tier->starts_compile = earlier <= price && earlier + tier->waste > price;
   tier->is_earned = earlier > price + tier->waste * runs_during_compile(costs, batch, tier->waste);

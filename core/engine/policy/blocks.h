@@ -2,7 +2,10 @@
  *
  * Blocks compile each kind of work once, but cost launches and fusion. The ledger adds that up.
  * Once it equals the cost of the whole's compile, that starts, beside the running steps. The whole
- * takes over a fixed number of steps later, whether or not its compile has ended. */
+ * takes over a fixed number of steps later, whether or not its compile has ended.
+ *
+ * Where peers were to run the batch together, each collective runs alone until then, and the work
+ * between them is decided on again. */
 #ifndef TT_ENGINE_POLICY_BLOCKS_H
 #define TT_ENGINE_POLICY_BLOCKS_H
 

@@ -56,6 +56,8 @@ enum {
 enum {
   MIN_QUICK_LAUNCHES = 4,    /* fewer would not repay a compile of their own */
   MAX_QUICK_LAUNCHES = 2048, /* so that the smallest programs settle too */
+  /* Slow code loses time in every run of the user's program, and the cache pays a compile once. */
+  RUNS_OF_A_PROGRAM = 3,
   /* A training step is taken to come this many times as often as it has so far. */
   STEP_RECURRENCE = 8,
 };
@@ -65,6 +67,8 @@ enum {
   /* One op at a time, the layers of a fixed model look like one op of many sizes. So those modes
    * pad an op, and Fused a block, only once it has had this many exact programs. */
   MIN_EXACT_PROGRAMS_PER_OP = 12,
+  /* Or this many, if its sizes grew or shrank evenly through them, as those of layers do not. */
+  MIN_EXACT_PROGRAMS_IN_A_SERIES = 3,
   /* Padding may multiply the elements by the first, and add the second, so that memory is safe. */
   MAX_INFLATION = 8,
   NEGLIGIBLE_ELEMENTS = 1 << 16,

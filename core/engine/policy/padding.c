@@ -171,6 +171,22 @@ static void choose_stock(const Situation *situation, const Batch *batch, Sizing 
   form_choose(form, FORM_PADDED, "there is a stock kernel for it");
 }
 
+/* Whether each size has changed by a fixed amount, over the newest exact programs and this batch.
+ */
+static bool continues_series(const Structure *structure, const Batch *batch) {
+  const Number *terms[1 + MIN_EXACT_PROGRAMS_IN_A_SERIES] = {batch->outline.numbers.items};
+  const Sizing *sizing = structure->sizings;
+  for (int i = 1; i < COUNT_OF(terms); i++, sizing = sizing->next) {
+    if (!sizing || sizing->bounds->variables.count > 1) return false;
+    terms[i] = sizing->bounds->numbers;
+  }
+  for (int at = 0; at < batch->outline.numbers.count; at++)
+    for (int i = 2; i < COUNT_OF(terms) && terms[0][at].kind == NUMBER_SIZE; i++)
+      if (terms[i - 1][at].value - terms[i][at].value != terms[0][at].value - terms[1][at].value)
+        return false;
+  return true;
+}
+
 static bool concerns(const Situation *situation, const Batch *batch) {
   return situation->bounding != TT_BOUNDING_OFF && !batch->padding_has_failed;
 }
@@ -193,10 +209,12 @@ TtStatus padding_decide(const Situation *situation, const Batch *batch, Form *fo
   /* A model shows all its layers' sizes in one step. */
   int64_t earlier_steps =
       structure->exact_steps - (structure->last_exact_step == situation->history.step);
-  bool is_shared_by_layers = cuts_each_op(situation) || (batch->role == ROLE_BLOCK &&
-                                                         earlier_steps < STEPS_OF_A_VARYING_BLOCK);
+  bool is_within_step = batch->role == ROLE_BLOCK || batch->role == ROLE_PART;
+  bool is_shared_by_layers =
+      cuts_each_op(situation) || (is_within_step && earlier_steps < STEPS_OF_A_VARYING_BLOCK);
   bool is_due = situation->bounding == TT_BOUNDING_EAGER || !is_shared_by_layers ||
                 structure->exact_count >= MIN_EXACT_PROGRAMS_PER_OP ||
+                continues_series(structure, batch) ||
                 marks_concern(&situation->history.marks, batch->outline.numbers.items,
                               batch->outline.numbers.count);
   return is_due ? choose_new_bounds(situation, batch, found.nearest->bounds, true, form) : NULL;

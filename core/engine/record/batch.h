@@ -19,6 +19,7 @@ typedef struct BatchOutline {
 typedef enum Role {
   ROLE_WHOLE,
   ROLE_SETUP, /* such as drawing weights, which happens once */
+  ROLE_PART,  /* between two collectives of a step that has not yet earned one program */
   ROLE_BLOCK,
   ROLE_VARYING_BLOCK, /* whose kind is known to come in many sizes */
 } Role;
