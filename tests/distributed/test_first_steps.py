@@ -83,3 +83,20 @@ def test_the_step_becomes_one_program_with_the_same_losses(ranks, strategy):
     step = step_of(make_model(32), "cpu")
     means = [(a + b) / 2 for a, b in zip(first, second, strict=True)]
     assert means == pytest.approx([step() for _ in means], rel=1e-4)
+
+
+def collectives_of_each_program(layers, steps):
+    step = start("fsdp2", layers)
+    for number in range(steps):
+        with torch.tpu.capture() as programs:
+            # Other work comes before rank 0's first collective, and it is never the same.
+            held = torch.ones(2).to("tpu")
+            for _ in range(number if dist.get_rank() == 0 else 0):
+                held = held.sin() if number % 2 else held.cos()
+            step()
+    return [program.stablehlo().count("all_gather") for program in programs]
+
+
+def test_ranks_that_differ_earn_the_stretch_that_they_share(ranks):
+    for counts in ranks.run(2, collectives_of_each_program, 16, 70, carrier="stablehlo"):
+        assert max(counts) >= 16

@@ -34,7 +34,7 @@ TtStatus tt_drop_data(void) {
 void tt_set_bounding(TtBounding bounding) {
   Engine *engine = engine_lock();
   engine->situation.bounding = bounding;
-  plans_clear(&engine->launcher.planner.plans, engine->heap.device);
+  if (!engine->is_forked) plans_clear(&engine->launcher.planner.plans, engine->heap.device);
   history_forget_programs(&engine->situation.history);
   engine_unlock(engine);
 }

@@ -1,5 +1,6 @@
 #include "engine/distributed/agreement.h"
 
+#include <limits.h>
 #include <string.h>
 
 #include "base/log.h"
@@ -10,13 +11,14 @@
  * can still read each other. */
 typedef struct Offer {
   uint64_t collective_count, calls_hash;
-  uint64_t fingerprint; /* zero if it will not run them as one program */
+  Proposal proposal; /* to run them as one program */
   TtCallText first_call;
 } Offer;
 
 typedef struct Verdict {
   int fewest; /* of the collectives that a rank offered */
   bool has_equal_calls, has_equal_programs;
+  bool will_have_equal_programs; /* once they have earned them */
 } Verdict;
 
 /* ---- Finding them ---- */
@@ -101,9 +103,8 @@ TtStatus tt_compare_calls(const int64_t *ranks, const TtCallText *calls, int cou
 }
 
 /* Offers the first `count` records. */
-static TtStatus confer(Agreement *agreement, int count, uint64_t fingerprint,
-                       Verdict *out_verdict) {
-  Offer mine = {.calls_hash = agreement->peers.hash, .fingerprint = fingerprint};
+static TtStatus confer(Agreement *agreement, int count, Proposal proposal, Verdict *out_verdict) {
+  Offer mine = {.calls_hash = agreement->peers.hash, .proposal = proposal};
   for (int i = next_collective(agreement, 0, count); i < count;
        i = next_collective(agreement, i + 1, count)) {
     const Collective *collective = collective_at(agreement, i);
@@ -115,15 +116,18 @@ static TtStatus confer(Agreement *agreement, int count, uint64_t fingerprint,
   if (!VECTOR_RESERVE(&agreement->offers, agreement->peers.ranks.count)) return status_no_memory();
   TRY(peers_exchange(&agreement->peers, &mine, sizeof mine, agreement->offers.items,
                      mine.first_call.text));
-  Verdict verdict = {(int)mine.collective_count, true, fingerprint != 0};
+  Verdict verdict = {(int)mine.collective_count, true, proposal.fingerprint != 0,
+                     proposal.likeness != 0};
   for (const Offer *offer = agreement->offers.items;
        offer < agreement->offers.items + agreement->peers.ranks.count; offer++) {
     if ((int)offer->collective_count < verdict.fewest)
       verdict.fewest = (int)offer->collective_count;
     verdict.has_equal_calls &= offer->calls_hash == mine.calls_hash;
-    verdict.has_equal_programs &= offer->fingerprint == fingerprint;
+    verdict.has_equal_programs &= offer->proposal.fingerprint == proposal.fingerprint;
+    verdict.will_have_equal_programs &= offer->proposal.likeness == proposal.likeness;
   }
   verdict.has_equal_programs &= verdict.has_equal_calls;
+  verdict.will_have_equal_programs &= verdict.has_equal_calls;
   *out_verdict = verdict;
   return NULL;
 }
@@ -131,7 +135,7 @@ static TtStatus confer(Agreement *agreement, int count, uint64_t fingerprint,
 /* For the first record. */
 static TtStatus check_call(Agreement *agreement) {
   Verdict verdict = {0};
-  TRY(confer(agreement, 1, 0, &verdict));
+  TRY(confer(agreement, 1, (Proposal){0}, &verdict));
   if (verdict.has_equal_calls) return NULL;
   TtCallText *calls = memory_allocate((size_t)agreement->peers.ranks.count * sizeof *calls);
   if (!calls) return status_no_memory();
@@ -178,11 +182,6 @@ static TtStatus hand_over(Agreement *agreement) {
   return NULL;
 }
 
-static TtStatus launch_own_work(Agreement *agreement, int count) {
-  return agreement->is_unearned ? launch_part(agreement->launcher, count)
-                                : launch(agreement->launcher, count, LAUNCH_NOW);
-}
-
 static TtStatus run_alone(Agreement *agreement) {
   agreement->isolated_count--;
   TRY(peers_of_group(&agreement->peers, collective_at(agreement, 0)));
@@ -198,9 +197,12 @@ static TtStatus try_together(Agreement *agreement, int count, Verdict *out_verdi
   Proposal proposal = {0};
   if (count > 1 && !is_message)
     proposal = launch_propose(agreement->launcher, count, &agreement->peers);
-  TtStatus status = confer(agreement, count, proposal.fingerprint, out_verdict);
+  TtStatus status = confer(agreement, count, proposal, out_verdict);
   if (status) return refuse(agreement, status, out_is_final);
-  agreement->is_unearned = proposal.is_unearned;
+  if (out_verdict->will_have_equal_programs) {
+    launch_prepare_proposed(agreement->launcher);
+    agreement->count_after_parts = agreement->launcher->pending->records.count - count;
+  }
   return out_verdict->has_equal_programs ? launch_proposed(agreement->launcher) : NULL;
 }
 
@@ -212,15 +214,14 @@ static TtStatus negotiate(Agreement *agreement, int first, int count, bool *out_
   TRY(try_together(agreement, end, &verdict, out_is_final));
   if (verdict.has_equal_programs) return NULL;
   int shared = verdict.fewest;
-  if (shared > 1) {
+  if (shared > 1 && !verdict.will_have_equal_programs) {
     /* The peers wait for a second offer, whatever becomes of this rank's own work. */
     int later_count = agreement->launcher->pending->records.count - end;
-    TtStatus own = first ? launch_own_work(agreement, first) : NULL;
+    TtStatus own = first ? launch(agreement->launcher, first, LAUNCH_NOW) : NULL;
     end = agreement->launcher->pending->records.count - later_count;
     int last = next_collective(agreement, 0, end);
     for (int i = 1; i < shared; i++) last = next_collective(agreement, last + 1, end);
-    TtStatus status = own || agreement->is_unearned
-                          ? confer(agreement, last + 1, 0, &verdict)
+    TtStatus status = own ? confer(agreement, last + 1, (Proposal){0}, &verdict)
                           : try_together(agreement, last + 1, &verdict, out_is_final);
     if (status || verdict.has_equal_programs) return status_first(own, status);
     tt_status_free(own); /* it comes again when that work is next tried */
@@ -232,17 +233,22 @@ static TtStatus negotiate(Agreement *agreement, int first, int count, bool *out_
 }
 
 TtStatus agreement_launch(Agreement *agreement, int count, bool *out_is_final) {
-  *out_is_final = agreement->is_unearned = false;
+  *out_is_final = false;
+  agreement->count_after_parts = INT_MAX;
   if (!agreement->peers.world->size) return launch(agreement->launcher, count, LAUNCH_NOW);
   if (next_collective(agreement, 0, count) < count) TRY(queue_run(&agreement->launcher->queue));
   bool is_on_host = agreement->peers.world->carrier == TT_CARRIER_HOST;
   for (int rest = agreement->launcher->pending->records.count - count; count;
        count = agreement->launcher->pending->records.count - rest) {
     int first = next_collective(agreement, 0, count);
-    if (first < count && !is_on_host && !agreement->isolated_count) {
+    int in_parts = agreement->launcher->pending->records.count - agreement->count_after_parts;
+    if (first && in_parts > 0) {
+      /* The next proposal thus starts where it will once this one has been earned. */
+      TRY(launch_part(agreement->launcher, first < in_parts ? first : in_parts));
+    } else if (first < count && !is_on_host && !agreement->isolated_count) {
       TRY(negotiate(agreement, first, count, out_is_final));
     } else if (first) {
-      TRY(launch_own_work(agreement, first));
+      TRY(launch(agreement->launcher, first, LAUNCH_NOW));
     } else {
       TtStatus status = is_on_host ? hand_over(agreement) : run_alone(agreement);
       if (status) return refuse(agreement, status, out_is_final);

@@ -19,7 +19,9 @@ typedef struct Agreement {
   /* The next collectives, which the ranks have agreed to run one by one. */
   int isolated_count;
   bool are_calls_checked;
-  bool is_unearned; /* this rank's last proposal was, in the launch that is under way */
+
+  /* All pending records but this many last ones run in parts, until their program is earned. */
+  int count_after_parts;
 } Agreement;
 
 /* As `launch`, but some of the records may have run before a failure. A collective that fails is

@@ -183,9 +183,12 @@ Proposal launch_propose(Launcher *launcher, int count, const Peers *peers) {
   TtStatus status = batch_gather(&launcher->planner.batch, launcher->pending, count);
   launcher->planner.batch.peers = peers;
   tt_status_free(status ? status : choose_with_peers(launcher, &kind));
-  if (kind != FORM_EXACT && kind != FORM_PADDED) return (Proposal){0, kind == FORM_BLOCKS};
+  if (kind == FORM_BLOCKS) return (Proposal){0, launcher->planner.likeness};
+  if (kind != FORM_EXACT && kind != FORM_PADDED) return (Proposal){0};
   return (Proposal){launcher->planner.plan ? launcher->planner.plan->fingerprint : 1};
 }
+
+void launch_prepare_proposed(Launcher *launcher) { planner_start_whole(&launcher->planner); }
 
 TtStatus launch_part(Launcher *launcher, int count) {
   return launch_as(launcher, (Piece){count, ROLE_PART}, LAUNCH_NOW);

@@ -26,13 +26,16 @@ TtStatus launch(Launcher *launcher, int count, LaunchKind kind);
 
 typedef struct Proposal {
   uint64_t fingerprint; /* of the program, or zero if there is none */
-  bool is_unearned;     /* there is none yet, because parts compile sooner */
+  uint64_t likeness;    /* not zero if there is none yet, because parts compile sooner */
 } Proposal;
 
 /* The same in two steps, for records that peers run together. The second may follow if there is a
  * program, and nothing has changed since. */
 Proposal launch_propose(Launcher *launcher, int count, const struct Peers *peers);
 TtStatus launch_proposed(Launcher *launcher);
+
+/* Follows a proposal that all peers share the likeness of. Starts its compile if that is due. */
+void launch_prepare_proposed(Launcher *launcher);
 
 /* As `launch`, for the work between the collectives of an unearned proposal. */
 TtStatus launch_part(Launcher *launcher, int count);

@@ -205,12 +205,19 @@ TtStatus planner_give_up_padding(Planner *planner, Form *form) {
   return batch_pad(&planner->batch, NULL);
 }
 
-static TtStatus start_whole(Planner *planner, const Form *form, uint64_t hash) {
-  Batch *batch = &planner->batch;
-  TRY(batch_pad(batch, form->kind == FORM_PADDED ? form->sizing->bounds : NULL));
-  Plan *plan = start_promotion(planner, batch->liveness.items);
-  plans_add_upcoming(&planner->plans, hash, plan, device_of(planner));
-  return NULL;
+void planner_start_whole(Planner *planner) {
+  if (!planner->due_whole) return;
+  Plan *plan = start_promotion(planner, planner->batch.liveness.items);
+  plans_add_upcoming(&planner->plans, planner->due_whole, plan, device_of(planner));
+}
+
+static uint64_t likeness_of(const Batch *batch, const Form *form) {
+  uint64_t hash = hash_combine(batch->outline.wiring,
+                               hash_bytes(batch->liveness.items, (size_t)batch->liveness.count));
+  for (int i = 0; form->kind == FORM_EXACT && i < batch->outline.numbers.count; i++)
+    if (batch->outline.numbers.items[i].kind == NUMBER_SIZE)
+      hash = hash_combine(hash, (uint64_t)batch->outline.numbers.items[i].value);
+  return hash | 1;
 }
 
 /* One program needs less memory, and if it does not fit it can be undone as a whole. */
@@ -245,12 +252,19 @@ static TtStatus choose_tier(Planner *planner, Form *form, Tier *tier, Plan **out
   TRY(blocks_decide(planner->situation, batch, form, tier));
   if (tier->reason && !has_room_for_blocks(planner, tier)) return NULL;
   TRY(history_note_blocks(&planner->situation->history, batch, form, tier));
+  uint64_t whole = hash_combine(tier->whole, peers_key(batch));
   if (!tier->reason) {
     form->is_earned |= tier->is_earned;
-    *out_upcoming = plans_take_upcoming(&planner->plans, tier->whole);
+    *out_upcoming = plans_take_upcoming(&planner->plans, whole);
     return NULL;
   }
-  if (tier->starts_compile) TRY(start_whole(planner, form, tier->whole));
+  planner->due_whole = tier->starts_compile ? whole : 0;
+  if (tier->starts_compile)
+    TRY(batch_pad(&planner->batch, form->kind == FORM_PADDED ? form->sizing->bounds : NULL));
+  if (batch->peers)
+    planner->likeness = likeness_of(batch, form);
+  else
+    planner_start_whole(planner);
   planner->has_new_blocks = tier->is_first_sighting;
   form_choose(form, FORM_BLOCKS, tier->reason);
   return NULL;

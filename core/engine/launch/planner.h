@@ -23,6 +23,8 @@ typedef struct Planner {
   Batch batch;
   Plan *plan;
   bool has_new_blocks;
+  uint64_t due_whole; /* the hash of the one program for those parts, if its compile is to start */
+  uint64_t likeness; /* of those parts, equal on peers that can be expected to share that program */
   Reasons reasons;
 
   /* These only look on. */
@@ -33,6 +35,9 @@ typedef struct Planner {
 /* For a batch that has been gathered. */
 TtStatus planner_choose(Planner *planner, Form *form);
 TtStatus planner_give_up_padding(Planner *planner, Form *form);
+
+/* Starts the compile of the whole that is due, if any. With peers, planner_choose leaves that. */
+void planner_start_whole(Planner *planner);
 
 /* Starts the compile of the batch's exact program, if planner_choose will want it. */
 TtStatus planner_look_ahead(Planner *planner);

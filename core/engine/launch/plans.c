@@ -14,7 +14,7 @@ enum {
   MAX_UPCOMING = 16,
 };
 
-static uint64_t peers_key(const Batch *batch) {
+uint64_t peers_key(const Batch *batch) {
   return batch->peers ? hash_combine(batch->peers->hash, batch->peers->world->number) : 0;
 }
 

@@ -12,11 +12,14 @@ typedef struct UploadedScalars {
   void *bytes;
 } UploadedScalars;
 
+/* Tells apart the sets of peers, and the worlds that a process joins in turn. Zero for none. */
+uint64_t peers_key(const Batch *batch);
+
 /* One way to launch the batches that have some key. */
 typedef struct Plan {
   struct Plan *next;
   TtProgram *program;
-  Executable *executable; /* that of peers is asked for only once they have agreed */
+  Executable *executable; /* that of peers is asked for only once they have conferred */
   bool is_ready;          /* its compile has been settled, and has succeeded */
   bool is_uncounted;      /* its executable is new, and Compiles has not been told */
   bool is_promotion;      /* it takes over from blocks, or from a quick program */

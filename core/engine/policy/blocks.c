@@ -107,15 +107,15 @@ static void consult_ledger(const Situation *situation, const Batch *batch, Tier 
   for (int i = 0; i < batch->end.output; i++)
     elements += (double)dims_product(cell_shape(batch_output(batch, i)));
   tier->waste = tier->blocks.count * costs->launch + elements * costs->work;
-  if (batch->peers) {
-    for (int i = 0; i < batch->end.record; i++)
-      if (batch_fragment(batch, i)->collective) tier->waste += costs->lone_collective;
-    /* Only the whole overlaps collectives with computation, so it is due as soon as it recurs. */
-    price = tier->waste;
-  }
+  for (int i = 0; batch->peers && i < batch->end.record; i++)
+    if (batch_fragment(batch, i)->collective) tier->waste += costs->lone_collective;
+  double meanwhile = runs_during_compile(costs, batch, tier->waste);
+  /* Only the whole overlaps collectives with computation, so it is due as soon as it recurs, and
+   * its account counts sightings. */
+  if (batch->peers) price = tier->waste = 1;
   tier->is_first_sighting = earlier == 0;
   tier->starts_compile = earlier <= price && earlier + tier->waste > price;
-  tier->is_earned = earlier > price + tier->waste * runs_during_compile(costs, batch, tier->waste);
+  tier->is_earned = earlier > price + tier->waste * meanwhile;
   if (tier->is_earned) tier->reason = NULL;
 }
 

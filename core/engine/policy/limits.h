@@ -57,7 +57,7 @@ enum {
   MIN_QUICK_LAUNCHES = 4,    /* fewer would not repay a compile of their own */
   MAX_QUICK_LAUNCHES = 2048, /* so that the smallest programs settle too */
   /* Slow code loses time in every run of the user's program, and the cache pays a compile once. */
-  RUNS_OF_A_PROGRAM = 3,
+  RUNS_OF_A_PROGRAM = 2,
   /* A training step is taken to come this many times as often as it has so far. */
   STEP_RECURRENCE = 8,
 };

@@ -180,11 +180,15 @@ static bool continues_series(const Structure *structure, const Batch *batch) {
     if (!sizing || sizing->bounds->variables.count > 1) return false;
     terms[i] = sizing->bounds->numbers;
   }
-  for (int at = 0; at < batch->outline.numbers.count; at++)
-    for (int i = 2; i < COUNT_OF(terms) && terms[0][at].kind == NUMBER_SIZE; i++)
-      if (terms[i - 1][at].value - terms[i][at].value != terms[0][at].value - terms[1][at].value)
-        return false;
-  return true;
+  bool changes = false;
+  for (int at = 0; at < batch->outline.numbers.count; at++) {
+    if (terms[0][at].kind != NUMBER_SIZE) continue;
+    int64_t change = terms[0][at].value - terms[1][at].value;
+    for (int i = 2; i < COUNT_OF(terms); i++)
+      if (terms[i - 1][at].value - terms[i][at].value != change) return false;
+    changes |= change != 0;
+  }
+  return changes;
 }
 
 static bool concerns(const Situation *situation, const Batch *batch) {
