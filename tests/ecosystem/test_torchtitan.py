@@ -16,7 +16,7 @@ def model_words(name):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", ["llama3", "qwen3"])
-def test_its_trainer_follows_the_cpu(name, strategy, tmp_path):
+def test_its_trainer_follows_the_cpu(name, strategy, tmp_path, monkeypatch):
     words = [
         *model_words(name),
         f"--parallelism.{STRATEGIES[strategy]}",
@@ -31,7 +31,11 @@ def test_its_trainer_follows_the_cpu(name, strategy, tmp_path):
     assert len(ours["losses"]) == 5 and ours["losses"] == pytest.approx(
         expected["losses"], rel=1e-4
     )
-    assert ours["compiles"][-1] == ours["compiles"][2] > expected["compiles"][-1] == 0
+    # A promotion is a compile too, so only a run without them shows that the steps are alike.
+    monkeypatch.setenv("TORCH_TPU_DISABLE", "blocks,quick_compiles")
+    steady = examples.results_in(examples.output_of(tmp_path, TWINS, *words, ranks=2))[0]
+    assert steady["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+    assert steady["compiles"][-1] == steady["compiles"][2] > expected["compiles"][-1] == 0
 
 
 @pytest.mark.libtpu
