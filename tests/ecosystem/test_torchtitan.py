@@ -16,7 +16,7 @@ def model_words(name):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", ["llama3", "qwen3"])
-def test_its_trainer_follows_the_cpu(name, strategy, tmp_path, monkeypatch):
+def test_its_trainer_follows_the_cpu(name, strategy, tmp_path):
     words = [
         *model_words(name),
         f"--parallelism.{STRATEGIES[strategy]}",
@@ -32,8 +32,10 @@ def test_its_trainer_follows_the_cpu(name, strategy, tmp_path, monkeypatch):
         expected["losses"], rel=1e-4
     )
     # A promotion is a compile too, so only a run without them shows that the steps are alike.
-    monkeypatch.setenv("TORCH_TPU_DISABLE", "blocks,quick_compiles")
-    steady = examples.results_in(examples.output_of(tmp_path, TWINS, *words, ranks=2))[0]
+    output = examples.output_of(
+        tmp_path, TWINS, *words, ranks=2, TORCH_TPU_DISABLE="blocks,quick_compiles"
+    )
+    steady = examples.results_in(output)[0]
     assert steady["losses"] == pytest.approx(expected["losses"], rel=1e-4)
     assert steady["compiles"][-1] == steady["compiles"][2] > expected["compiles"][-1] == 0
 
