@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from bench import peer, saved
+from bench.accelerator.sizes import WORKLOADS
 from bench.saved import Results
 
-WORKLOADS = ("adds", "mlp", "chain", "transformer", "cnn", "resnet", "llama", "bert", "decode")
 CONTENDERS = (
     *("cpu:eager", "ours:fused", "ours:compiled", "ours:strict", "ours:debug"),
     *("google:strict", "google:fused", "google:compiled"),

@@ -9,6 +9,7 @@ from torch.nn import functional
 CHAINED_ADDS = 1000
 CHAIN_LINKS = 3
 CACHE_LENGTH = 256
+CHOSEN_EXPERTS = 2
 
 
 class Adds(nn.Module):
@@ -56,9 +57,9 @@ def heads_for(width: int) -> int:
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, is_causal: bool = True) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.is_causal = heads, is_causal
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.projection = nn.Linear(width, width)
@@ -69,7 +70,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         parts = self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
         x = x + self.projection(attended.transpose(1, 2).flatten(2))
         mixed: Tensor = x + self.mlp(x)
         return mixed
@@ -88,8 +89,41 @@ class Transformer(nn.Module):
         return logits.flatten(0, 1)
 
 
-def normalized(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+class VisionTransformer(nn.Module):
+    PATCH = 8
+
+    def __init__(self, side: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, self.PATCH, self.PATCH)
+        self.summary = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn((side // self.PATCH) ** 2 + 1, width))
+        blocks = (Block(width, heads_for(width), is_causal=False) for _ in range(layers))
+        self.blocks = nn.Sequential(*blocks)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 10))
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = self.patches(images).flatten(2).transpose(1, 2)
+        tokens = torch.cat([self.summary.expand(len(images), -1, -1), patches], 1)
+        logits: Tensor = self.head(self.blocks(tokens + self.positions)[:, 0])
+        return logits
+
+
+class Recurrent(nn.Module):
+    def __init__(self, vocabulary: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.lstm = nn.LSTM(width, width, layers, batch_first=True)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.lstm(self.tokens(ids))[0])
+        return logits.flatten(0, 1)
+
+
+def normalized(
+    inputs: int, outputs: int, size: int = 3, stride: int = 1, groups: int = 1
+) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
 
@@ -140,6 +174,70 @@ class ResNet18(nn.Module):
         return logits
 
 
+class InvertedResidual(nn.Module):
+    EXPANSION = 4
+
+    def __init__(self, inputs: int, outputs: int, size: int) -> None:
+        super().__init__()
+        wide = self.EXPANSION * inputs
+        self.expand = normalized(inputs, wide, 1)
+        self.mix = normalized(wide, wide, size, 1 if inputs == outputs else 2, groups=wide)
+        self.project = normalized(wide, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.project(functional.relu6(self.mix(functional.relu6(self.expand(x)))))
+        return x + y if x.shape == y.shape else y
+
+
+class DepthwiseNetwork(nn.Module):
+    WIDTHS = (16, 16, 24, 24, 48, 48, 96, 96)
+    WINDOWS = (3, 3, 3, 5, 5, 3, 3)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = normalized(3, 16, 3, 2)
+        blocks = map(InvertedResidual, self.WIDTHS, self.WIDTHS[1:], self.WINDOWS)
+        self.blocks = nn.Sequential(*blocks)
+        self.head = pooled_head(96)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.blocks(functional.relu6(self.stem(x))))
+        return logits
+
+
+class UNet(nn.Module):
+    """Predicts the noise in an image, as a diffusion model does."""
+
+    WIDTHS = (32, 64, 128)
+    GROUPS = 8
+
+    def __init__(self) -> None:
+        super().__init__()
+        narrow, wide = self.WIDTHS[-2::-1], self.WIDTHS[:0:-1]
+        self.down = nn.ModuleList(map(self.stage, (3, *self.WIDTHS), self.WIDTHS))
+        self.enlarge = nn.ModuleList(
+            nn.ConvTranspose2d(*pair, 2, 2) for pair in zip(wide, narrow, strict=True)
+        )
+        self.up = nn.ModuleList(map(self.stage, wide, narrow))
+        self.head = nn.Conv2d(self.WIDTHS[0], 3, 1)
+
+    def stage(self, inputs: int, outputs: int) -> nn.Sequential:
+        layers: list[nn.Module] = []
+        for width in (inputs, outputs):
+            convolution = nn.Conv2d(width, outputs, 3, padding=1)
+            layers += [convolution, nn.GroupNorm(self.GROUPS, outputs), nn.SiLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor, noise: Tensor) -> Tensor:
+        skipped: list[Tensor] = []
+        for stage in self.down:
+            x = stage(functional.max_pool2d(x, 2) if skipped else x)
+            skipped.append(x)
+        for enlarge, stage, skip in zip(self.enlarge, self.up, skipped[-2::-1], strict=True):
+            x = stage(torch.cat([enlarge(x), skip], 1))
+        return functional.mse_loss(self.head(x), noise)
+
+
 def transformers() -> Any:
     import transformers  # slow, and most workloads do without it
 
@@ -147,9 +245,10 @@ def transformers() -> Any:
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, family: str, **settings: Any) -> None:
         super().__init__()
-        self.llama = transformers().LlamaForCausalLM(transformers().LlamaConfig(**settings))
+        config = transformers().AutoConfig.for_model(family, **settings)
+        self.llama = transformers().AutoModelForCausalLM.from_config(config)
 
     def forward(self, ids: Tensor) -> Tensor:
         loss: Tensor = self.llama(ids, labels=ids, use_cache=False).loss

@@ -2,7 +2,8 @@
 
 import argparse
 
-from bench.__main__ import WORKLOADS, measure, ratio
+from bench.__main__ import measure, ratio
+from bench.accelerator.sizes import WORKLOADS
 
 
 def main() -> None:

@@ -36,9 +36,13 @@ def to_array(tensor: torch.Tensor) -> Array:
 def weights_of(model: torch.nn.Module) -> Tree:
     def laid_out(name: str, weight: torch.Tensor) -> torch.Tensor:
         layer = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(layer, torch.nn.ConvTranspose2d) and weight.dim() == 4:
+            return weight.permute(2, 3, 0, 1).flip(0, 1)
         if weight.dim() == 4:
             return weight.permute(2, 3, 1, 0)
-        return weight.t() if isinstance(layer, torch.nn.Linear) else weight
+        if ".experts." in name:
+            return weight.mT
+        return weight.t() if isinstance(layer, torch.nn.Linear | torch.nn.LSTM) else weight
 
     return {name: to_array(laid_out(name, weight)) for name, weight in model.named_parameters()}
 
@@ -76,11 +80,28 @@ def rms_norm(weights: Tree, name: str, x: Array) -> Array:
     return y
 
 
+def group_norm(weights: Tree, name: str, x: Array) -> Array:
+    groups = x.reshape(len(x), -1, models.UNet.GROUPS, x.shape[-1] // models.UNet.GROUPS)
+    normal = jax.nn.standardize(groups, (1, 3), epsilon=1e-5).reshape(x.shape)
+    y: Array = normal * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+    return y
+
+
+def convolution(weights: Tree, name: str, x: Array, stride: int = 1) -> Array:
+    kernel = weights[f"{name}.weight"]
+    y: Array = lax.conv_general_dilated(
+        x,
+        kernel,
+        (stride, stride),
+        [(len(kernel) // 2 if len(kernel) % 2 else 0,) * 2] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=x.shape[-1] // kernel.shape[2],
+    )
+    return y + weights[f"{name}.bias"] if f"{name}.bias" in weights else y
+
+
 def normalized(weights: Tree, state: Tree, name: str, x: Array, stride: int = 1) -> Array:
-    kernel = weights[f"{name}.0.weight"]
-    padding = [(len(kernel) // 2,) * 2] * 2
-    layouts = ("NHWC", "HWIO", "NHWC")
-    x = lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layouts)
+    x = convolution(weights, f"{name}.0", x, stride)
     mean = x.mean((0, 1, 2))
     variance = jnp.square(x).mean((0, 1, 2)) - jnp.square(mean)
     for key, seen in ((f"{name}.1.running_mean", mean), (f"{name}.1.running_var", variance)):
@@ -124,6 +145,57 @@ def layer_names(weights: Tree, prefix: str) -> list[str]:
     return [f"{prefix}.{i}" for i in range(len(numbers))]
 
 
+def blocks(weights: Tree, x: Array, is_causal: bool) -> Array:
+    depth = x.shape[-1] // models.heads_for(x.shape[-1])
+    for name in layer_names(weights, "network.blocks"):
+        qkv = linear(weights, f"{name}.qkv", layer_norm(weights, f"{name}.attention_norm", x))
+        q, k, v = (split_heads(part, depth) for part in jnp.split(qkv, 3, -1))
+        x += linear(weights, f"{name}.projection", attend(q, k, v, is_causal=is_causal))
+        hidden = linear(weights, f"{name}.mlp.1", layer_norm(weights, f"{name}.mlp.0", x))
+        x += linear(weights, f"{name}.mlp.3", jax.nn.gelu(hidden, approximate=False))
+    return x
+
+
+def lstm_layer(weights: Tree, layer: int, inputs: Array) -> Array:
+    """Time comes first. The inputs' product is taken out of the loop."""
+    entering, recurring, first_bias, second_bias = (
+        weights[f"network.lstm.{kind}_l{layer}"]
+        for kind in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+    )
+
+    def advance(carried: tuple[Array, Array], gates: Array) -> tuple[tuple[Array, Array], Array]:
+        admit, keep, new, emit = jnp.split(gates + carried[0] @ recurring, 4, -1)
+        cell = jax.nn.sigmoid(keep) * carried[1] + jax.nn.sigmoid(admit) * jnp.tanh(new)
+        hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+        return (hidden, cell), hidden
+
+    zeros = jnp.zeros((inputs.shape[1], len(recurring)))
+    outputs: Array = lax.scan(
+        advance, (zeros, zeros), inputs @ entering + (first_bias + second_bias)
+    )[1]
+    return outputs
+
+
+def gated_mlp(weights: Tree, name: str, x: Array) -> Array:
+    gate, up = (linear(weights, f"{name}.{part}_proj", x) for part in ("gate", "up"))
+    return linear(weights, f"{name}.down_proj", jax.nn.silu(gate) * up)
+
+
+def mixture(weights: Tree, name: str, x: Array) -> Array:
+    """Tokens sorted by their experts, and ragged products."""
+    rows, router = x.reshape(-1, x.shape[-1]), weights[f"{name}.gate.weight"]
+    shares, chosen = lax.top_k(jax.nn.softmax(rows @ router.T), models.CHOSEN_EXPERTS)
+    order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=len(router))
+    gathered = rows[order // models.CHOSEN_EXPERTS]
+    both = lax.ragged_dot(gathered, weights[f"{name}.experts.gate_up_proj"], sizes)
+    gate, up = jnp.split(both, 2, -1)
+    outputs = lax.ragged_dot(jax.nn.silu(gate) * up, weights[f"{name}.experts.down_proj"], sizes)
+    outputs = outputs[jnp.argsort(order)].reshape(*shares.shape, -1)
+    shares /= shares.sum(-1, keepdims=True)
+    mixed: Array = (outputs * shares[..., None]).sum(1)
+    return mixed.reshape(x.shape)
+
+
 def llama_states(weights: Tree, state: Tree, ids: Array, depth: int) -> Array:
     positions = state.get("position", 0) + jnp.arange(ids.shape[1])
     x = weights["llama.model.embed_tokens.weight"][ids]
@@ -141,8 +213,8 @@ def llama_states(weights: Tree, state: Tree, ids: Array, depth: int) -> Array:
             attended = attend(q, k, v, is_causal=True)
         x += linear(weights, f"{name}.self_attn.o_proj", attended)
         normal = rms_norm(weights, f"{name}.post_attention_layernorm", x)
-        gate, up = (linear(weights, f"{name}.mlp.{part}_proj", normal) for part in ("gate", "up"))
-        x += linear(weights, f"{name}.mlp.down_proj", jax.nn.silu(gate) * up)
+        feed_forward = mixture if f"{name}.mlp.gate.weight" in weights else gated_mlp
+        x += feed_forward(weights, f"{name}.mlp", normal)
     return rms_norm(weights, "llama.model.norm", x)
 
 
@@ -171,13 +243,7 @@ def mlp(weights: Tree, state: Tree, x: Array, targets: Array) -> Array:
 
 def transformer(weights: Tree, state: Tree, ids: Array, targets: Array) -> Array:
     x = weights["network.tokens.weight"][ids] + weights["network.positions"]
-    depth = x.shape[-1] // models.heads_for(x.shape[-1])
-    for name in layer_names(weights, "network.blocks"):
-        qkv = linear(weights, f"{name}.qkv", layer_norm(weights, f"{name}.attention_norm", x))
-        q, k, v = (split_heads(part, depth) for part in jnp.split(qkv, 3, -1))
-        x += linear(weights, f"{name}.projection", attend(q, k, v, is_causal=True))
-        hidden = linear(weights, f"{name}.mlp.1", layer_norm(weights, f"{name}.mlp.0", x))
-        x += linear(weights, f"{name}.mlp.3", jax.nn.gelu(hidden, approximate=False))
+    x = blocks(weights, x, is_causal=True)
     logits = linear(weights, "network.head.1", layer_norm(weights, "network.head.0", x))
     return cross_entropy(logits, targets.reshape(ids.shape))
 
@@ -198,9 +264,57 @@ def resnet(weights: Tree, state: Tree, x: Array, targets: Array) -> Array:
     return cross_entropy(linear(weights, "network.head.2", x.mean((1, 2))), targets)
 
 
-def llama(weights: Tree, state: Tree, ids: Array) -> Array:
-    logits = linear(weights, "llama.lm_head", llama_states(weights, state, ids, depth=128))
+def vit(weights: Tree, state: Tree, images: Array, targets: Array) -> Array:
+    x = convolution(weights, "network.patches", images, models.VisionTransformer.PATCH)
+    summary = jnp.repeat(weights["network.summary"], len(x), 0)
+    x = jnp.concatenate([summary, x.reshape(len(x), -1, x.shape[-1])], 1)
+    x = blocks(weights, x + weights["network.positions"], is_causal=False)[:, 0]
+    logits = linear(weights, "network.head.1", layer_norm(weights, "network.head.0", x))
+    return cross_entropy(logits, targets)
+
+
+def depthwise(weights: Tree, state: Tree, x: Array, targets: Array) -> Array:
+    layer = functools.partial(normalized, weights, state)
+    x = jax.nn.relu6(layer("network.stem", x, 2))
+    for name in layer_names(weights, "network.blocks"):
+        keeps_shape = weights[f"{name}.project.0.weight"].shape[-1] == x.shape[-1]
+        y = jax.nn.relu6(layer(f"{name}.expand", x))
+        y = layer(f"{name}.project", jax.nn.relu6(layer(f"{name}.mix", y, 1 if keeps_shape else 2)))
+        x = x + y if keeps_shape else y
+    return cross_entropy(linear(weights, "network.head.2", x.mean((1, 2))), targets)
+
+
+def unet(weights: Tree, state: Tree, x: Array, noise: Array) -> Array:
+    def stage(name: str, x: Array) -> Array:
+        for first in (0, 3):
+            x = convolution(weights, f"{name}.{first}", x)
+            x = jax.nn.silu(group_norm(weights, f"{name}.{first + 1}", x))
+        return x
+
+    skipped: list[Array] = []
+    for name in layer_names(weights, "down"):
+        x = stage(name, max_pool(x, 2, 0) if skipped else x)
+        skipped.append(x)
+    for i, skip in enumerate(skipped[-2::-1]):
+        x = lax.conv_transpose(x, weights[f"enlarge.{i}.weight"], (2, 2), "VALID")
+        x = stage(f"up.{i}", jnp.concatenate([x + weights[f"enlarge.{i}.bias"], skip], -1))
+    return jnp.square(convolution(weights, "head", x) - noise).mean()
+
+
+def lstm(weights: Tree, state: Tree, ids: Array, targets: Array) -> Array:
+    x = weights["network.tokens.weight"][ids.T]
+    for layer in range(sum("weight_hh" in name for name in weights)):
+        x = lstm_layer(weights, layer, x)
+    return cross_entropy(linear(weights, "network.head", x), targets.reshape(ids.shape).T)
+
+
+def llama(weights: Tree, state: Tree, ids: Array, depth: int = 128) -> Array:
+    logits = linear(weights, "llama.lm_head", llama_states(weights, state, ids, depth))
     return cross_entropy(logits[:, :-1], ids[:, 1:])
+
+
+def experts(weights: Tree, state: Tree, ids: Array) -> Array:
+    return llama(weights, state, ids, depth=64)
 
 
 def bert(weights: Tree, state: Tree, ids: Array, mask: Array) -> Array:
@@ -233,7 +347,10 @@ def decode(weights: Tree, state: Tree) -> Array:
 
 FORWARDS: dict[str, Forward] = {
     forward.__name__: forward
-    for forward in (adds, mlp, chain, transformer, cnn, resnet, llama, bert, decode)
+    for forward in (
+        *(adds, mlp, chain, transformer, cnn, resnet, llama, bert, decode),
+        *(experts, vit, depthwise, unet, lstm),
+    )
 }
 
 

@@ -12,6 +12,7 @@ from bench import models
 Step = Callable[[], float]
 Wrap = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
+VOCABULARY = 1024
 ADAMW_RATE = 1e-3
 SGD_RATE, SGD_MOMENTUM = 1e-3, 0.9
 OPTIMIZERS: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
@@ -45,11 +46,33 @@ def mlp() -> Workload:
     return classifying(network, torch.randn(64, 20), 2, "adamw")
 
 
-def transformer(layers: int = 4, width: int = 256, batch: int = 8, length: int = 128) -> Workload:
-    network = models.Transformer(1024, length, width, models.heads_for(width), layers)
-    ids = torch.randint(1024, (batch, length + 1))
+def predicting(network: nn.Module, batch: int, length: int) -> Workload:
+    ids = torch.randint(VOCABULARY, (batch, length + 1))
     pair = (ids[:, :-1].contiguous(), ids[:, 1:].flatten())
     return Workload(models.Classifier(network), pair, "adamw")
+
+
+def transformer(layers: int = 4, width: int = 256, batch: int = 8, length: int = 128) -> Workload:
+    network = models.Transformer(VOCABULARY, length, width, models.heads_for(width), layers)
+    return predicting(network, batch, length)
+
+
+def lstm(layers: int = 2, width: int = 256, batch: int = 32, length: int = 48) -> Workload:
+    return predicting(models.Recurrent(VOCABULARY, width, layers), batch, length)
+
+
+def vit(layers: int = 4, width: int = 192, batch: int = 16, side: int = 64) -> Workload:
+    network = models.VisionTransformer(side, width, layers)
+    return classifying(network, torch.randn(batch, 3, side, side), 10, "adamw")
+
+
+def depthwise(batch: int = 16, side: int = 64) -> Workload:
+    return classifying(models.DepthwiseNetwork(), torch.randn(batch, 3, side, side), 10, "sgd")
+
+
+def unet(batch: int = 8, side: int = 32) -> Workload:
+    image, noise = torch.randn(2, batch, 3, side, side)
+    return Workload(models.UNet(), (image + noise, noise.clone()), "adamw")
 
 
 def cnn(batch: int = 32, side: int = 32) -> Workload:
@@ -64,6 +87,7 @@ def llama(
     layers: int = 2, width: int = 512, vocabulary: int = 4096, batch: int = 2, length: int = 256
 ) -> Workload:
     model = models.LanguageModel(
+        "llama",
         num_hidden_layers=layers,
         hidden_size=width,
         intermediate_size=width * 11 // 4,
@@ -72,6 +96,24 @@ def llama(
         vocab_size=vocabulary,
     )
     return Workload(model.bfloat16(), (torch.randint(vocabulary, (batch, length)),), "adamw")
+
+
+def experts(layers: int = 2, width: int = 256, batch: int = 4, length: int = 128) -> Workload:
+    """A small Mixtral."""
+    model = models.LanguageModel(
+        "mixtral",
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_attention_heads=width // 64,
+        num_key_value_heads=width // 128,
+        num_local_experts=8,
+        num_experts_per_tok=models.CHOSEN_EXPERTS,
+        vocab_size=VOCABULARY,
+        rms_norm_eps=1e-6,
+        rope_theta=10000.0,
+    )
+    return Workload(model, (torch.randint(VOCABULARY, (batch, length)),), "adamw")
 
 
 def bert(layers: int = 4, batch: int = 4) -> Workload:
@@ -99,7 +141,10 @@ def decode(layers: int = 30, batch: int = 1) -> Workload:
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     workload.__name__: workload
-    for workload in (adds, mlp, chain, transformer, cnn, resnet, llama, bert, decode)
+    for workload in (
+        *(adds, mlp, chain, transformer, cnn, resnet, llama, bert, decode),
+        *(experts, vit, depthwise, unet, lstm),
+    )
 }
 SMALL = ("adds", "mlp", "transformer", "cnn")
 

@@ -6,13 +6,18 @@ drawing weights on the host.
 
 Sizes = dict[str, int]
 
-WORKLOADS = ("adds", "mlp", "chain", "transformer", "cnn", "resnet", "llama", "bert", "decode")
+WORKLOADS = (
+    *("adds", "mlp", "chain", "transformer", "cnn", "resnet", "llama", "bert", "decode"),
+    *("experts", "vit", "depthwise", "unet", "lstm"),
+)
 
 # Each part starts with a quick workload, whose spare time goes to the others.
 PARTS = {
     "bench-1": ("adds", "bert", "transformer"),
     "bench-2": ("mlp", "cnn", "llama"),
     "bench-3": ("chain", "decode", "resnet"),
+    "bench-4": ("lstm", "vit", "experts"),
+    "bench-5": ("unet", "depthwise"),
 }
 
 # These measure the host's work for each op, so they keep their sizes.
@@ -31,6 +36,11 @@ def small(name: str) -> Sizes:
         "llama": {"layers": 1, "batch": 1, "length": 64},
         "bert": {"layers": 1},
         "decode": {"layers": 1, "batch": 2},
+        "experts": {"layers": 1, "batch": 1},
+        "vit": {"layers": 1, "batch": 2},
+        "depthwise": {"batch": 8, "side": 32},
+        "unet": {"batch": 2, "side": 16},
+        "lstm": {"layers": 1, "batch": 2},
     }
     return {} if name in UNSCALED else table[name]
 
@@ -55,5 +65,10 @@ def filling(name: str, gibibytes: float) -> Sizes:
         },
         "bert": {"layers": 4, "batch": 896 * units},
         "decode": {"layers": 8, "batch": 1536 * units},
+        "experts": {"layers": 2, "width": 1024, "length": 512, "batch": 28 * units},
+        "vit": {"layers": 4, "width": 768, "side": 128, "batch": 72 * units},
+        "depthwise": {"side": 224, "batch": 128 * units},
+        "unet": {"side": 128, "batch": 128 * units},
+        "lstm": {"width": 1024, "length": 128, "batch": 384 * units},
     }
     return {} if name in UNSCALED else table[name]

@@ -20,6 +20,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.not_strict]
         ("bert", {"layers": 1, "batch": 5}),
         ("decode", {"layers": 1, "batch": 3}),
         ("chain", {"size": 32, "repeats": 3}),
+        ("experts", {"layers": 1, "width": 128, "batch": 3, "length": 8}),
+        ("vit", {"layers": 1, "width": 64, "batch": 3, "side": 16}),
+        pytest.param("depthwise", {"batch": 6, "side": 32}, marks=pytest.mark.slow),
+        pytest.param("unet", {"batch": 1, "side": 8}, marks=pytest.mark.slow),
+        ("lstm", {"layers": 2, "width": 16, "batch": 3, "length": 5}),
     ],
 )
 def test_a_twin_follows_its_workloads_sizes(name, sizes):

@@ -22,7 +22,10 @@ class Scales(TorchDispatchMode):
         self.alive, self.most_bytes, self.most_elements = {}, 0, 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        results = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten._grouped_mm.default:  # on the meta device it takes only bfloat16
+            results = op(args[0].bfloat16(), args[1].bfloat16(), *args[2:]).to(args[0].dtype)
+        else:
+            results = op(*args, **(kwargs or {}))
         self.alive = {key: size for key, size in self.alive.items() if not key.expired()}
         for tensor in filter(torch.is_tensor, tree_leaves(results)):
             storage = tensor.untyped_storage()

@@ -12,6 +12,7 @@ import pytest
 from bench.accelerator import ROOT, building, report, stages
 from bench.accelerator.__main__ import main
 from bench.accelerator.processes import Runner
+from bench.accelerator.sizes import WORKLOADS
 
 pytestmark = pytest.mark.not_strict
 
@@ -69,7 +70,7 @@ def gpu(tmp_path, monkeypatch):
 
 
 def test_a_whole_run_has_the_verdicts_and_the_table(gpu):
-    gpu.answers["adds on cuda:eager"] = {"seconds": 0.02 * 2**9}
+    gpu.answers["adds on cuda:eager"] = {"seconds": 0.02 * 2 ** len(WORKLOADS)}
     assert gpu.run() == 0
     for words in (
         "a GPU, not a TPU: Mock 80GB, with 80 GiB",
@@ -111,7 +112,7 @@ def test_a_hang_a_crash_and_a_lack_of_memory_leave_the_rest(gpu):
         "    MemoryError: CUDA out of memory",
         "| bert | 10 | none | 1.50 | none |",
         "| transformer | 10 | 2.00 | 1.50 | 0.80 |",
-        "| geometric mean |  | 2.00 (5 of 9) | 1.50 (5 of 9) | 0.80 (5 of 9) |",
+        "| geometric mean |  | 2.00 (5 of 14) | 1.50 (5 of 14) | 0.80 (5 of 14) |",
         "| bench-1 | FAILED |",
         "| bench-2 | passed |",
         "| bench-3 | not run |",
