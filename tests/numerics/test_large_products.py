@@ -47,7 +47,15 @@ def assert_same_with_gradients(function, *inputs):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(3, 300, 400), (200, 512, 1024), (8200, 24, 20), (4099, 8, 16)]
+    ("rows", "inputs", "outputs"),
+    [
+        (3, 300, 400),
+        (400, 1024, 1024),
+        (390, 170, 400),
+        (200, 512, 1024),
+        (8200, 24, 20),
+        (4099, 8, 16),
+    ],
 )
 def test_linear_layers(rows, inputs, outputs):
     shapes = (rows, inputs), (outputs, inputs), (outputs,)
@@ -117,8 +125,54 @@ def test_transposed_convolutions(kernel, stride, padding, extra, groups):
 @pytest.mark.not_posed  # a TPU's compiler skips the zeros by itself
 @pytest.mark.needs("rewrites")
 def test_a_strided_convolutions_gradient_multiplies_no_inserted_zeros():
-    x, weight = whole_numbers(2, 3, 64, 64).to("tpu"), whole_numbers(32, 3, 16, 16).to("tpu")
+    x, weight = whole_numbers(2, 3, 64, 64).to("tpu"), whole_numbers(32, 3, 8, 8).to("tpu")
     with torch.tpu.capture() as programs:
-        torch.conv2d(x.requires_grad_(), weight, stride=16).sum().backward()
+        torch.conv2d(x.requires_grad_(), weight, stride=4).sum().backward()
     dilations = re.findall(r"lhs_dilation = array<i64: ([\d, ]+)>", programs[0].stablehlo())
     assert set(dilations) == {"1, 1"}
+
+
+CONVOLUTIONS = {  # the input's shape, the weight's, and the stride, padding and dilation
+    "dense": ((4, 12, 21, 20), (10, 12, 3, 2), 1, 1, 1),
+    "pointwise": ((4, 20, 17, 16), (24, 20, 1, 1), 1, 0, 1),
+    "pointwise, strided and padded": ((4, 20, 17, 16), (24, 20, 1, 1), 2, 1, 1),
+    "pointwise in groups": ((4, 60, 17, 16), (24, 5, 1, 1), 1, 0, 1),
+    "depthwise": ((3, 6, 40, 36), (6, 1, 5, 5), 1, 2, 1),
+    "depthwise, strided and dilated": ((3, 9, 29, 33), (9, 1, 3, 4), 2, 3, 2),
+    "depthwise over a prime length": ((3, 40, 151), (40, 1, 15), 1, 7, 1),
+    "depthwise with a multiplier": ((3, 10, 24, 24), (20, 1, 3, 3), 1, 1, 1),
+    "depthwise over three axes": ((2, 4, 9, 16, 16), (4, 1, 3, 3, 3), 1, 1, 1),
+    "narrow groups": ((3, 36, 15, 14), (24, 3, 3, 3), 2, 1, 1),
+    "few groups": ((4, 48, 20, 20), (36, 16, 3, 3), 1, 1, 1),
+    "many groups": ((2, 100, 12, 12), (20, 10, 3, 3), 1, 2, 2),
+    "three axes": ((2, 8, 9, 14, 12), (10, 8, 3, 3, 3), 1, 1, 1),
+    "three axes, strided and dilated": ((3, 12, 17, 20, 20), (16, 12, 2, 3, 3), 2, 1, 2),
+    "three axes in groups": ((2, 40, 8, 12, 12), (20, 4, 3, 3, 3), 1, 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_each_form_of_a_convolution(name):
+    shape, kernel, *settings = CONVOLUTIONS[name]
+
+    def convolve(x, weight):
+        function = getattr(torch, f"conv{x.dim() - 2}d")
+        return function(x, weight, None, *settings, shape[1] // kernel[1])
+
+    def finite_parts(x, weight):
+        y = convolve(x, weight.requires_grad_())
+        return [each.isfinite().cpu() for each in (y, *torch.autograd.grad(y.sum(), weight))]
+
+    x, weight = whole_numbers(*shape), whole_numbers(*kernel)
+    assert_same_with_gradients(convolve, x, weight)
+    x[1, 2].view(-1)[-1] = torch.inf  # it must reach only the sums that hold it
+    ours = finite_parts(x.to("tpu"), weight.to("tpu"))
+    torch.testing.assert_close(ours, finite_parts(x.double(), weight.double()))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((3, 5, 56, 84), (0, 2, 3)), ((100, 768), (1,)), ((40, 53, 37), (0, 2)), ((1, 70_000), (1,))],
+)
+def test_long_sums(shape, axes):
+    assert_same_with_gradients(lambda x: (x * x).sum(axes), whole_numbers(*shape))

@@ -26,12 +26,29 @@ static bool depends_on(const Builder *b, Value x, Value source) {
 }
 
 /* A barrier is gone before fusion, but a branch that it hides stays. */
-Value materialized(Builder *b, Value x) {
+static Value through_branch(Builder *b, Value x, Dims shape) {
   Value index = ir_int(b, TT_I32, 0), branches[2], result = 0;
   ir_barrier(b, &index, 1, &index);
-  for (int i = 0; i < 2; i++) branches[i] = ir_block_end(b, ir_block(b, NULL, 0, NULL), &x, 1);
+  for (int i = 0; i < 2; i++) {
+    Value block = ir_block(b, NULL, 0, NULL), reshaped = ir_reshape(b, x, shape);
+    branches[i] = ir_block_end(b, block, &reshaped, 1);
+  }
   ir_case(b, index, branches, 2, &result);
   return result;
+}
+
+Value materialized(Builder *b, Value x) { return through_branch(b, x, shape_of(b, x)); }
+
+static bool is_stored(const Builder *b, Value x) {
+  Node node = node_at(b, x);
+  if (node.prim == PRIM_RESHAPE) return is_stored(b, node.operands[0]);
+  return node.prim == PRIM_PARAMETER || (node.prim == PRIM_RESULT && node.rank == 1 &&
+                                         node_at(b, node.operands[0]).prim == PRIM_CASE);
+}
+
+Value stored_in_order(Builder *b, Value x) {
+  if (numel_of(b, x) < MIN_ELEMENTS_TO_TUNE || is_stored(b, x)) return x;
+  return ir_reshape(b, through_branch(b, x, DIMS(numel_of(b, x))), shape_of(b, x));
 }
 
 /* It fuses the making of an update into the loop that stores it in place. Behind a reshape, even
@@ -45,9 +62,6 @@ static Value update_safely(Builder *b, Node node) {
     *update = materialized(b, *update);
   return emit_on(b, node, operands);
 }
-
-/* Smaller reductions gain less than the extra loops cost to compile. */
-enum { MIN_ELEMENTS_TO_TUNE = 1 << 14 };
 
 /* Otherwise a large array is fused across the barrier, and made again for each of its uses. */
 static Value place_barrier(Builder *b, Node node) {
@@ -76,6 +90,34 @@ static Value extreme_by_bits(Builder *b, Prim combiner, Value x, Dims axes) {
   return ir_bitcast(b, flip_negatives(b, ir_reduce(b, combiner, keys, axes)), dtype_of(b, x));
 }
 
+enum { MAX_FUSED_TERMS = 32 };
+
+int64_t fused_sum_length(int64_t size) {
+  int64_t length = MAX_FUSED_TERMS;
+  while (size % length) length--;
+  return length;
+}
+
+/* Below this, a loop without vectors costs less than a further loop does to compile. */
+enum { MIN_ELEMENTS_TO_SPLIT = 1 << 16 };
+
+/* Sums short pieces of each row first. Zero where that form does not suit. */
+static Value sum_in_pieces(Builder *b, Value x, Dims axes) {
+  enum { MIN_PIECE = 7 };
+  Dims shape = shape_of(b, x);
+  int last = shape.count - 1;
+  int64_t piece = fused_sum_length(shape.at[last]);
+  bool is_long = false;
+  for (int i = 0; i < axes.count; i++) is_long |= shape.at[axes.at[i]] > MAX_FUSED_TERMS;
+  if (!is_long || !dims_contain(axes, last) || piece < MIN_PIECE ||
+      numel_of(b, x) < MIN_ELEMENTS_TO_SPLIT || shape.count + 1 >= TT_MAX_RANK)
+    return 0;
+  Value pieces =
+      ir_reshape(b, x, dims_append(dims_replace(shape, last, shape.at[last] / piece), piece));
+  return ir_reduce(b, PRIM_ADD, materialized(b, ir_reduce(b, PRIM_ADD, pieces, DIMS(last + 1))),
+                   axes);
+}
+
 static Value place_result(Builder *b, Node node) {
   Node op = node_at(b, node.operands[0]);
   bool is_wide = node.dtype == TT_F32 || node.dtype == TT_F64;
@@ -86,7 +128,15 @@ static Value place_result(Builder *b, Node node) {
   Value x = op.operands[0];
   if (combiner == PRIM_MAX || combiner == PRIM_MIN) return extreme_by_bits(b, combiner, x, axes);
   Value sum = combiner == PRIM_ADD ? leading_sum_by_product(b, x, axes) : 0;
+  if (!sum && combiner == PRIM_ADD) sum = sum_in_pieces(b, x, axes);
   return sum ? ir_reshape(b, sum, node_shape(&node)) : place_anywhere(b, node);
+}
+
+/* Arithmetic that is fused into a pad is not vectorised, and takes ten times as long. */
+static Value place_pad(Builder *b, Node node) {
+  Value x = node.operands[0];
+  if (numel_of(b, x) >= MIN_ELEMENTS_TO_SPLIT) x = stored_in_order(b, x);
+  return emit_on(b, node, (Value[]){x, node.operands[1]});
 }
 
 enum { MAX_PARTS = 64 };
@@ -173,6 +223,7 @@ Value place_on_cpu(Builder *b, Node node) {
     return exact_rsqrt(b, node.operands[0]);
   if (node.prim == PRIM_CONCAT && node.operand_count > MAX_PARTS && rewrites_for_speed())
     return concat_by_groups(b, node);
+  if (node.prim == PRIM_PAD && rewrites_for_speed()) return place_pad(b, node);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
   if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)
     return place_convolution_on_cpu(b, node);

@@ -7,6 +7,8 @@ enum {
   /* Rows that are a multiple of this long put a whole column into a few sets of the cache. */
   ALIASING_ROW = 512,
   CACHE_LINE = 16,
+  /* With fewer rows on either side, a product does not repay a copy of its operand. */
+  MIN_ROWS_TO_TRANSPOSE = 384,
 };
 
 static bool has_aliasing_rows(const Builder *b, Value x) {
@@ -14,7 +16,7 @@ static bool has_aliasing_rows(const Builder *b, Value x) {
 }
 
 static Value with_longer_rows(Builder *b, Value x) {
-  return ir_pad_axis(b, x, ir_like(b, x, 0), 1, 0, CACHE_LINE);
+  return ir_pad_axis(b, stored_in_order(b, x), ir_like(b, x, 0), 1, 0, CACHE_LINE);
 }
 
 /* Or XLA would fold what follows back into the product. */
@@ -23,12 +25,40 @@ static Value kept_apart(Builder *b, Value x) {
   return x;
 }
 
+/* The library adds into the result in place, so aliasing rows there can double its time. This is
+ * for a right operand of [k, n], which gets longer rows. */
+static Value with_spread_result(Builder *b, Node node) {
+  enum { MIN_ROWS = 128 };
+  int64_t columns = size_of(b, node.operands[1], 1);
+  int64_t rows = size_of(b, node.operands[0], !node_number(&node, DOT_LEFT_CONTRACTED));
+  if (rows < MIN_ROWS || numel_of(b, node.operands[1]) < MIN_ELEMENTS ||
+      columns % (2 * ALIASING_ROW))
+    return emit_node(b, node);
+  Value wider =
+      emit_on(b, node, (Value[]){node.operands[0], with_longer_rows(b, node.operands[1])});
+  return ir_narrow(b, kept_apart(b, wider), 1, 0, columns);
+}
+
+/* The same product, once its right operand has been copied to [k, n]. */
+static Value after_transposing_right(Builder *b, Node node) {
+  Dims lists[DOT_LIST_COUNT];
+  for (int i = 0; i < DOT_LIST_COUNT; i++) lists[i] = node_list(&node, i);
+  lists[DOT_RIGHT_CONTRACTED] = DIMS(0);
+  Value operands[] = {node.operands[0],
+                      stored_in_order(b, ir_swap_axes(b, node.operands[1], 0, 1))};
+  Value plain = emit(b, (NodeSpec){PRIM_DOT, operands, 2, lists, DOT_LIST_COUNT, node.dtype});
+  return plain ? with_spread_result(b, node_at(b, plain)) : 0;
+}
+
 /* [m, k] by [n, k], as in a Linear's forward pass. */
 static Value by_transposed_right(Builder *b, Node node) {
   Value left = node.operands[0], right = node.operands[1];
   int64_t rows = node.sizes[0], columns = node.sizes[1], depth = size_of(b, left, 1);
   if (numel_of(b, right) >= MIN_ELEMENTS && 4 * rows * (depth + columns) <= columns * depth)
     return ir_swap_axes(b, kept_apart(b, emit_on(b, node, (Value[]){right, left})), 0, 1);
+  if (rows >= MIN_ROWS_TO_TRANSPOSE && columns >= MIN_ROWS_TO_TRANSPOSE &&
+      numel_of(b, right) >= MIN_ELEMENTS)
+    return after_transposing_right(b, node);
   if (!has_aliasing_rows(b, right)) return emit_node(b, node);
   return emit_on(b, node, (Value[]){with_longer_rows(b, left), with_longer_rows(b, right)});
 }
@@ -36,9 +66,10 @@ static Value by_transposed_right(Builder *b, Node node) {
 /* [k, m] by [k, n], as for a Linear's weight gradient. */
 static Value by_transposed_left(Builder *b, Node node) {
   Value left = node.operands[0];
-  if (!has_aliasing_rows(b, left) || node.sizes[0] == ALIASING_ROW) return emit_node(b, node);
-  Value longer = emit_on(b, node, (Value[]){with_longer_rows(b, left), node.operands[1]});
-  return ir_narrow(b, kept_apart(b, longer), 0, 0, node.sizes[0]);
+  if (!has_aliasing_rows(b, left) || node.sizes[0] == ALIASING_ROW)
+    return with_spread_result(b, node);
+  node.operands = (Value[]){with_longer_rows(b, left), node.operands[1]};
+  return ir_narrow(b, kept_apart(b, with_spread_result(b, node)), 0, 0, node.sizes[0]);
 }
 
 static Value place_float_dot(Builder *b, Node node) {
@@ -46,9 +77,10 @@ static Value place_float_dot(Builder *b, Node node) {
                            rank_of(b, node.operands[0]) == 2 && rank_of(b, node.operands[1]) == 2 &&
                            node_list(&node, DOT_LEFT_CONTRACTED).count == 1;
   int64_t left = node_number(&node, DOT_LEFT_CONTRACTED);
-  if (!is_matrix_product || left != node_number(&node, DOT_RIGHT_CONTRACTED))
-    return emit_node(b, node);
-  return (left ? by_transposed_right : by_transposed_left)(b, node);
+  int64_t right = node_number(&node, DOT_RIGHT_CONTRACTED);
+  if (!is_matrix_product || (right && !left)) return emit_node(b, node);
+  if (right) return by_transposed_right(b, node);
+  return (left ? with_spread_result : by_transposed_left)(b, node);
 }
 
 static bool processor_multiplies_bfloat16(void) {

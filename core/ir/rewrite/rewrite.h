@@ -21,6 +21,17 @@ Value sum_as_pick(Builder *b, Value x, Dims axes);
 /* Gives x a buffer of its own on the CPU, whose compiler then knows nothing of its value. */
 Value materialized(Builder *b, Value x);
 
+/* Smaller arrays gain less than extra loops cost to compile. */
+enum { MIN_ELEMENTS_TO_TUNE = 1 << 14 };
+
+/* Gives a large x a row-major buffer of its own on the CPU. The loop that fills it has x's axes, so
+ * it is vectorised. One that was fused with a later reshape or transposition might not be. */
+Value stored_in_order(Builder *b, Value x);
+
+/* The longest piece into which an axis divides that the CPU sums in the loop that makes its terms.
+ * Before a longer sum it stores them all, and then adds them without vectors. */
+int64_t fused_sum_length(int64_t size);
+
 /* The same graph, in which the compiler cannot merge two ops into one that rounds otherwise. */
 TtStatus pin_results(const Graph *graph, Backend backend, Graph **out_graph);
 

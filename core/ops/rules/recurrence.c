@@ -71,9 +71,10 @@ static Value if_active(Builder *b, const Layer *layer, Value time, Value x, Valu
   return ir_select(b, take_step(b, layer->is_active, time), x, otherwise);
 }
 
-/* The operands have the layer's dtype, and the sum is wide. */
-static Value product(Builder *b, const Layer *layer, Value left, Value right, int left_axis) {
-  DotAxes axes = {.left_contracted = DIMS(left_axis), .right_contracted = DIMS(0)};
+/* Over the same axis of both, which the CPU does fastest for a few rows. The operands have the
+ * layer's dtype, and the sum is wide. */
+static Value product(Builder *b, const Layer *layer, Value left, Value right, int axis) {
+  DotAxes axes = {.left_contracted = DIMS(axis), .right_contracted = DIMS(axis)};
   return ir_dot(b, ir_convert(b, left, layer->dtype), right, &axes, layer->wide);
 }
 
@@ -100,8 +101,6 @@ static void lower_recurrence(Op *op) {
     require_shape(op, arg(op, "bias"), DIMS(cell->gates * layer.hidden));
     bias = load_as(op, arg(op, "bias"), layer.wide);
   }
-  Value transposed = ir_swap_axes(b, layer.weight, 0, 1);
-  ir_barrier(b, (Value[]){transposed}, 1, &transposed); /* once, and not at each step */
   Value carried[STATES + MAX_STATES] = {0};
   carried[OUTPUTS] = ir_full(b, layer.dtype, sequence_shape(&layer, 1), 0);
   carried[WORKSPACE] = ir_full(b, layer.dtype, sequence_shape(&layer, cell->saved), 0);
@@ -112,7 +111,7 @@ static void lower_recurrence(Op *op) {
   Value time = time_at(b, &layer, &loop, layer.is_reversed);
   Step step = {.states = {states[HIDDEN_STATE], states[CELL_STATE]}};
   split_parts(b, ir_convert(b, take_step(b, inputs, time), layer.wide), cell->gates, step.input);
-  Value hidden = product(b, &layer, states[HIDDEN_STATE], transposed, 1);
+  Value hidden = product(b, &layer, states[HIDDEN_STATE], layer.weight, 1);
   split_parts(b, bias ? ir_add(b, hidden, bias) : hidden, cell->gates, step.hidden);
   cell->advance(b, &step);
   for (int i = 0; i < cell->states; i++)
@@ -150,6 +149,8 @@ static void lower_recurrence_backward(Op *op) {
   const RecurrentCell *cell = layer.cell;
   Value output_grads = load_sequence(op, &layer, "grad_outputs", 1);
   Value workspace = load_sequence(op, &layer, "workspace", cell->saved);
+  Value transposed = ir_swap_axes(b, layer.weight, 0, 1);
+  ir_barrier(b, (Value[]){transposed}, 1, &transposed); /* once, and not at each step */
   Value carried[STATES + MAX_STATES] = {0}, *grads = carried + STATES;
   carried[INPUT_GRADS] = carried[HIDDEN_GRADS] =
       ir_full(b, layer.dtype, sequence_shape(&layer, cell->gates), 0);
@@ -165,7 +166,7 @@ static void lower_recurrence_backward(Op *op) {
   Value input = if_active(b, &layer, time, ir_concat(b, step.input, cell->gates, 1), zero);
   Value hidden = if_active(b, &layer, time, ir_concat(b, step.hidden, cell->gates, 1), zero);
   step.states[HIDDEN_STATE] =
-      ir_add(b, step.states[HIDDEN_STATE], product(b, &layer, hidden, layer.weight, 1));
+      ir_add(b, step.states[HIDDEN_STATE], product(b, &layer, hidden, transposed, 1));
   for (int i = 0; i < cell->states; i++)
     grads[i] = if_active(b, &layer, time, step.states[i], grads[i]);
   carried[INPUT_GRADS] = put_step(b, carried[INPUT_GRADS], time, &input, 1);
