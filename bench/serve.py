@@ -66,7 +66,9 @@ def measure(model: str, concurrency: int, result: Path) -> Any:
 def compare(model: str, folder: Path) -> None:
     print("| back end | at once | tokens a second | median first token, ms | p95 latency, ms |")
     for name, variables in BACK_ENDS.items():
+        start = time.monotonic()
         with serving(model, variables, folder / "log"):
+            print(f"{name} started in {time.monotonic() - start:.0f} s", flush=True)
             for concurrency in (1, 16):
                 found = measure(model, concurrency, folder / "result.json")
                 figures = (

@@ -181,6 +181,7 @@ typedef enum TtOptimization {
   TT_OPTIMIZE_QUICK_COMPILES,
   TT_OPTIMIZE_PARALLEL_COMPILES,
   TT_OPTIMIZE_MEMORY_POOL,
+  TT_OPTIMIZE_PROMOTIONS,
 } TtOptimization;
 
 /* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */

@@ -84,6 +84,17 @@ static void test_the_whole_compiles_once_and_takes_over_later(void) {
   CHECK(!decide(batch).reason);
 }
 
+static void test_without_promotions_only_heavy_work_runs_as_blocks_and_for_good(void) {
+  tt_disable(1U << TT_OPTIMIZE_PROMOTIONS);
+  CHECK(!decide(repeating_step(0, 30, 600, false)).reason);
+  Batch *heavy = repeating_step(0, 30, 900, false);
+  heavy->outline.work = 1e9;
+  for (int step = 0; step < 3000; step++) {
+    Tier tier = decide(heavy);
+    CHECK(tier.reason && !tier.starts_compile);
+  }
+}
+
 static Effort effort_for(int64_t length, bool is_earned) {
   next_step();
   record_updates(vector(length, true), 1);
@@ -126,6 +137,7 @@ int main(void) {
       test_blocks_run_only_where_they_save_compiling,
       test_steps_that_keep_differing_share_their_blocks,
       test_the_whole_compiles_once_and_takes_over_later,
+      test_without_promotions_only_heavy_work_runs_as_blocks_and_for_good,
       test_more_work_earns_a_full_compile_sooner,
       test_a_steps_blocks_stay_quick_for_one_step_at_least,
   };

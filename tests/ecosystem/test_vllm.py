@@ -143,6 +143,16 @@ def test_a_restart_compiles_nothing(server, start, path):
         assert statistics(again)["compiles"] == 0
 
 
+def test_large_buckets_compile_each_kind_of_layer_once(tmp_path, path):
+    dump, words = tmp_path / "programs", ["--max-num-batched-tokens=256"]
+    with serving(tmp_path, path, *words, TORCH_TPU_DUMP=str(dump)) as server:
+        compiles = statistics(server)["compiles"]
+        assert server.complete(STORY * 6) == greedy_text(path, STORY * 6)
+        counts = statistics(server)
+    assert counts["compiles"] == compiles and counts["provisional_launches"] == 0
+    assert any("each kind compiles once" in each.read_text() for each in dump.iterdir())
+
+
 def test_without_compiling_at_the_start_a_step_begins_as_blocks(tmp_path, path):
     with serving(tmp_path, path, "--enforce-eager") as server:
         assert server.complete(STORY) == greedy_text(path, STORY)

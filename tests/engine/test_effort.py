@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from bench.jobs.programs import JOBS
 from torch_tpu import _core
 
 pytestmark = pytest.mark.needs("quick_compiles")
@@ -31,6 +32,19 @@ def test_a_program_is_replaced_once_at_a_fixed_launch(mode):
 @pytest.mark.not_posed
 def test_heavy_work_is_compiled_in_full_at_once():
     assert history_of(1 << 24, 1) == [(0, 1)]
+
+
+@pytest.mark.filterwarnings("ignore:a loop keeps compiling")
+def test_a_notebooks_cells_wait_for_no_full_compile():
+    _core.call("tt_clear_programs")
+    torch.tpu.reset_stats()
+    numbers = []
+    for device in ("tpu", "cpu"):
+        torch.manual_seed(0)
+        numbers.append(JOBS["notebook"](device, lambda model: model))
+    assert numbers[0] == pytest.approx(numbers[1], rel=1e-4, abs=1e-4)
+    counts = torch.tpu.stats()
+    assert counts["provisional_launches"] == counts["launches"] >= len(numbers[0])
 
 
 def test_full_compiles_skip_the_quick_one_and_restore_the_switches():

@@ -131,6 +131,10 @@ def text_has(pattern):
     return lambda programs: any(re.search(pattern, each.stablehlo()) for each in programs)
 
 
+def is_provisional(programs):
+    return torch.tpu.stats()["provisional_launches"] > 0
+
+
 def launches_over(count):
     return lambda programs: len(programs) > count
 
@@ -155,8 +159,9 @@ def launches_over(count):
         (
             "quick_compiles",
             sum_rows,
-            lambda programs: torch.tpu.stats()["provisional_launches"] > 0,
+            is_provisional,
         ),
+        ("promotions", many_layers, is_provisional),
     ],
 )
 def test_a_name_switches_its_optimisation_off(name, job, shows, disable, set_bounds):

@@ -52,7 +52,8 @@ static TtStatus submit(Launcher *launcher, LaunchKind kind) {
       launcher->open_captures ? capture_measure(plan->program, batch) : (Captured){0};
   TRY((is_queued ? queue_launch_later : queue_launch_now)(&launcher->queue, batch, plan));
   launcher->stats->launches++;
-  launcher->stats->provisional_launches += plan->program->is_quick || batch->role >= ROLE_PART;
+  launcher->stats->provisional_launches +=
+      plan->program->is_quick || (batch->role >= ROLE_PART && is_enabled(TT_OPTIMIZE_PROMOTIONS));
   capture_add(launcher->open_captures, captured);
   return NULL;
 }

@@ -26,6 +26,8 @@ static uint64_t hash_whole(const Batch *batch, const Form *form) {
 }
 
 bool blocks_concern(const Situation *situation, const Batch *batch, const Form *form) {
+  /* Collectives overlap with computation only in the whole, so that may not be put off for good. */
+  if (batch->peers && !is_enabled(TT_OPTIMIZE_PROMOTIONS)) return false;
   return is_enabled(TT_OPTIMIZE_BLOCKS) &&
          (batch->role == ROLE_WHOLE || batch->role == ROLE_PART) && form->kind != FORM_PIECES &&
          batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS &&
@@ -114,6 +116,11 @@ static void consult_ledger(const Situation *situation, const Batch *batch, Tier 
    * its account counts sightings. */
   if (batch->peers) price = tier->waste = 1;
   tier->is_first_sighting = earlier == 0;
+  if (!is_enabled(TT_OPTIMIZE_PROMOTIONS)) {
+    if (tier->waste * LASTING_WASTE_DIVISOR > batch->outline.work * costs->work)
+      tier->reason = NULL;
+    return;
+  }
   tier->starts_compile = earlier <= price && earlier + tier->waste > price;
   tier->is_earned = earlier > price + tier->waste * meanwhile;
   if (tier->is_earned) tier->reason = NULL;

@@ -18,6 +18,7 @@ static double expected_recurrence(const Situation *situation, const Batch *batch
 Effort effort_decide(const Situation *situation, const Batch *batch, const Form *form,
                      const Graph *graph) {
   if (!is_enabled(TT_OPTIMIZE_QUICK_COMPILES)) return (Effort){"quick compiles are switched off"};
+  if (!is_enabled(TT_OPTIMIZE_PROMOTIONS)) return (Effort){"it would never be replaced"};
   if (batch->peers) return (Effort){"its ranks must all run one program"};
   if (uses_stock_kernels(situation)) return (Effort){"stock kernels are compiled in full"};
   if (form->is_earned) return (Effort){"it has recurred"};

@@ -43,6 +43,8 @@ enum {
   MIN_WEIGHT_SAVED = 96,
   MIN_WEIGHT_SAVED_IN_A_LOOP = 256, /* whose cuts are bounded already, and sure to recur */
   MAX_UNEARNED_WEIGHT = 1024,       /* more never compiles as one program at first sight */
+  /* Blocks that will never be replaced may lose this share of the time that their work takes. */
+  LASTING_WASTE_DIVISOR = 8,
   /* A block that this many other wirings have had will come again, so it is taken to be free. */
   WIRINGS_OF_A_COMMON_BLOCK = 3,
   MIN_WEIGHT_FOR_COMMON_BLOCKS = 48,

@@ -117,6 +117,7 @@ class TtOptimization(enum.IntEnum):
     QUICK_COMPILES = 8
     PARALLEL_COMPILES = 9
     MEMORY_POOL = 10
+    PROMOTIONS = 11
 
 
 class TtCut(enum.IntEnum):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from torch_tpu import _core, tpu
+from torch_tpu import tpu
 from torch_tpu._internal.sync import synchronize as end_program
 from torch_tpu._reports._recompiles import RecompileWarning
 from torch_tpu._startup import _settings
@@ -23,11 +23,11 @@ CACHE_BYTES_ON_A_CPU = 1 << 30  # there the device's memory is the machine's
 
 def prepare_worker(local_rank: int, local_size: int, compiles_at_start: bool = True) -> None:
     """Before the device opens. Buckets take the place of bounds. What is compiled at the start is
-    compiled in full, so that no request waits for a promotion."""
+    final, so that no request waits for a promotion."""
     os.environ |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(local_size)}
     os.environ["TORCH_TPU_BOUNDS"] = "off"
     if compiles_at_start:
-        disabled = (_settings.read("TORCH_TPU_DISABLE"), *_core.FIRST_TIERS)
+        disabled = (_settings.read("TORCH_TPU_DISABLE"), "promotions")
         os.environ["TORCH_TPU_DISABLE"] = ",".join(disabled)
     warnings.simplefilter("ignore", RecompileWarning)
 
