@@ -181,10 +181,17 @@ typedef enum TtOptimization {
   TT_OPTIMIZE_QUICK_COMPILES,
   TT_OPTIMIZE_PARALLEL_COMPILES,
   TT_OPTIMIZE_MEMORY_POOL,
+  TT_OPTIMIZE_KERNELS,
 } TtOptimization;
 
 /* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */
 TT_API void tt_disable(unsigned optimizations);
+
+/* Names the process that writes a TPU's tuned kernels: `python -c script`, started when the first is
+ * wanted. Without one, every op has its plain form. If a chip is named, the open device runs that
+ * chip's kernels in Pallas's interpreter. Programs that were already made stay as they are. */
+TT_API TtStatus tt_set_kernel_writer(const char *python, const char *script,
+                                     const char *interpreted_chip);
 
 /* X(name, label): why pending work became a program. */
 #define TT_CUTS(X)            \
@@ -248,6 +255,7 @@ TT_API void tt_clear_programs(void);
 typedef struct TtStats {
   int64_t ops, launches, compiles, memory_hits, disk_hits;
   int64_t provisional_launches; /* of blocks, and of programs that were compiled quickly */
+  int64_t tuned_kernels, refused_kernels; /* for the open device, one for each set of shapes */
   double compile_seconds;
   int64_t cuts[TT_CUT_COUNT];
 } TtStats;

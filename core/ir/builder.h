@@ -246,6 +246,29 @@ Loop ir_for_while(Builder *b, int64_t most_steps, Value *carried, int count);
  * poisoned block cannot tell how many results there are, so start `out_results` at zero. */
 void ir_case(Builder *b, Value index, const Value *branches, int branch_count, Value *out_results);
 
+/* A case of two branches. After ir_end_if, `results` holds those of the one that ran:
+ *
+ *   Choice choice = ir_if(b, condition);
+ *   results[0] = ...;
+ *   ir_else(b, &choice, results, 1);
+ *   results[0] = ...;
+ *   ir_end_if(b, &choice, results, 1);
+ */
+typedef struct Choice {
+  Value index, first, begun;
+} Choice;
+
+Choice ir_if(Builder *b, Value condition);
+void ir_else(Builder *b, Choice *choice, const Value *results, int count);
+void ir_end_if(Builder *b, const Choice *choice, Value *results, int count);
+
+/* Offers a tuned kernel, directly inside the first branch of a choice. Where it cannot be had, only
+ * the second branch is printed: see rewrite/kernels.h. Zeros at the end of any axis of its inputs
+ * must change nothing in the rest of its results, whose types `results` has at first. It multiplies
+ * in bfloat16, and so takes a first input of float32 only if the precision setting allows that. */
+void ir_kernel(Builder *b, Tuned name, int option, const Value *inputs, int input_count,
+               Value *results, int result_count);
+
 /* A pure function that another tool wrote. Equal symbols must have equal definitions. */
 typedef struct Callee {
   const char *symbol;

@@ -92,6 +92,7 @@ int result_count(const Node *nodes, const Node *node) {
     case PRIM_BARRIER: return tensor_operand_count(node);
     case PRIM_TOP_K: return 2;
     case PRIM_CALL: return (int)node_number(node, CALL_RESULT_COUNT);
+    case PRIM_KERNEL: return (int)node_number(node, KERNEL_RESULT_COUNT);
     case PRIM_CASE: return block_result_count(&nodes[node->operands[1]]);
     default: return 0;
   }

@@ -49,7 +49,7 @@ enum { SOLVE_IS_LEFT, SOLVE_IS_LOWER, SOLVE_HAS_UNIT_DIAGONAL };
 /* A call has a dtype and a shape for each result. Its last list is text, and too long for Dims. */
 enum { CALL_RESULT_COUNT, CALL_FIRST_TYPE };
 
-/* Dots and convolutions start with a list of a TtPrecision and whether the setting chose it. */
+/* Dots, convolutions and kernels start with a TtPrecision and whether the setting chose it. */
 enum { PRECISION_LIST };
 enum {
   DOT_LEFT_BATCH = PRECISION_LIST + 1,
@@ -57,6 +57,15 @@ enum {
   DOT_LEFT_CONTRACTED,
   DOT_RIGHT_CONTRACTED,
   DOT_LIST_COUNT
+};
+
+/* A kernel's last operands have the types of its results. */
+enum {
+  KERNEL_NAME = PRECISION_LIST + 1,
+  KERNEL_OPTION,
+  KERNEL_RESULT_COUNT,
+  KERNEL_IS_PADDED,
+  KERNEL_LIST_COUNT
 };
 
 /* Windows and convolutions. The latter have their precision where the former have their sizes. */

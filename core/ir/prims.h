@@ -109,6 +109,7 @@
   X(WHILE, "stablehlo.while", 1, 2)                         \
   X(CASE, "stablehlo.case", 1, 1)                           \
   X(CALL, "func.call", 0, 0)                                \
+  X(KERNEL, NULL, 2, 0) \
   X(LAYOUT, "stablehlo.custom_call", 1, 0)                  \
   X(BARRIER, "stablehlo.optimization_barrier", 1, 0)        \
   X(ALL_REDUCE, "stablehlo.all_reduce", 1, 1)               \
@@ -119,6 +120,17 @@
   X(FFT, "stablehlo.fft", 1, 0)                             \
   X(CHOLESKY, "stablehlo.cholesky", 1, 0)                   \
   X(TRIANGULAR_SOLVE, "stablehlo.triangular_solve", 2, 0)
+
+/* X(NAME, the name under which python/torchtpu_kernels writes it) */
+#define TUNED_KERNELS(X) \
+  X(ATTENTION, "attention") \
+  X(ATTENTION_BACKWARD, "attention_backward") \
+  X(GROUPED_ROWS, "grouped_rows") \
+  X(GROUPED_SUMS, "grouped_sums")
+
+#define TUNED_ENUMERATOR(NAME, ...) TUNED_##NAME,
+typedef enum Tuned { TUNED_KERNELS(TUNED_ENUMERATOR) TUNED_COUNT } Tuned;
+#undef TUNED_ENUMERATOR
 
 #define ALL_PRIMS(X) UNARY_PRIMS(X) BINARY_PRIMS(X) COMPARE_PRIMS(X) STRUCTURAL_PRIMS(X)
 

@@ -9,6 +9,8 @@
 
 static Engine the_engine = {
     .lock = PTHREAD_MUTEX_INITIALIZER,
+    .kernels = {.lock = PTHREAD_MUTEX_INITIALIZER},
+    .heap = {.kernels = &the_engine.kernels},
     .pending = {&the_engine.heap},
     .situation = {.mode = TT_MODE_FUSED, .history.step = 1},
     .launcher = {&the_engine.pending,
@@ -65,6 +67,7 @@ TtStatus engine_leave(Engine *engine, TtStatus status) {
 static void after_fork_in_child(void) {
   the_engine.is_forked = true;
   pthread_mutex_init(&the_engine.lock, NULL);
+  kernels_after_fork(&the_engine.kernels);
 }
 
 /* A launch or a compile that is still running would crash in the plugin's static destructors. */
@@ -134,10 +137,16 @@ void tt_clear_programs(void) {
   engine_unlock(engine);
 }
 
+TtStatus tt_set_kernel_writer(const char *python, const char *script, const char *interpreted_chip) {
+  return kernels_configure(&the_engine.kernels, python, script, interpreted_chip);
+}
+
 void tt_stats(TtStats *out_stats) {
   settle_compiles();
   Engine *engine = engine_lock();
   *out_stats = engine->stats;
+  out_stats->tuned_kernels = engine->kernels.tuned_count;
+  out_stats->refused_kernels = engine->kernels.refused_count;
   engine_unlock(engine);
 }
 
@@ -145,6 +154,7 @@ void tt_reset_stats(void) {
   settle_compiles();
   Engine *engine = engine_lock();
   engine->stats = (TtStats){0};
+  engine->kernels.tuned_count = engine->kernels.refused_count = 0;
   engine_unlock(engine);
 }
 

@@ -9,12 +9,14 @@
 #include <stdatomic.h>
 
 #include "engine/distributed/agreement.h"
+#include "engine/program/kernels.h"
 #include "engine/record/trace.h"
 
 typedef struct Engine {
   pthread_mutex_t lock;
   atomic_bool is_open, is_forked;
   Heap heap;
+  Kernels kernels; /* it has a lock of its own */
   Fragments fragments;
   Recording pending;
   Situation situation;

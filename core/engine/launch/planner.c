@@ -10,6 +10,7 @@
 #include "engine/policy/stock.h"
 #include "engine/ranks/peers.h"
 #include "engine/record/members.h"
+#include "ir/rewrite/kernels.h"
 
 static const Heap *heap_of(const Planner *planner) { return planner->batch.recording->heap; }
 static Device *device_of(const Planner *planner) { return heap_of(planner)->device; }
@@ -163,7 +164,10 @@ static TtStatus complete_plan(Planner *planner, const Form *form, Plan **plan) {
   const Batch *batch = &planner->batch;
   if (!*plan) {
     TRY(draft_plan(planner, batch->liveness.items, plan));
-    set_effort(*plan, effort_decide(planner->situation, batch, form, (*plan)->program->graph));
+    Graph *graph = (*plan)->program->graph, *plain = NULL;
+    TRY(graph_choose_kernels(graph, NULL, &plain));
+    set_effort(*plan, effort_decide(planner->situation, batch, form, plain ? plain : graph));
+    graph_release(plain);
   }
   TRY(checks_remember(planner->checks, batch));
   if (!batch->peers) return request(planner, *plan);

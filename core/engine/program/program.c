@@ -4,6 +4,7 @@
 
 #include "base/timeline.h"
 #include "engine/policy/buffers.h"
+#include "engine/program/kernels.h"
 #include "engine/ranks/peers.h"
 #include "ir/padding/padding.h"
 #include "ir/rewrite/variants.h"
@@ -187,7 +188,9 @@ TtStatus program_create(const Batch *batch, const bool *liveness, TtProgram **ou
   TtProgram *program = memory_zeroed(sizeof *program + 2 * most * sizeof(int));
   if (!program) return status_no_memory();
   program->references = 1;
-  program->backend = backend_of(batch->recording->heap->device);
+  program->device = batch->recording->heap->device;
+  program->kernels = batch->recording->heap->kernels;
+  program->backend = backend_of(program->device);
   program->parameters = (int *)(program + 1);
   program->donations = program->parameters + most;
   /* Each fragment's dots carry the precision that they were recorded with. */
@@ -219,6 +222,21 @@ static TtStatus list_devices(const Peers *peers, int count, Module *module) {
   return NULL;
 }
 
+/* The graph is the program's or a variant of it. A NULL target is the open device. */
+static TtStatus print_for(const TtProgram *program, const Graph *graph, const char *target,
+                          const char *const *names, char **out_text, bool *out_is_small) {
+  TtTarget described = {0};
+  if (target) TRY(tt_describe_target(target, &described));
+  Backend backend = target ? BACKEND_TPU : program->backend;
+  Graph *tuned = NULL;
+  TRY(kernels_choose(program->kernels, graph,
+                     (KernelTarget){backend, target ? NULL : program->device, described.chip}, &tuned));
+  TtStatus status = graph_print_named(tuned ? tuned : graph, backend, program->donations, names,
+                                      out_text, out_is_small);
+  graph_release(tuned);
+  return status;
+}
+
 TtStatus program_print(const TtProgram *program, Device *device, const Peers *peers,
                        Module *out_module) {
   int64_t start = span_begin();
@@ -230,8 +248,7 @@ TtStatus program_print(const TtProgram *program, Device *device, const Peers *pe
   else if (peers)
     TRY(list_devices(peers, replicas, out_module));
   bool is_small = false;
-  TtStatus status = graph_print_named(
-      alone ? alone : program->graph, program->backend, program->donations,
+  TtStatus status = print_for(program, alone ? alone : program->graph, NULL,
       device_has_tracer(device) && !alone ? program->names : NULL, &out_module->text, &is_small);
   graph_release(alone);
   out_module->is_small = program->backend == BACKEND_CPU && is_small;
@@ -244,16 +261,14 @@ TtStatus program_print(const TtProgram *program, Device *device, const Peers *pe
 bool tt_program_is_quick(const TtProgram *program) { return program->is_quick; }
 
 TtStatus tt_program_text(const TtProgram *program, const char *target, char **out_text) {
-  if (target) TRY(tt_check_target(target));
-  return graph_print_named(program->graph, target ? BACKEND_TPU : program->backend,
-                           program->donations, program->names, out_text, NULL);
+  return print_for(program, program->graph, target, program->names, out_text, NULL);
 }
 
-TtStatus tt_program_text_at(const TtProgram *program, TtPrecision precision, char **out_text) {
+TtStatus tt_program_text_at(const TtProgram *program, const char *target, TtPrecision precision, char **out_text) {
   Graph *graph = NULL;
   TRY(graph_at_precision(program->graph, precision, &graph));
   TtStatus status =
-      graph_print_named(graph, BACKEND_TPU, program->donations, program->names, out_text, NULL);
+      print_for(program, graph, target, program->names, out_text, NULL);
   graph_release(graph);
   return status;
 }

@@ -14,6 +14,8 @@ struct TtProgram {
   atomic_int references;
   Graph *graph;
   Backend backend; /* of the open device */
+  Device *device;
+  struct Kernels *kernels; /* NULL for none */
   int parameter_count, output_count;
   int *parameters, *donations;
   bool is_quick; /* see policy/effort.h */

@@ -8,6 +8,7 @@
 /* What all the cells and storages of one device share. */
 typedef struct Heap {
   Device *device;  /* NULL until it is open */
+  struct Kernels *kernels; /* for its programs; NULL for none */
   bool drops_data; /* see tt_drop_data */
   TtMemory memory;
   int64_t host_copy_bytes, lost_cells;

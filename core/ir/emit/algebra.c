@@ -18,6 +18,15 @@ static Value emit_dot(Builder *b, Value left, Value right, const DotAxes *axes, 
                     dtype});
 }
 
+void ir_kernel(Builder *b, Tuned name, int option, const Value *inputs, int input_count,
+               Value *results, int result_count) {
+  const Value *operands = join_values(b, inputs, input_count, results, result_count);
+  NodeSpec spec = {PRIM_KERNEL, operands, input_count + result_count,
+                   LISTS(precision_for(b, dtype_of(b, inputs[0]), true), DIMS(name), DIMS(option),
+                         DIMS(result_count), DIMS(false))};
+  emit_results(b, spec, result_count, results);
+}
+
 Value ir_dot(Builder *b, Value left, Value right, const DotAxes *axes, DType dtype) {
   return emit_dot(b, left, right, axes, dtype, true);
 }

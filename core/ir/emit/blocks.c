@@ -147,6 +147,22 @@ void ir_case(Builder *b, Value index, const Value *branches, int branch_count, V
                out_results);
 }
 
+Choice ir_if(Builder *b, Value condition) {
+  Value index = ir_convert(b, ir_not(b, condition), TT_I32);
+  return (Choice){.index = index, .begun = ir_block(b, NULL, 0, NULL)};
+}
+
+void ir_else(Builder *b, Choice *choice, const Value *results, int count) {
+  choice->first = ir_block_end(b, choice->begun, results, count);
+  choice->begun = ir_block(b, NULL, 0, NULL);
+}
+
+void ir_end_if(Builder *b, const Choice *choice, Value *results, int count) {
+  Value branches[] = {choice->first, ir_block_end(b, choice->begun, results, count)};
+  for (int i = 0; i < count; i++) results[i] = 0;
+  ir_case(b, choice->index, branches, 2, results);
+}
+
 static int64_t *put_list(int64_t *word, Dims list) {
   *word++ = list.count;
   for (int i = 0; i < list.count; i++) *word++ = list.at[i];

@@ -370,6 +370,7 @@ Type node_result_type(const Node *nodes, const Node *node, int position) {
     Node result = block_result(nodes, OPERAND(1), position);
     return type_of(&result);
   }
+  if (node->prim == PRIM_KERNEL) position += node->operand_count - result_count(nodes, node);
   Type type = type_of(OPERAND(node->prim == PRIM_TOP_K ? 0 : position));
   if (node->prim == PRIM_REDUCE) {
     type.shape = dims_pick(type.shape, dims_complement(node_list(node, 0), type.shape.count));
@@ -394,6 +395,13 @@ static Unmet infer_call(const Node *nodes, const Node *node, Type *type) {
   NEED(result_count(nodes, node) > 0);
   for (int i = 0; i < result_count(nodes, node); i++)
     NEED(is_dtype(node_result_type(nodes, node, i).dtype));
+  return NULL;
+}
+
+static Unmet infer_kernel(const Node *nodes, const Node *node, Type *type) {
+  (void)type;
+  NEED(result_count(nodes, node) > 0 && result_count(nodes, node) < node->operand_count);
+  NEED(node->scope && (uint64_t)node_number(node, KERNEL_NAME) < TUNED_COUNT);
   return NULL;
 }
 
@@ -531,6 +539,7 @@ static Rule *const rules[PRIM_COUNT] = {
     [PRIM_WHILE] = infer_while,
     [PRIM_CASE] = infer_case,
     [PRIM_CALL] = infer_call,
+    [PRIM_KERNEL] = infer_kernel,
     [PRIM_ALL_REDUCE] = infer_collective,
     [PRIM_REDUCE_SCATTER] = infer_collective,
     [PRIM_ALL_GATHER] = infer_collective,

@@ -4,6 +4,7 @@
 
 #include "base/map.h"
 #include "ir/node.h"
+#include "ir/rewrite/kernels.h"
 
 enum { LONGEST_TABLE = 1 << 16 }; /* one that varies is uploaded at each launch */
 
@@ -75,21 +76,30 @@ static Number *list_numbers(const Node *nodes, const Node *node, Number *next) {
   return next;
 }
 
+static double computed_bytes(const Graph *graph) {
+  double bytes = 0;
+  for (const Node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
+    if (node->prim != PRIM_PARAMETER && node->dtype != TT_NO_DTYPE)
+      bytes += (double)node_numel(node) * dtype_bytes(node->dtype);
+  return bytes;
+}
+
 TtStatus graph_outline(const Graph *graph, Arena *arena, Outline *out_outline) {
   const Node *nodes = graph->nodes, *end = nodes + graph->node_count;
   int count = 0;
   for (const Node *node = nodes; node < end; node++) count += node_number_count(node);
   Number *numbers = arena_allocate(arena, (size_t)count * sizeof *numbers), *next = numbers;
   if (!numbers) return status_no_memory();
-  double bytes = 0;
   uint64_t hash = hash_bytes(graph->outputs, (size_t)graph->output_count * sizeof(Value));
   for (const Node *node = nodes; node < end; node++) {
     hash = hash_structure(hash, nodes, node);
     next = list_numbers(nodes, node, next);
-    if (node->prim != PRIM_PARAMETER && node->dtype != TT_NO_DTYPE)
-      bytes += (double)node_numel(node) * dtype_bytes(node->dtype);
   }
-  *out_outline = (Outline){hash, numbers, count, graph_work(graph), bytes};
+  Graph *plain = NULL;
+  TRY(graph_choose_kernels(graph, NULL, &plain));
+  if (plain) graph = plain; /* only one form of an op runs */
+  *out_outline = (Outline){hash, numbers, count, graph_work(graph), computed_bytes(graph)};
+  graph_release(plain);
   return NULL;
 }
 

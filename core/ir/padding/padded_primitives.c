@@ -513,6 +513,21 @@ static Value pad_scatter(const Site *site) {
 
 /* ---- Every node ---- */
 
+/* It is written for the bounds, and finds zeros at the end of each axis. */
+static Value pad_kernel(const Site *site) {
+  Dims lists[KERNEL_LIST_COUNT];
+  load_lists(site, lists, COUNT_OF(lists));
+  site->copy->packed = ALL_AXES;
+  for (int i = 0; i < site->node.operand_count; i++) {
+    Dims extents = operand_extents(site, i);
+    if (varying(extents)) lists[KERNEL_IS_PADDED] = DIMS(true);
+    pack_operand(site, i, ALL_AXES);
+    site->operands[i] = mask_packed(site->padding, site->operands[i], extents, ALL_AXES,
+                                    ir_like(site->b, site->operands[i], 0));
+  }
+  return emit_with_lists(site, lists, COUNT_OF(lists));
+}
+
 /* For the primitives that can pad only the axes before the last `count`. */
 static Value pad_batch(const Site *site, int count) {
   for (int i = 0; i < tensor_operand_count(site->original); i++) {
@@ -544,6 +559,7 @@ static Value pad_node(const Site *site) {
     case PRIM_TOP_K: return pad_top_k(site);
     case PRIM_GATHER: return pad_gather(site);
     case PRIM_SCATTER: return pad_scatter(site);
+    case PRIM_KERNEL: return pad_kernel(site);
     case PRIM_RESULT:
       return unpack(site->padding, emit_node(site->b, site->node), site->extents,
                     site->copies[site->original->operands[0]].packed);

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#include "ir/rewrite/kernels.h"
+
 Value emit_on(Builder *b, Node node, const Value *operands) {
   node.operands = operands;
   node.dtype = dtype_of(b, operands[0]);
@@ -86,9 +88,11 @@ TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, 
 TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph) {
   static Place *const places[] = {
       [BACKEND_CPU] = place_on_cpu, [BACKEND_TPU] = place_on_tpu, [BACKEND_OTHER] = place_anywhere};
-  Graph *placed = NULL;
-  TRY(rewrite_with(graph, places[backend], &placed));
-  TtStatus status = pin_results(placed, backend, out_graph);
+  Graph *plain = NULL, *placed = NULL;
+  TRY(graph_choose_kernels(graph, NULL, &plain));
+  TtStatus status = rewrite_with(plain ? plain : graph, places[backend], &placed);
+  if (!status) status = pin_results(placed, backend, out_graph);
+  graph_release(plain);
   graph_release(placed);
   return status;
 }

@@ -1,6 +1,6 @@
 /* Scaled dot-product attention as one op. Products take their operands in the input's dtype, and
  * the softmax between them runs in float32. Long sequences go tile by tile, so that memory is
- * linear in their length.
+ * linear in their length. A TPU is also offered the splash kernel.
  *
  * The op "for_cpu" is the one that PyTorch sends to every device but a GPU. The "overrideable" one
  * adds dropout, a mask's gradient, inputs with no batch and values of another depth.
@@ -10,6 +10,7 @@
 
 #include "ops/lib/layers.h"
 #include "ops/lib/random.h"
+#include "ops/lib/splash.h"
 #include "ops/lib/tiles.h"
 
 enum { FOR_CPU, OVERRIDEABLE };
@@ -120,6 +121,11 @@ static void read_attention(Op *op, Attention *attention, bool mask_needs_gradien
   read_dropout(op, attention);
 }
 
+static Splash splash_of(const Attention *attention) {
+  return (Splash){attention->b,    attention->queries, attention->keys,           attention->values,
+                  attention->bias, attention->scale,   attention->tiles.is_causal};
+}
+
 /* ---- One tile ---- */
 
 /* For each key head. The left operand is first rounded to the dtype of the right. */
@@ -215,32 +221,51 @@ static void result_what_backward_needs(Op *op, const Attention *attention, Value
 }
 
 /* A query that may see no key gives zeros, and a logsumexp of zero. */
+static void attend_by_tiles(Attention *attention, Value *out_results) {
+  Builder *b = attention->b;
+  Dims rows = dims_slice(attention->tiles.whole, 0, KEY_AXIS);
+  Value initial[SOFTMAX_PARTS];
+  for (int i = 0; i < SOFTMAX_PARTS; i++) {
+    Dims shape = i == MIXED ? dims_concat(rows, last_size(attention->value)) : rows;
+    initial[i] = ir_full(b, attention->wide, shape, i == PEAK ? -INFINITY : 0);
+  }
+  Value *parts = tiles_begin(&attention->tiles, initial, SOFTMAX_PARTS);
+  absorb_tile(attention, parts);
+  tiles_end(&attention->tiles);
+
+  Value total = replace_where(b, is_equal_to(b, parts[PEAK], -INFINITY), 1, parts[TOTAL]);
+  Value out = ir_mul(b, parts[MIXED], per_key(b, reciprocal_of(b, total)));
+  out_results[OUTPUT] = ir_convert(b, ir_reshape(b, out, output_shape(attention)), attention->query->dtype);
+  Value origin = finite_peak(b, parts[PEAK]);
+  out_results[LOGSUMEXP] = ir_add(b, origin, ir_log(b, total));
+}
+
 static void lower_attention(Op *op) {
   Builder *b = op->b;
   Attention attention;
   read_attention(op, &attention, false);
   REQUIRE(op, !bool_arg(op, "return_debug_mask", false), "there is no debug mask to return");
   if (attention.drops) attention.random = random_key(op);
-  Dims rows = dims_slice(attention.tiles.whole, 0, KEY_AXIS);
-  Value initial[SOFTMAX_PARTS];
-  for (int i = 0; i < SOFTMAX_PARTS; i++) {
-    Dims shape = i == MIXED ? dims_concat(rows, last_size(attention.value)) : rows;
-    initial[i] = ir_full(b, attention.wide, shape, i == PEAK ? -INFINITY : 0);
+  Splash splash = splash_of(&attention);
+  bool is_offered = !attention.drops && splash_suits(&splash);
+  Value results[FORWARD_RESULTS];
+  Choice choice = {0};
+  if (is_offered) {
+    choice = ir_if(b, splash_admits(&splash, 0));
+    splash_forward(&splash, results);
+    results[OUTPUT] = ir_reshape(b, results[OUTPUT], output_shape(&attention));
+    results[LOGSUMEXP] = finite_peak(b, results[LOGSUMEXP]);
+    ir_else(b, &choice, results, FORWARD_RESULTS);
   }
-  Value *parts = tiles_begin(&attention.tiles, initial, SOFTMAX_PARTS);
-  absorb_tile(&attention, parts);
-  tiles_end(&attention.tiles);
+  attend_by_tiles(&attention, results);
+  if (is_offered) ir_end_if(b, &choice, results, FORWARD_RESULTS);
 
-  Value total = replace_where(b, is_equal_to(b, parts[PEAK], -INFINITY), 1, parts[TOTAL]);
-  Value out = ir_mul(b, parts[MIXED], per_key(b, reciprocal_of(b, total)));
-  out = ir_convert(b, ir_reshape(b, out, output_shape(&attention)), attention.query->dtype);
   if (dims_equal(output_shape(&attention), attention.query->shape))
-    result_like(op, out, attention.query);
+    result_like(op, results[OUTPUT], attention.query);
   else
-    result(op, out);
-  Value origin = finite_peak(b, parts[PEAK]);
-  Value logsumexp = ir_reshape(b, ir_add(b, origin, ir_log(b, total)),
-                               dims_slice(with_batch(attention.query->shape), 0, 3));
+    result(op, results[OUTPUT]);
+  Value logsumexp =
+      ir_reshape(b, results[LOGSUMEXP], dims_slice(with_batch(attention.query->shape), 0, 3));
   if (op->rule->variant == FOR_CPU)
     result_interleaved(op, logsumexp);
   else
@@ -249,11 +274,9 @@ static void lower_attention(Op *op) {
 
 /* ---- Backward ---- */
 
-enum { QUERY_GRAD, KEY_GRAD, VALUE_GRAD, BIAS_GRAD };
-
 /* For each query. The baseline is the weighted mean of the weights' gradients. */
 typedef struct Upstream {
-  Value grad, logsumexp, baseline;
+  Value grad, logsumexp, baseline, outputs;
 } Upstream;
 
 static Value summed_like(Builder *b, Value x, Value like) {
@@ -304,11 +327,25 @@ static void read_upstream(Op *op, Attention *attention, Upstream *out_upstream) 
   Value products = ir_mul(b, ir_convert(b, grad, attention->wide), outputs);
   Value baseline = ir_reduce(b, PRIM_ADD, products, DIMS(4));
   *out_upstream = (Upstream){
-      grad, grouped(attention, load_as(op, logsumexp, attention->wide), NO_DIMS), baseline};
+      grad, grouped(attention, load_as(op, logsumexp, attention->wide), NO_DIMS), baseline, outputs};
   ignore_args(op, "cum_seq_q cum_seq_k max_q max_k philox_seed philox_offset grad_input_mask");
   if (!attention->drops) return;
   split_words(b, load_as(op, arg(op, "philox_seed"), TT_I64), attention->random.seed);
   split_words(b, load_as(op, arg(op, "philox_offset"), TT_I64), attention->random.offset);
+}
+
+static void differentiate_by_tiles(Attention *attention, Upstream upstream, Arg *const *inputs,
+                                   int count, Value *out_grads) {
+  Builder *b = attention->b;
+  Value zeros[] = {attention->queries, attention->keys, attention->values, attention->bias};
+  for (int i = 0; i < count; i++) zeros[i] = ir_full(b, attention->wide, shape_of(b, zeros[i]), 0);
+  Value *grads = tiles_begin(&attention->tiles, zeros, count);
+  add_tile_gradients(attention, upstream, grads, count);
+  tiles_end(&attention->tiles);
+  for (int i = 0; i < count; i++) {
+    Value grad = i <= KEY_GRAD ? times(b, grads[i], attention->scale) : grads[i];
+    out_grads[i] = ir_convert(b, ir_reshape(b, grad, inputs[i]->shape), inputs[i]->dtype);
+  }
 }
 
 static void lower_attention_backward(Op *op) {
@@ -321,21 +358,25 @@ static void lower_attention_backward(Op *op) {
   read_attention(op, &attention, count > BIAS_GRAD);
   read_upstream(op, &attention, &upstream);
   if (builder_failed(b)) return;
-  Value zeros[] = {attention.queries, attention.keys, attention.values, attention.bias};
-  for (int i = 0; i < count; i++) zeros[i] = ir_full(b, attention.wide, shape_of(b, zeros[i]), 0);
-  Value *grads = tiles_begin(&attention.tiles, zeros, count);
-  add_tile_gradients(&attention, upstream, grads, count);
-  tiles_end(&attention.tiles);
-
   Arg *inputs[] = {attention.query, attention.key, attention.value, attention.mask};
-  for (int i = 0; i < count; i++) {
-    Value grad = i <= KEY_GRAD ? times(b, grads[i], attention.scale) : grads[i];
-    grad = ir_convert(b, ir_reshape(b, grad, inputs[i]->shape), inputs[i]->dtype);
-    if (op->rule->variant == FOR_CPU)
-      result_interleaved(op, grad);
-    else
-      result_like(op, grad, inputs[i]);
+  Splash splash = splash_of(&attention);
+  bool is_offered = !attention.drops && count == BIAS_GRAD && splash_suits(&splash);
+  Value grads[BIAS_GRAD + 1];
+  Choice choice = {0};
+  if (is_offered) {
+    choice = ir_if(b, splash_admits(&splash, upstream.grad));
+    splash_backward(&splash, upstream.outputs, upstream.logsumexp, upstream.grad, grads);
+    for (int i = 0; i < count; i++) grads[i] = ir_reshape(b, grads[i], inputs[i]->shape);
+    ir_else(b, &choice, grads, count);
   }
+  differentiate_by_tiles(&attention, upstream, inputs, count, grads);
+  if (is_offered) ir_end_if(b, &choice, grads, count);
+
+  for (int i = 0; i < count; i++)
+    if (op->rule->variant == FOR_CPU)
+      result_interleaved(op, grads[i]);
+    else
+      result_like(op, grads[i], inputs[i]);
   if (op->rule->variant == OVERRIDEABLE && count == BIAS_GRAD) result_none(op);
 }
 

@@ -198,6 +198,44 @@ static Value grouped_product(Op *op, Value left, Value right, Arg *offsets, DTyp
   return ir_convert(b, product, dtype);
 }
 
+/* The least rows, and rows for each group, and the narrowest matrices, at which the grouped kernels
+ * have been published as the faster. See docs/kernels.md. */
+static bool suits_grouped_kernel(const Arg *left, const Arg *right, const Arg *offsets) {
+  enum { MIN_ROWS = 4096, MIN_GROUP_ROWS = 256, MIN_WIDTH = 256 };
+  if (!is_given(offsets) || !offsets->shape.at[0] || left->dtype == TT_F16) return false;
+  int left_rank = left->shape.count, right_rank = right->shape.count;
+  int64_t sizes[] = {left->shape.at[left_rank - 2], left->shape.at[left_rank - 1],
+                     right->shape.at[right_rank - 1]};
+  int64_t rows = sizes[1 + left_rank - right_rank];
+  for (int i = 0; i < COUNT_OF(sizes); i++)
+    if (sizes[i] < MIN_WIDTH) return false;
+  return rows >= MIN_ROWS && rows / offsets->shape.at[0] >= MIN_GROUP_ROWS;
+}
+
+/* The kernels cut the rows of the left operand, or the axis that is summed. A stack of matrices goes
+ * in as it is stored, so that the weights are not transposed first. */
+static Value grouped_product_by_kernel(Op *op, Arg *left, Arg *right, Arg *offsets) {
+  Builder *b = op->b;
+  Value inputs[] = {load(op, left), load(op, right), load(op, offsets)};
+  Dims shape = DIMS(size_of(b, inputs[0], -2), size_of(b, inputs[1], -1));
+  if (left->shape.count == right->shape.count) {
+    Value sums = ir_full(b, left->dtype, dims_concat(offsets->shape, shape), 0);
+    ir_kernel(b, TUNED_GROUPED_SUMS, 0, inputs, COUNT_OF(inputs), &sums, 1);
+    return sums;
+  }
+  bool cuts_columns = left->shape.count == 3;
+  if (cuts_columns) {
+    inputs[0] = ir_swap_axes(b, load(op, right), 0, 1);
+    inputs[1] = ir_swap_axes(b, load(op, left), 1, 2);
+    shape = DIMS(shape.at[1], shape.at[0]);
+  }
+  bool is_transposed = cuts_columns ? left->strides.at[2] == 1 : right->strides.at[1] == 1;
+  if (is_transposed) inputs[1] = ir_swap_axes(b, inputs[1], 1, 2);
+  Value rows = ir_full(b, left->dtype, shape, 0);
+  ir_kernel(b, TUNED_GROUPED_ROWS, is_transposed, inputs, COUNT_OF(inputs), &rows, 1);
+  return cuts_columns ? ir_swap_axes(b, rows, 0, 1) : rows;
+}
+
 static void lower_grouped_mm(Op *op) {
   Arg *left = arg(op, "self"), *right = arg(op, "mat2"), *offsets = arg(op, "offs");
   check_grouped(op, left, right, offsets);
@@ -207,7 +245,18 @@ static void lower_grouped_mm(Op *op) {
   require_dtype(op, right, left->dtype);
   REQUIRE(op, int_arg(op, "out_dtype", left->dtype) == left->dtype,
           "Grouped gemm output dtype must match `mat_a` dtype");
-  result(op, grouped_product(op, load(op, left), load(op, right), offsets, left->dtype));
+  Value operands[] = {load(op, left), load(op, right)}, product = 0;
+  bool is_offered = suits_grouped_kernel(left, right, offsets);
+  Choice choice = {0};
+  if (is_offered) {
+    (void)load(op, offsets); /* both branches read it */
+    choice = ir_if(op->b, ir_int(op->b, TT_BOOL, true));
+    product = grouped_product_by_kernel(op, left, right, offsets);
+    ir_else(op->b, &choice, &product, 1);
+  }
+  product = grouped_product(op, operands[0], operands[1], offsets, left->dtype);
+  if (is_offered) ir_end_if(op->b, &choice, &product, 1);
+  result(op, product);
 }
 
 /* The scales of the product's rows or columns, ready to broadcast. An operand that is cut along

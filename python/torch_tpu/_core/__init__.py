@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable
 from ctypes import byref, c_bool, c_int64, c_void_p
 from pathlib import Path
@@ -213,6 +214,14 @@ def disable(names: Iterable[str]) -> None:
     call("tt_disable", sum(1 << header.TtOptimization[name.upper()] for name in _disabled))
 
 
+def set_kernel_writer(interpreted_chip: str | None = None, preamble: str = "") -> None:
+    """With a chip, the open device runs that chip's tuned kernels in Pallas's interpreter."""
+    path = [folder for folder in sys.path if isinstance(folder, str)]
+    script = f"import sys; sys.path[:] = {path!a}\n{preamble}\nimport torchtpu_kernels.server as s; s.serve()"
+    chip = interpreted_chip and interpreted_chip.encode()
+    check("tt_set_kernel_writer", os.fsencode(sys.executable or "python3"), script.encode(), chip)
+
+
 def _as_dict(struct: ctypes.Structure) -> dict[str, Any]:
     return {field[0]: getattr(struct, field[0]) for field in struct._fields_}
 
@@ -255,7 +264,7 @@ def program_text(program: int, target: str | None) -> str:
 def program_text_in_bfloat16(program: int, target: str) -> str:
     """As if it had been recorded under the matmul precision "medium"."""
     text = c_void_p()
-    check("tt_program_text_at", program, header.TtPrecision.MEDIUM, byref(text))
+    check("tt_program_text_at", program, target.encode(), header.TtPrecision.MEDIUM, byref(text))
     return _splices.retarget(_take_text(text), target)
 
 

@@ -117,6 +117,7 @@ class TtOptimization(enum.IntEnum):
     QUICK_COMPILES = 8
     PARALLEL_COMPILES = 9
     MEMORY_POOL = 10
+    KERNELS = 11
 
 
 class TtCut(enum.IntEnum):
@@ -149,6 +150,8 @@ class TtStats(c.Structure):
         ("memory_hits", c.c_int64),
         ("disk_hits", c.c_int64),
         ("provisional_launches", c.c_int64),
+        ("tuned_kernels", c.c_int64),
+        ("refused_kernels", c.c_int64),
         ("compile_seconds", c.c_double),
         ("cuts", c.c_int64 * 11),
     )
@@ -470,6 +473,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_assume_accelerator": [None],
     "tt_mark_dynamic": [None, c.c_int64, c.c_int64],
     "tt_disable": [None, c.c_uint],
+    "tt_set_kernel_writer": [TtStatus, c.c_char_p, c.c_char_p, c.c_char_p],
     "tt_end_step": [TtStatus],
     "tt_synchronize": [TtStatus],
     "tt_poll": [TtStatus, c.POINTER(c.c_bool)],
@@ -542,7 +546,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_model_run": [TtStatus, c.c_void_p, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p)],
     "tt_drop_data": [TtStatus],
     "tt_capture_other_bytes": [c.c_int64, c.c_void_p, c.c_int],
-    "tt_program_text_at": [TtStatus, c.c_void_p, c.c_int, c.POINTER(c.c_void_p)],
+    "tt_program_text_at": [TtStatus, c.c_void_p, c.c_char_p, c.c_int, c.POINTER(c.c_void_p)],
     "tt_describe_target": [TtStatus, c.c_char_p, c.POINTER(TtTarget)],
     "tt_list_target": [c.c_bool, c.c_int, c.POINTER(TtTarget)],
     "tt_itemize_for": [

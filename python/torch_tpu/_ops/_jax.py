@@ -4,33 +4,17 @@ import functools
 import importlib
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch_tpu._startup import _platform
 from torch_tpu._startup._imports import after_import
-
-
-class Chip(NamedTuple):
-    """As JAX knows it."""
-
-    kind: str
-    cores: int
-
-
-_CHIPS = {
-    "v4": Chip("TPU v4", 2),
-    "v5e": Chip("TPU v5 lite", 1),
-    "v5litepod": Chip("TPU v5 lite", 1),
-    "v5p": Chip("TPU v5p", 2),
-    "v6e": Chip("TPU v6 lite", 1),
-    "tpu7x": Chip("TPU7x", 1),
-}
+from torchtpu_kernels import CHIPS, Chip
 
 
 def chip_for(target: str) -> Chip:
     """That of a target such as "v5e-8". For a platform, it is the machine's own, or else a v6e."""
     family = target.strip().lower().partition("-")[0]
-    return _CHIPS.get(family) or _CHIPS.get(_platform.find_chips().name or "", _CHIPS["v6e"])
+    return CHIPS.get(family) or CHIPS.get(_platform.find_chips().name or "", CHIPS["v6e"])
 
 
 @functools.cache

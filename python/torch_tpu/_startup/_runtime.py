@@ -36,6 +36,7 @@ def configure() -> None:
         if _is_configured:
             return
         _core.disable(_settings.disabled(_core.optimizations()))
+        _core.set_kernel_writer()
         if folder := _settings.dump_folder():
             _programs = _dump.Dump(folder)
         _core.set_mode(_settings.eager_mode())

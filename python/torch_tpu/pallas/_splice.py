@@ -15,9 +15,7 @@ from torch_tpu import _C, _core
 from torch_tpu._ops import _jax, _splices
 from torch_tpu.pallas._forms import ArrayType
 from torch_tpu.tpu import devices
-
-# Stands for the symbol until that is known.
-SYMBOL = "torchtpu_unnamed_kernel"
+from torchtpu_kernels import SYMBOL
 
 _library = torch.library.Library("torchtpu", "FRAGMENT")
 _library.define("splice(Tensor[] inputs, Tensor[] like, str symbol, str definitions) -> Tensor[]")
