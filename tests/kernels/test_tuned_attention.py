@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import flex_attention as flex
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("kernels")]
 
@@ -33,14 +34,23 @@ def attend(device, tensors, mask=None, function=functional.scaled_dot_product_at
     return [x.cpu() for x in (out.detach(), *grads)]
 
 
-def assert_near(ours, expected):
-    """Within four of bfloat16's steps at the size of the row, so that small rows count too."""
-    for mine, theirs in zip(ours, expected, strict=True):
-        assert mine.dtype == theirs.dtype
+def on_cpu(tensors, mask=None, **options):
+    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+    return attend("cpu", [x.float() for x in tensors], mask, **options)
+
+
+def assert_near(ours, exact):
+    """The first bound is the plain form's. One key too many in a thousand would break the second."""
+    for mine, theirs in zip(ours, exact, strict=True):
+        assert mine.dtype == torch.bfloat16
         assert torch.equal(mine.isnan(), theirs.isnan())
-        mine, theirs = mine.float().nan_to_num(), theirs.float().nan_to_num()
-        size = theirs.abs().amax(-1, keepdim=True) + theirs.abs().mean()
-        assert ((mine - theirs).abs() / size.clamp(min=1e-30)).max() <= 2**-5
+        mine, theirs = mine.float().nan_to_num(), theirs.nan_to_num()
+        torch.testing.assert_close(mine, theirs, rtol=0, atol=2**-6 * theirs.abs().max())
+        assert (mine - theirs).norm() <= 2**-7 * theirs.norm()
+
+
+def same(first, second):
+    return torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 def counts():
@@ -82,6 +92,7 @@ def test_masks_are_data(interpret, disable):
         tensors = inputs()
         tensors[place][0, 0, 3, 5] = math.nan
         cases[f"NaN in a hidden {name}"] = tensors, cases["left padding"][1], False
+    cases["a gradient in the padding"] = inputs(), cases["the lowest number"][1], False
     disable("kernels")
     plain = {name: attend("tpu", *case[:2]) for name, case in cases.items()}
     disable()
@@ -89,19 +100,15 @@ def test_masks_are_data(interpret, disable):
     with torch.tpu.full_compiles():
         for name, (tensors, mask, is_expressed) in cases.items():
             ours = attend("tpu", tensors, mask)
-            assert_near(ours, attend("cpu", tensors, mask))
-            for mine, theirs in zip(ours, plain[name], strict=True):
-                is_plain = torch.equal(mine.nan_to_num(), theirs.nan_to_num())
-                assert is_plain != is_expressed or name == "nothing", name
+            assert_near(ours, on_cpu(tensors, mask))
+            is_plain = list(map(same, ours, plain[name]))
+            if name == "a gradient in the padding":
+                assert not is_plain[0]  # only the backward pass knows of it
+            else:
+                assert is_plain == [name == "nothing" or not is_expressed] * 4, name
     assert counts() == (2, 0)
     assert torch.tpu.stats()["compiles"] == 2
     assert torch.tpu.stats()["launches"] == len(cases)
-
-
-def test_a_gradient_through_rows_that_weigh_all_keys_alike(interpret):
-    interpret("v6e")
-    mask = masks()["the lowest number"][0]
-    assert_near(attend("tpu", inputs(), mask), attend("cpu", inputs(), mask))
 
 
 @pytest.mark.parametrize(
@@ -116,14 +123,14 @@ def test_a_gradient_through_rows_that_weigh_all_keys_alike(interpret):
 def test_each_chips_blocks(interpret, chip, shapes, options):
     interpret(chip)
     tensors = inputs(**shapes)
-    assert_near(attend("tpu", tensors, **options), attend("cpu", tensors, **options))
+    assert_near(attend("tpu", tensors, **options), on_cpu(tensors, **options))
     assert counts() == (2, 0)
 
 
 def test_every_mode_and_torch_compile(interpret, fresh_dynamo):
     tensors = inputs(batch=1)
     tensors[0][0, 1, 700, 2] = math.nan
-    expected = attend("cpu", inputs(batch=1), is_causal=True)
+    expected = on_cpu(inputs(batch=1), is_causal=True)
     interpret("v6e")
     compiled = torch.compile(functional.scaled_dot_product_attention, fullgraph=True)
     for mode, function in (("strict", torch.tpu.ops.splash_sdpa), ("fused", compiled)):
@@ -131,7 +138,7 @@ def test_every_mode_and_torch_compile(interpret, fresh_dynamo):
             assert_near(attend("tpu", inputs(batch=1), None, function, is_causal=True), expected)
         text = "".join(program.stablehlo() for program in programs)
         assert text.count("callee = @tuned_attention_backward_") and counts() == (2, 0)
-    assert_near(attend("tpu", tensors, is_causal=True)[:2], attend("cpu", tensors, is_causal=True)[:2])
+    assert_near(attend("tpu", tensors, is_causal=True)[:2], on_cpu(tensors, is_causal=True)[:2])
 
 
 @pytest.mark.parametrize("kind", ["none", "padding"])
@@ -141,7 +148,7 @@ def test_varying_lengths_share_a_kernel(interpret, kind):
     def run(length):
         tensors = inputs(length, length, batch=1)
         mask = (torch.arange(length) >= length // 3)[None] if kind == "padding" else None
-        assert_near(attend("tpu", tensors, mask), attend("cpu", tensors, mask))
+        assert_near(attend("tpu", tensors, mask), on_cpu(tensors, mask))
 
     with torch.tpu.full_compiles():
         for length in (1100, 1300, 1700):
@@ -151,3 +158,34 @@ def test_varying_lengths_share_a_kernel(interpret, kind):
             run(length)
     assert torch.tpu.stats()["compiles"] == before
     assert counts() == (4, 0)  # for the first length, and for the bound
+
+
+def test_flex_attention(interpret, disable, fresh_dynamo):
+    tensors, query, key = inputs(), torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
+
+    def run(ids, uses_logsumexp=False):
+        def is_kept(b, h, q, k):
+            return (ids[b, q] == ids[b, k]) & (q > k)
+
+        def function(*leaves, **options):
+            out, extras = flex.flex_attention(
+                *leaves, block_mask=mask, return_aux=flex.AuxRequest(lse=True), **options
+            )
+            return out + (extras.lse * weight).nan_to_num(neginf=0).bfloat16()[..., None]
+
+        ids, weight = ids.to("tpu"), torch.tensor(float(uses_logsumexp)).to("tpu")
+        mask = flex.create_block_mask(is_kept, 2, 2, LENGTH, LENGTH, "tpu")
+        return attend("tpu", tensors, function=function)
+
+    documents, stripes = key // torch.tensor([[600], [37]]), key % torch.tensor([[2], [3]])
+    disable("kernels")
+    plain = run(stripes), run(documents, uses_logsumexp=True), run(documents)
+    disable()
+    interpret("v6e")
+    assert all(map(same, run(stripes), plain[0]))
+    assert_near(run(documents, uses_logsumexp=True), [x.float() for x in plain[1]])
+    ours = run(documents)
+    assert not any(map(same, ours, plain[2]))
+    mask = (documents[:, None, :, None] == documents[:, None, None]) & (query > key)
+    assert_near(ours, on_cpu(tensors, mask))
+    assert counts() == (2, 0)

@@ -1,5 +1,6 @@
 """Grouped products by the megablox kernels, in Pallas's interpreter, against PyTorch's CPU."""
 
+import copy
 import math
 
 import pytest
@@ -59,3 +60,31 @@ def test_varying_rows_share_a_kernel(interpret):
             assert_same(whole_numbers(count, 256), stack, [900, 2000, 2001, count - 5])
     assert counts() == (6, 0)  # for the first size, and for the bound
     assert torch.tpu.stats()["compiles"] == 2
+
+
+def test_a_padded_batch_through_stock_transformers(interpret):
+    """Mixtral has Llama's attention. With every expert chosen, no rounding can change the routing."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 64, "head_dim": 64}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2}
+    config = transformers.MixtralConfig(num_hidden_layers=1, **sizes, **heads)
+    model = transformers.MixtralForCausalLM(config).bfloat16()
+    tokens = torch.randint(64, (2, 1100))
+    is_real = torch.arange(1100) >= torch.tensor([[0], [600]])
+
+    def step(device, dtype):
+        moved = copy.deepcopy(model).to(device, dtype)
+        labels = tokens.masked_fill(~is_real, -100).to(device)
+        out = moved(tokens.to(device), is_real.to(device), labels=labels, use_cache=False)
+        out.loss.backward()
+        return [x.detach().cpu().float() for x in (out.logits, *(p.grad for p in moved.parameters()))]
+
+    exact, rounded = step("cpu", torch.float32), step("cpu", torch.bfloat16)
+    interpret("v6e")
+    with torch.tpu.full_compiles():
+        ours = step("tpu", torch.bfloat16)
+    for mine, cpus, true in zip(ours, rounded, exact, strict=True):
+        assert (mine - true).norm() <= 2 * (cpus - true).norm()
+    assert counts() == (8, 0)

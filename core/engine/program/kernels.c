@@ -121,7 +121,8 @@ static TtStatus compile_alone(const Search *search, const KernelOffer *offer, co
   TRY(print_alone(offer, verdict, search->target.backend, &text));
   Executable *executable = NULL;
   Origin origin = ORIGIN_MEMORY;
-  TtStatus status = executable_obtain(search->target.device, plain_module(text), &executable, &origin);
+  Module module = {.text = text, .is_quick = search->is_interpreted};
+  TtStatus status = executable_obtain(search->target.device, module, &executable, &origin);
   executable_release(executable);
   memory_free(text);
   return status;

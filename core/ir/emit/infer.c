@@ -401,7 +401,7 @@ static Unmet infer_call(const Node *nodes, const Node *node, Type *type) {
 static Unmet infer_kernel(const Node *nodes, const Node *node, Type *type) {
   (void)type;
   NEED(result_count(nodes, node) > 0 && result_count(nodes, node) < node->operand_count);
-  NEED(node->scope && (uint64_t)node_number(node, KERNEL_NAME) < TUNED_COUNT);
+  NEED((uint64_t)node_number(node, KERNEL_NAME) < TUNED_COUNT);
   return NULL;
 }
 

@@ -88,9 +88,8 @@ static Value copy_node(const Pass *pass, Value at) {
   for (int i = 0; i < node.operand_count; i++) operands[i] = pass->copies[operands[i]].value;
   node.operands = operands;
   if (node.origin) b->origin = node.origin;
-  if (node.prim != PRIM_KERNEL) return emit_node(b, node);
   const Callee *callee = &pass->copies[at].callee;
-  if (!callee->definitions) return builder_fail(b, TT_INTERNAL, "a kernel has no plain form");
+  if (!callee->definitions) return emit_node(b, node);
   int inputs = node.operand_count - callee->result_count;
   ir_call(b, callee, operands, inputs, operands + inputs);
   return b->error ? 0 : node_at(b, operands[inputs]).operands[0];

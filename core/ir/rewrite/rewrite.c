@@ -52,6 +52,7 @@ static Value complex_product(Builder *b, Value x, Value y) {
 }
 
 Value place_anywhere(Builder *b, Node node) {
+  if (node.prim == PRIM_KERNEL) return builder_fail(b, TT_INTERNAL, "a kernel has no plain form");
   if (node.prim == PRIM_ERF && node.dtype != TT_F64) return saturating_erf(b, node);
   if (node.prim == PRIM_MUL && dtype_is(node.dtype, KIND_COMPLEX))
     return complex_product(b, node.operands[0], node.operands[1]);

@@ -9,7 +9,7 @@ enum { MAX_INPUTS = 9 };
 
 /* The sources of these limits are in docs/kernels.md. */
 bool splash_suits(const Splash *splash) {
-  enum { MIN_LENGTH = 1024, MIN_DEPTH = 64, MAX_DEPTH = 256 };
+  enum { MIN_LENGTH = 1024, MIN_DEPTH = 64, MAX_DEPTH = 256, MAX_MASKED_KEYS = 1 << 16 };
   const Builder *b = splash->b;
   DType dtype = dtype_of(b, splash->queries);
   if ((dtype != TT_BF16 && dtype != TT_F32) || !numel_of(b, splash->queries)) return false;
@@ -18,8 +18,9 @@ bool splash_suits(const Splash *splash) {
     int64_t depth = size_of(b, parts[i], -1);
     if (size_of(b, parts[i], -2) < MIN_LENGTH || depth < MIN_DEPTH || depth > MAX_DEPTH) return false;
   }
-  return !splash->bias || (!splash->is_causal && size_of(b, splash->bias, HEAD_AXIS) == 1 &&
-                           size_of(b, splash->bias, GROUP_AXIS) == 1);
+  if (!splash->bias) return true;
+  return !splash->is_causal && size_of(b, splash->keys, -2) <= MAX_MASKED_KEYS &&
+         size_of(b, splash->bias, HEAD_AXIS) == 1 && size_of(b, splash->bias, GROUP_AXIS) == 1;
 }
 
 /* ---- What a mask says. Equal nodes are reused, so it is worked out once for each pass. ---- */

@@ -4,6 +4,7 @@ PyTorch traces `score_mod` and `mask_mod` to graphs, in eager mode too, and deri
 the first. Log-sum-exps and peaks pass between it and us in base 2.
 """
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +16,7 @@ from torch._C import DispatchKey
 from torch.fx import GraphModule
 
 from torch_tpu import _C, _core
-from torch_tpu._flex import passes
+from torch_tpu._flex import passes, splash
 from torch_tpu._flex.tiles import Tiles
 from torch_tpu._startup import _versions
 
@@ -71,17 +72,22 @@ def _forward(
             query, key, value, score_mod, block_mask, scale, options, for_score, for_mask
         )
     blocks, block_size = _blocks_of(block_mask)
+    wants_peaks = bool(options.get("OUTPUT_MAX", True))
     counts = 3, len(blocks), len(for_score), len(for_mask)
 
     def attend(*arguments: Any) -> list[Tensor]:
         (query, key, value), blocks, for_score, for_mask = _split(counts, arguments)
         tiles = Tiles(query, key, blocks, block_size)
         mods = passes.Mods(score_mod, for_score, mask_mod, for_mask, scale)
-        out, logsumexp, peak = passes.forward(tiles, mods, query, key, value)
+        # The kernel finds no peaks.
+        offer = None if wants_peaks else splash.offer(tiles, mods, query, key, value)
+        by_tiles = functools.partial(passes.forward, tiles, mods, query, key, value)
+        out, logsumexp, peak = offer.forward(by_tiles) if offer else by_tiles()
         return [_like(out, query), logsumexp / _LOG_2, peak / _LOG_2]
 
     arguments = (query, key, value, *blocks, *for_score, *for_mask)
-    return tuple(_as_one_op(score_mod, (mask_mod, block_size, scale), attend, arguments))
+    trace_key = mask_mod, block_size, scale, wants_peaks
+    return tuple(_as_one_op(score_mod, trace_key, attend, arguments))
 
 
 def _backward(*given: Any) -> Any:
@@ -100,7 +106,9 @@ def _backward(*given: Any) -> Any:
         tiles = Tiles(query, key, blocks, block_size)
         mods = passes.Mods(score_mod, for_score, mask_mod, for_mask, scale, joint, wanted)
         upstream = passes.Upstream(out, logsumexp * _LOG_2, grad_out, grad_logsumexp / _LOG_2)
-        grads = passes.backward(tiles, mods, query, key, value, upstream)
+        offer = splash.offer(tiles, mods, query, key, value)
+        by_tiles = functools.partial(passes.backward, tiles, mods, query, key, value, upstream)
+        grads = offer.backward(upstream, by_tiles) if offer else by_tiles()
         captured = (x for x, is_wanted in zip(for_score, wanted, strict=True) if is_wanted)
         return [
             *map(_like, grads[:3], (query, key, value)),

@@ -28,11 +28,16 @@ class Mods:
         """The new scores, and which of them the mask keeps."""
         where = _positions(scores, tile)
         score = _vmap_for_bhqkv(self.score, (0,), (None,) * len(self.for_score))
+        with _indexing_by_tensors():
+            changed = score(scores, *where, *self.for_score)
+        is_kept = self.keeps(tile, *where[:2])
+        return torch.where(is_kept, changed.to(scores.dtype), -math.inf), is_kept
+
+    def keeps(self, tile: Tile, batches: Tensor, heads: Tensor) -> Tensor:
         mask = _vmap_for_bhqkv(self.mask, (), (None,) * len(self.for_mask))
         with _indexing_by_tensors():
-            changed, passes = score(scores, *where, *self.for_score), mask(*where, *self.for_mask)
-        is_kept = tile.is_full | (tile.is_partial & passes)
-        return torch.where(is_kept, changed.to(scores.dtype), -math.inf), is_kept
+            passes: Tensor = mask(batches, heads, tile.queries, tile.keys, *self.for_mask)
+        return tile.is_full | (tile.is_partial & passes)
 
     def pull_back(self, scores: Tensor, tile: Tile, grad: Tensor) -> list[Tensor]:
         """The gradients of the old scores and of the captured tensors."""

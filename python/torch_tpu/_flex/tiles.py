@@ -112,6 +112,20 @@ class Tiles:
             (kinds == _FULL) & exists,
         )
 
+    def heads_agree(self) -> Tensor:
+        return (self._kinds == self._kinds[:, :, :1]).all()
+
+    def as_one(self) -> Tile:
+        """All the first head's scores, for work that the compiler can fuse into a reduction."""
+        rows, columns = self.rows, self.columns
+        kinds = torch.unflatten(self._kinds[:, :, :1], 0, (rows.count, -1)).permute(2, 3, 0, 4, 1, 5)
+        kinds = kinds.flatten(4, 5).flatten(2, 3)
+        kinds = kinds.repeat_interleave(rows.block, 2).repeat_interleave(columns.block, 3)
+        kinds = kinds[:, :, : rows.length, : columns.length]
+        queries, keys = (torch.arange(x.length, device=kinds.device) for x in (rows, columns))
+        zero = kinds.new_zeros(())
+        return Tile(zero, zero, queries, keys, kinds == _PARTIAL, kinds == _FULL)
+
     def walk(
         self, visit: Callable[[Tile, list[Tensor]], list[Tensor]], totals: list[Tensor]
     ) -> list[Tensor]:

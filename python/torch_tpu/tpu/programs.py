@@ -3,12 +3,16 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypeVar
+
+import torch
 
 from torch_tpu import _core
 from torch_tpu._ops import _splices
-from torch_tpu._startup import _platform, _runtime
+from torch_tpu._startup import _platform, _runtime, _settings
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +54,32 @@ class Program:
 
     def compile_for(self, target: str) -> Estimate:
         """Compiles with libtpu, which needs no TPU. Raises OutOfMemoryError if it does not fit."""
-        return compile_text_for(self.stablehlo(target or ""), target)
+        return compile_or_go_plain(
+            lambda: self.stablehlo(target or ""), lambda text: compile_text_for(text, target)
+        )
 
 
 def check_target(target: str) -> None:
     if not isinstance(target, str):
         raise TypeError(f'A target is a name such as "v6e-8", not {target!r}.')
     _core.check("tt_check_target", target.encode())
+
+
+def compile_or_go_plain(text_of: Callable[[], str], compile_text: Callable[[str], _T]) -> _T:
+    """A device does without a tuned kernel that its compiler refuses, and so must an estimate."""
+    text = text_of()
+    try:
+        return compile_text(text)
+    except RuntimeError as error:
+        is_too_large = isinstance(error, torch.OutOfMemoryError) and "vmem" not in str(error).lower()
+        if is_too_large or "callee = @tuned_" not in text:
+            raise
+        reason = str(error).partition("\n")[0]
+    with without("kernels"):
+        text = text_of()
+    compiled = compile_text(text)
+    _settings.say(f"these figures are without the tuned kernels, which were refused: {reason}")
+    return compiled
 
 
 def compile_text_for(text: str, target: str) -> Estimate:
@@ -87,9 +110,15 @@ def capture() -> Iterator[list[Program]]:
 @contextlib.contextmanager
 def full_compiles() -> Iterator[None]:
     """New work inside gets at once the program that it would otherwise earn by recurring."""
+    with without(*_core.FIRST_TIERS):
+        yield
+
+
+@contextlib.contextmanager
+def without(*optimizations: str) -> Iterator[None]:
     _runtime.configure()
     before = _core.disabled()
-    _core.disable({*before, *_core.FIRST_TIERS})
+    _core.disable({*before, *optimizations})
     try:
         yield
     finally:

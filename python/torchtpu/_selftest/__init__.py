@@ -20,7 +20,7 @@ from torchtpu import _info
 from torchtpu._trial import jobs
 
 FORMAT_VERSION = 1
-PARTS = ("ops", "runtime", "restart", "speed")
+PARTS = ("ops", "runtime", "restart", "kernels", "speed")
 _PART_SECONDS = 900
 _MAX_PROCESSES_A_PART = 4
 _POLL_SECONDS = 0.2

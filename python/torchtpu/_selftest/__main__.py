@@ -3,12 +3,13 @@
 import json
 import sys
 
-from torchtpu._selftest import Finding, ops, runtime, speed
+from torchtpu._selftest import Finding, kernels, ops, runtime, speed
 
 _CHECKS = {
     "ops": ops.checks,
     "runtime": runtime.checks,
     "restart": runtime.checks_after_a_restart,
+    "kernels": kernels.checks,
     "speed": speed.checks,
 }
 

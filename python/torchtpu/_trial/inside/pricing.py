@@ -13,6 +13,7 @@ import torch
 from torch_tpu import _core
 from torch_tpu._ops import _splices
 from torch_tpu._startup import _platform
+from torch_tpu.tpu import programs
 from torchtpu._trial.inside.watching import Launch
 
 _NEEDED = re.compile(r"(?:\(|[Uu]sed |needs )(\d+\.\d+) ?([GT])")
@@ -44,7 +45,7 @@ def compile_text(text: str, target: str) -> tuple[dict[str, Any], list[tuple[flo
         raise
 
 
-def _add(price: Price, text: str, target: str, count: int, other_bytes: int) -> None:
+def _add(price: Price, target: str, count: int, other_bytes: int, text: str) -> None:
     figures, costs, compile_seconds = compile_text(text, target)
     price.peak_bytes = max(price.peak_bytes, figures["peak_bytes"] + other_bytes)
     price.compile_seconds += compile_seconds
@@ -81,7 +82,10 @@ def price_of(
         announce(f"compiling program {done} of {len(counts)} for {target.name}")
         other_bytes = max(x.other_bytes for x in launches if x.program == program)
         try:
-            _add(price, text_of(program, target.name), target.name, count, other_bytes)
+            programs.compile_or_go_plain(
+                functools.partial(text_of, program, target.name),
+                functools.partial(_add, price, target.name, count, other_bytes),
+            )
         except torch.OutOfMemoryError as error:
             return _refused(error, target, other_bytes)
         except (RuntimeError, ValueError) as error:

@@ -1,0 +1,177 @@
+"""Which form a TPU gets, and what happens when it cannot have the tuned one."""
+
+import json
+import re
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.kernels.test_tuned_attention import assert_near, counts, inputs, on_cpu
+from tests.posing import posing_as
+from tests.quick_compiles import QUICK_FLAGS
+from torch_tpu import _core
+from torch_tpu.tpu import programs
+from torchtpu._selftest import kernels as selftest
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("kernels")]
+
+SHAPES_ONLY = """
+import json, sys
+import torch, transformers
+from torch_tpu import _core
+
+torch.tpu.init()
+_core.check("tt_drop_data")
+
+
+def step(model, tokens, **given):
+    with torch.tpu.full_compiles(), torch.tpu.capture() as programs:
+        model(input_ids=tokens, labels=tokens, use_cache=False, **given).loss.backward()
+    return programs
+
+
+def build(kind, **sizes):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2, vocab_size=512, **sizes)
+    with torch.device("tpu"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+tokens = torch.zeros(1, 8192, dtype=torch.int64, device="tpu")
+heads = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+llama = build("llama", intermediate_size=14336, **heads)
+steps = {
+    "llama": step(llama, tokens),
+    "padded": step(llama, tokens, attention_mask=(torch.arange(8192) > 99)[None].to("tpu")),
+    "experts": step(build("mixtral", intermediate_size=4096, sliding_window=None, **heads), tokens),
+}
+texts = {
+    f"{name} {target}": [program.stablehlo(target) for program in programs]
+    for name, programs in steps.items()
+    for target in (["v5e-8"] if name == "padded" else ["v4-8", "v5e-8", "v5p-8", "v6e-8", "tpu7x-8"])
+}
+assert "jax" not in sys.modules
+json.dump(texts, open("texts.json", "w"))
+"""
+
+
+def calls_in(text):
+    return sorted(re.findall(r"callee = @tuned_([a-z_]+)_[0-9a-f]{16}\}", text))
+
+
+def test_training_steps_hold_the_kernels_on_each_chip(run_script, tmp_path):
+    from tests.tpu_programs.verify import verify_program
+
+    run_script(SHAPES_ONLY)
+    texts = json.loads((tmp_path / "texts.json").read_text())
+    attention = ["attention"] * 2 + ["attention_backward"] * 2
+    grouped = ["grouped_rows"] * 8 + ["grouped_sums"] * 4
+    keys_at_once = {"v5e-8": 2048, "v5p-8": 256, "v6e-8": 512, "tpu7x-8": 512}
+    for name, parts in texts.items():
+        (model, target), text = name.split(), "".join(parts)
+        if target == "v4-8":  # no tuning is published for it
+            assert "tpu_custom_call" not in text
+            continue
+        assert calls_in(text) == attention + grouped * (model == "experts"), name
+        assert text.count('"tpu_custom_call"') == (6 + 2 if model == "experts" else 2), name
+        assert ("stablehlo.case" in text) == (model == "padded"), name
+        assert re.search(rf"block_kv_compute\\\\?.{{0,8}}: {keys_at_once[target]}\b", text), name
+        assert f'\\22size\\22: {(96 if "e" in target else 60) << 20}' in text, name
+        for part in parts:
+            verify_program(part)
+
+
+def attention_text(length=1024, depth=64, dtype=torch.bfloat16, text_of=_core.program_text, **given):
+    x = torch.zeros(1, 1, length, depth, dtype=dtype).to("tpu")
+    with torch.tpu.capture() as captured:
+        _held = functional.scaled_dot_product_attention(x, x, x, **given)
+    return "".join(text_of(program._handle, "v6e-8") for program in captured)
+
+
+@pytest.mark.not_posed
+def test_only_where_it_is_known_to_win_and_at_the_precision_asked_for(disable):
+    assert calls_in(attention_text()) == ["attention"]
+    assert not calls_in(attention_text(length=1023))
+    assert not calls_in(attention_text(depth=32))
+    assert not calls_in(attention_text(dtype=torch.float16))
+    assert not calls_in(attention_text(dropout_p=0.5))
+    wide = {"length": 1100, "dtype": torch.float32}
+    for precision in ("HIGHEST", "HIGH", "DEFAULT"):
+        with torch.tpu.precision(torch.tpu.Precision[precision]):
+            assert bool(calls_in(attention_text(**wide))) == (precision == "DEFAULT")
+    assert calls_in(attention_text(**wide, text_of=_core.program_text_in_bfloat16))
+    assert counts() == (0, 0)  # the open device has none
+    disable("kernels")
+    assert not calls_in(attention_text())
+
+
+def test_a_kernel_that_the_compiler_refuses_gives_way_to_the_plain_form(run_script):
+    """The plugin poses as a v6e, and has no Mosaic."""
+    ended = run_script(
+        """
+        import torch
+        from torch.nn.functional import scaled_dot_product_attention as attend
+
+        def step(device):
+            torch.manual_seed(0)
+            x = torch.randn(1, 1, 1024, 64).bfloat16().to(device).requires_grad_()
+            out = attend(x, x, x, is_causal=True)
+            return [each.cpu() for each in (out, *torch.autograd.grad(out, x, x))]
+
+        for _ in range(3):
+            for ours, theirs in zip(step("tpu"), step("cpu")):
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=2**-6 * theirs.abs().max().item())
+        print(*(torch.tpu.stats()[name] for name in ("tuned_kernels", "refused_kernels", "compiles")))
+        """,
+        XLA_FLAGS=" ".join(QUICK_FLAGS),
+        **posing_as("v6e"),
+    )
+    assert ended.stdout.split() == ["0", "2", "1"]
+    assert ended.stderr.count("cannot be used") == 1 and "tpu_custom_call" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("preamble", "reason"),
+    [
+        ("sys.modules['jax'] = None", "pip install 'torchtpu[pallas]'"),
+        ("sys.exit()", "gave no answer"),
+        # The tuned blocks fail, and the small ones do not.
+        ("from torchtpu_kernels import tuning; tuning.BY_CHIP['v6e'] = None", None),
+    ],
+    ids=["no JAX", "the writer ends", "a second attempt"],
+)
+def test_a_kernel_that_cannot_be_written(interpret, capfd, preamble, reason):
+    interpret("v6e", preamble)
+    tensors = inputs(1024, 1024, batch=1, heads=(1, 1))
+    for _ in range(2):
+        out = functional.scaled_dot_product_attention(*(x.to("tpu") for x in tensors[:3])).cpu()
+    assert_near([out], on_cpu(tensors)[:1])
+    assert counts() == ((0, 1) if reason else (1, 0))
+    assert capfd.readouterr().err.count(reason or "cannot be used") == bool(reason)
+
+
+def test_an_estimate_does_without_a_refused_kernel(capsys):
+    def text_of():
+        return "plain" if "kernels" in _core.disabled() else "callee = @tuned_attention"
+
+    def failing(error):
+        def compile_text(text):
+            if text != "plain":
+                raise error
+            return text
+
+        return compile_text
+
+    for error in (RuntimeError("Mosaic failed"), torch.OutOfMemoryError("in memory space vmem")):
+        assert programs.compile_or_go_plain(text_of, failing(error)) == "plain"
+        assert str(error) in capsys.readouterr().err
+    with pytest.raises(torch.OutOfMemoryError):
+        programs.compile_or_go_plain(text_of, failing(torch.OutOfMemoryError("in hbm")))
+
+
+@pytest.mark.parametrize("name", selftest.cases(0, 0))
+def test_the_self_test_compares_the_two_forms(interpret, name):
+    interpret("v6e")
+    finding = selftest.compare(selftest.cases(1024, 256)[name])
+    assert finding["tuned_kernels"] >= 2 and not finding["refused_kernels"]
+    assert finding["error"] > 0
