@@ -187,9 +187,9 @@ typedef enum TtOptimization {
 /* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */
 TT_API void tt_disable(unsigned optimizations);
 
-/* Names the process that writes a TPU's tuned kernels: `python -c script`, started when the first is
- * wanted. Without one, every op has its plain form. If a chip is named, the open device runs that
- * chip's kernels in Pallas's interpreter. Programs that were already made stay as they are. */
+/* Names the process that writes a TPU's tuned kernels: `python -c script`, started when the first
+ * is wanted. Without one, every op has its plain form. If a chip is named, the open device runs
+ * that chip's kernels in Pallas's interpreter. Programs that were already made stay as they are. */
 TT_API TtStatus tt_set_kernel_writer(const char *python, const char *script,
                                      const char *interpreted_chip);
 

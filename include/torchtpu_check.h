@@ -24,8 +24,8 @@ TT_API TtStatus tt_drop_data(void);
 TT_API int64_t tt_capture_other_bytes(const TtCapture *capture, int index);
 
 /* Its text for a TPU, had it been recorded under another matmul precision. */
-TT_API TtStatus tt_program_text_at(const TtProgram *program, const char *target, TtPrecision precision,
-                                   char **out_text);
+TT_API TtStatus tt_program_text_at(const TtProgram *program, const char *target,
+                                   TtPrecision precision, char **out_text);
 
 typedef struct TtTarget {
   char name[16];

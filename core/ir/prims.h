@@ -109,7 +109,7 @@
   X(WHILE, "stablehlo.while", 1, 2)                         \
   X(CASE, "stablehlo.case", 1, 1)                           \
   X(CALL, "func.call", 0, 0)                                \
-  X(KERNEL, NULL, 2, 0) \
+  X(KERNEL, NULL, 2, 0)                                     \
   X(LAYOUT, "stablehlo.custom_call", 1, 0)                  \
   X(BARRIER, "stablehlo.optimization_barrier", 1, 0)        \
   X(ALL_REDUCE, "stablehlo.all_reduce", 1, 1)               \
@@ -122,10 +122,10 @@
   X(TRIANGULAR_SOLVE, "stablehlo.triangular_solve", 2, 0)
 
 /* X(NAME, the name under which python/torchtpu_kernels writes it) */
-#define TUNED_KERNELS(X) \
-  X(ATTENTION, "attention") \
+#define TUNED_KERNELS(X)                      \
+  X(ATTENTION, "attention")                   \
   X(ATTENTION_BACKWARD, "attention_backward") \
-  X(GROUPED_ROWS, "grouped_rows") \
+  X(GROUPED_ROWS, "grouped_rows")             \
   X(GROUPED_SUMS, "grouped_sums")
 
 #define TUNED_ENUMERATOR(NAME, ...) TUNED_##NAME,

@@ -32,8 +32,8 @@ class _Sight(NamedTuple):
 
 # ---- Masks, in the kernel's terms ----
 #
-# It hands a mask's function one int32 for each query, meant for the query's position. Ours holds the
-# query's span, so the mask is data and still takes no memory.
+# It hands a mask's function one int32 for each query, meant for the query's position. Ours holds
+# the query's span, so the mask is data and still takes no memory.
 
 
 def _in_prefix(end: Array, key: Array) -> Array:
@@ -79,7 +79,7 @@ def _mask_info(sight: _Sight, keys: int, blocks: Blocks, walks_queries: bool) ->
         mask_next=None,
         block_mask=is_needed.astype(jnp.int8)[None],
         partial_mask_blocks=None,
-        q_sequence=_packed(sight),  # type: ignore[arg-type]
+        q_sequence=_packed(sight),
     )
 
 

@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from torchtpu_kernels import CHIPS, SYMBOL, tuning
@@ -29,12 +30,13 @@ def write(request: dict[str, Any]) -> str | None:
         raise ImportError(f"{error}. Run: pip install 'torchtpu[pallas]'") from error
 
     tuned = tuning.CAUTIOUS if request["attempt"] else tuning.BY_CHIP[chip]
-    function = {
+    functions: dict[str, Callable[..., Any]] = {
         "attention": attention.forward,
         "attention_backward": attention.backward,
         "grouped_rows": grouped.rows,
         "grouped_sums": grouped.sums,
-    }[request["name"]]
+    }
+    function = functions[request["name"]]
     call = tuning.Call(tuned, request["option"], bool(request["is_padded"]))
     inputs, results = (
         [jax.ShapeDtypeStruct(shape, _DTYPES[dtype]) for dtype, shape in request[part]]

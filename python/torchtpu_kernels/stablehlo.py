@@ -1,4 +1,4 @@
-"""Has JAX lower a function for a chip that it has not opened, as text for pasting into a program."""
+"""Has JAX lower a function for a chip that it has not opened, as text to paste into a program."""
 
 import contextlib
 import dataclasses
@@ -59,10 +59,13 @@ def _pallas_rules(is_interpreted: bool, vmem_bytes: int | None) -> Any:
     )
 
 
-def lower_traced(traced: Any, platform: str, is_interpreted: bool, vmem_bytes: int | None = None) -> str:
-    """`vmem_bytes` is the fast memory that each Pallas call may use, if not the compiler's default."""
+def lower_traced(
+    traced: Any, platform: str, is_interpreted: bool, vmem_bytes: int | None = None
+) -> str:
+    """`vmem_bytes` is the fast memory that each Pallas call may use, if not the default."""
     parameters = mlir.LoweringParameters(
-        override_lowering_rules=_pallas_rules(is_interpreted, vmem_bytes), hoist_constants_as_args=False
+        override_lowering_rules=_pallas_rules(is_interpreted, vmem_bytes),
+        hoist_constants_as_args=False,
     )
     calls_back = NotImplementedError("it calls back into Python, as a print does")
     try:

@@ -1,8 +1,8 @@
 """Block sizes for each chip. None was measured by us.
 
-"tokamax" is the fastest entry for such shapes in openxla/tokamax, tokamax/data/autotuning, at commit
-783ea957. Its kernels descend from JAX's. "MaxText" is AI-Hypercomputer/maxtext: the defaults of its
-base.yml, or a recipe in benchmarks/maxtext_CHIP_model_configs.py.
+"tokamax" is the fastest entry for a typical shape in openxla/tokamax, tokamax/data/autotuning, at
+commit 783ea957. Its kernels descend from JAX's. "MaxText" is AI-Hypercomputer/maxtext: its default
+settings, or a recipe in benchmarks/maxtext_CHIP_model_configs.py.
 """
 
 from typing import NamedTuple
@@ -43,9 +43,9 @@ _LARGE = Blocks(2048, 2048, 2048)  # MaxText's recipes for Llamas at 8,192 on a 
 _RECIPE = {0: _SMALL, 8192: _LARGE}
 _NEWER_FORWARD = {0: Blocks(1024, 1024, 512), 8192: Blocks(2048, 2048, 512)}  # tokamax
 _DEFAULT_TILES = Tiles(512, 1024, 1024)  # MaxText's default
-_V5_TILES = Tiles(256, 2048, 768), Tiles(256, 1024, 1536)  # tokamax
+_V5_TILES = Tiles(256, 2048, 768), Tiles(256, 1024, 1536)  # tokamax, for the v5e and the v5p alike
 
-# MaxText gives a dense model's ops 96 MiB of the 128. The other two chips have half as much.
+# MaxText gives a dense model's ops 96 MiB of the 128. The other two chips have only 64.
 BY_CHIP = {
     "v5e": Tuning(_RECIPE, _RECIPE, *_V5_TILES, 96 << 20),
     "v5p": Tuning(

@@ -40,7 +40,7 @@ def on_cpu(tensors, mask=None, **options):
 
 
 def assert_near(ours, exact):
-    """The first bound is the plain form's. One key too many in a thousand would break the second."""
+    """The first bound is the plain form's. One key too many in a thousand breaks the second."""
     for mine, theirs in zip(ours, exact, strict=True):
         assert mine.dtype == torch.bfloat16
         assert torch.equal(mine.isnan(), theirs.isnan())
@@ -111,6 +111,7 @@ def test_masks_are_data(interpret, disable):
     assert torch.tpu.stats()["launches"] == len(cases)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("chip", "shapes", "options"),
     [
@@ -141,13 +142,16 @@ def test_every_mode_and_torch_compile(interpret, fresh_dynamo):
     assert_near(attend("tpu", tensors, is_causal=True)[:2], on_cpu(tensors, is_causal=True)[:2])
 
 
-@pytest.mark.parametrize("kind", ["none", "padding"])
+@pytest.mark.parametrize("kind", ["none", pytest.param("padding", marks=pytest.mark.long)])
 def test_varying_lengths_share_a_kernel(interpret, kind):
     interpret("tpu7x")
 
     def run(length):
-        tensors = inputs(length, length, batch=1)
-        mask = (torch.arange(length) >= length // 3)[None] if kind == "padding" else None
+        tensors, mask = inputs(length, length, batch=1), None
+        if kind == "padding":
+            mask = torch.full((length, length), LOWEST, dtype=torch.bfloat16).triu(1)
+            mask[:, : length // 3] = LOWEST
+            tensors[3][:, :, : length // 3] = 0
         assert_near(attend("tpu", tensors, mask), on_cpu(tensors, mask))
 
     with torch.tpu.full_compiles():

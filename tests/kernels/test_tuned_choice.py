@@ -48,7 +48,7 @@ steps = {
 texts = {
     f"{name} {target}": [program.stablehlo(target) for program in programs]
     for name, programs in steps.items()
-    for target in (["v5e-8"] if name == "padded" else ["v4-8", "v5e-8", "v5p-8", "v6e-8", "tpu7x-8"])
+    for target in ("v4-8", "v5e-8", "v5p-8", "v6e-8", "tpu7x-8")
 }
 assert "jax" not in sys.modules
 json.dump(texts, open("texts.json", "w"))
@@ -74,14 +74,17 @@ def test_training_steps_hold_the_kernels_on_each_chip(run_script, tmp_path):
             continue
         assert calls_in(text) == attention + grouped * (model == "experts"), name
         assert text.count('"tpu_custom_call"') == (6 + 2 if model == "experts" else 2), name
-        assert ("stablehlo.case" in text) == (model == "padded"), name
+        # Only a mask needs the plain form beside the kernel.
+        assert text.count("stablehlo.case") == 4 * (model == "padded"), name
         assert re.search(rf"block_kv_compute\\\\?.{{0,8}}: {keys_at_once[target]}\b", text), name
-        assert f'\\22size\\22: {(96 if "e" in target else 60) << 20}' in text, name
+        assert f"\\22size\\22: {(96 if 'e' in target else 60) << 20}" in text, name
         for part in parts:
             verify_program(part)
 
 
-def attention_text(length=1024, depth=64, dtype=torch.bfloat16, text_of=_core.program_text, **given):
+def attention_text(
+    length=1024, depth=64, dtype=torch.bfloat16, text_of=_core.program_text, **given
+):
     x = torch.zeros(1, 1, length, depth, dtype=dtype).to("tpu")
     with torch.tpu.capture() as captured:
         _held = functional.scaled_dot_product_attention(x, x, x, **given)
@@ -120,14 +123,15 @@ def test_a_kernel_that_the_compiler_refuses_gives_way_to_the_plain_form(run_scri
 
         for _ in range(3):
             for ours, theirs in zip(step("tpu"), step("cpu")):
-                torch.testing.assert_close(ours, theirs, rtol=0, atol=2**-6 * theirs.abs().max().item())
-        print(*(torch.tpu.stats()[name] for name in ("tuned_kernels", "refused_kernels", "compiles")))
+                bound = 2**-6 * theirs.abs().max().item()
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)
+        print(*map(torch.tpu.stats().get, ("tuned_kernels", "refused_kernels", "compiles")))
         """,
         XLA_FLAGS=" ".join(QUICK_FLAGS),
         **posing_as("v6e"),
     )
     assert ended.stdout.split() == ["0", "2", "1"]
-    assert ended.stderr.count("cannot be used") == 1 and "tpu_custom_call" in ended.stderr
+    assert ended.stderr.count("cannot be used") == 1 and "Mosaic" in ended.stderr
 
 
 @pytest.mark.parametrize(
@@ -169,9 +173,9 @@ def test_an_estimate_does_without_a_refused_kernel(capsys):
         programs.compile_or_go_plain(text_of, failing(torch.OutOfMemoryError("in hbm")))
 
 
-@pytest.mark.parametrize("name", selftest.cases(0, 0))
-def test_the_self_test_compares_the_two_forms(interpret, name):
+@pytest.mark.long
+def test_the_self_test_compares_the_two_forms(interpret):
     interpret("v6e")
-    finding = selftest.compare(selftest.cases(1024, 256)[name])
-    assert finding["tuned_kernels"] >= 2 and not finding["refused_kernels"]
+    finding = selftest.compare(selftest.cases(1024, 256)["the kernels of a grouped matmul"])
+    assert (finding["tuned_kernels"], finding["refused_kernels"]) == (3, 0)
     assert finding["error"] > 0

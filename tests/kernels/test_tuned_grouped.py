@@ -39,7 +39,9 @@ def assert_same(left, right, offsets):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("chip", "cuts_rows"), [("v5e", True), ("v6e", False)])
+@pytest.mark.parametrize(
+    ("chip", "cuts_rows"), [("v5e", True), pytest.param("v6e", False, marks=pytest.mark.long)]
+)
 def test_offsets_are_data(interpret, chip, cuts_rows):
     interpret(chip)
     rows, stack = whole_numbers(4200, 1096), whole_numbers(GROUPS, 264, 1096)
@@ -52,6 +54,7 @@ def test_offsets_are_data(interpret, chip, cuts_rows):
     assert torch.tpu.stats()["compiles"] == 1
 
 
+@pytest.mark.long
 def test_varying_rows_share_a_kernel(interpret):
     interpret("tpu7x")
     stack = whole_numbers(GROUPS, 256, 264)
@@ -62,8 +65,9 @@ def test_varying_rows_share_a_kernel(interpret):
     assert torch.tpu.stats()["compiles"] == 2
 
 
+@pytest.mark.long
 def test_a_padded_batch_through_stock_transformers(interpret):
-    """Mixtral has Llama's attention. With every expert chosen, no rounding can change the routing."""
+    """Mixtral has Llama's attention. With all experts chosen, rounding cannot alter the routing."""
     import transformers
 
     torch.manual_seed(0)
@@ -79,7 +83,9 @@ def test_a_padded_batch_through_stock_transformers(interpret):
         labels = tokens.masked_fill(~is_real, -100).to(device)
         out = moved(tokens.to(device), is_real.to(device), labels=labels, use_cache=False)
         out.loss.backward()
-        return [x.detach().cpu().float() for x in (out.logits, *(p.grad for p in moved.parameters()))]
+        return [
+            x.detach().cpu().float() for x in (out.logits, *(p.grad for p in moved.parameters()))
+        ]
 
     exact, rounded = step("cpu", torch.float32), step("cpu", torch.bfloat16)
     interpret("v6e")

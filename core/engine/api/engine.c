@@ -137,7 +137,8 @@ void tt_clear_programs(void) {
   engine_unlock(engine);
 }
 
-TtStatus tt_set_kernel_writer(const char *python, const char *script, const char *interpreted_chip) {
+TtStatus tt_set_kernel_writer(const char *python, const char *script,
+                              const char *interpreted_chip) {
   return kernels_configure(&the_engine.kernels, python, script, interpreted_chip);
 }
 

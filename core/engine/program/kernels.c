@@ -84,9 +84,10 @@ static TtStatus describe(const KernelOffer *offer, char **out_fields) {
 static TtStatus request_for(const Search *search, const char *fields, const char *symbol,
                             int attempt, char **out_request) {
   Text text = {0};
-  text_format(&text,
-              "{%s, \"symbol\": \"%s\", \"chip\": \"%s\", \"is_interpreted\": %d, \"attempt\": %d}\n",
-              fields, symbol, search->target.chip, search->is_interpreted, attempt);
+  text_format(
+      &text,
+      "{%s, \"symbol\": \"%s\", \"chip\": \"%s\", \"is_interpreted\": %d, \"attempt\": %d}\n",
+      fields, symbol, search->target.chip, search->is_interpreted, attempt);
   return text_finish(&text, out_request);
 }
 
@@ -116,7 +117,8 @@ static TtStatus print_alone(const KernelOffer *offer, const Verdict *verdict, Ba
   return status;
 }
 
-static TtStatus compile_alone(const Search *search, const KernelOffer *offer, const Verdict *verdict) {
+static TtStatus compile_alone(const Search *search, const KernelOffer *offer,
+                              const Verdict *verdict) {
   char *text = NULL;
   TRY(print_alone(offer, verdict, search->target.backend, &text));
   Executable *executable = NULL;
@@ -208,7 +210,8 @@ static TtStatus find(void *context, const KernelOffer *offer, Callee *out_callee
   return status;
 }
 
-TtStatus kernels_choose(Kernels *kernels, const Graph *graph, KernelTarget target, Graph **out_graph) {
+TtStatus kernels_choose(Kernels *kernels, const Graph *graph, KernelTarget target,
+                        Graph **out_graph) {
   *out_graph = NULL;
   if (!kernels || !is_enabled(TT_OPTIMIZE_KERNELS) || !graph_offers_kernels(graph)) return NULL;
   pthread_mutex_lock(&kernels->lock);

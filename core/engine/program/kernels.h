@@ -34,8 +34,9 @@ TtStatus kernels_configure(Kernels *kernels, const char *python, const char *scr
 void kernels_after_fork(Kernels *kernels);
 
 /* The graph with the kernels that the target can have. NULL if it is plain that there are none, as
- * when `kernels` is NULL. A device's compiler is first shown each kernel alone, so that one which it
- * refuses costs the program nothing but that kernel. */
-TtStatus kernels_choose(Kernels *kernels, const Graph *graph, KernelTarget target, Graph **out_graph);
+ * when `kernels` is NULL. A device's compiler is first shown each kernel alone, so that one which
+ * it refuses costs the program nothing but that kernel. */
+TtStatus kernels_choose(Kernels *kernels, const Graph *graph, KernelTarget target,
+                        Graph **out_graph);
 
 #endif

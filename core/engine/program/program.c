@@ -230,7 +230,8 @@ static TtStatus print_for(const TtProgram *program, const Graph *graph, const ch
   Backend backend = target ? BACKEND_TPU : program->backend;
   Graph *tuned = NULL;
   TRY(kernels_choose(program->kernels, graph,
-                     (KernelTarget){backend, target ? NULL : program->device, described.chip}, &tuned));
+                     (KernelTarget){backend, target ? NULL : program->device, described.chip},
+                     &tuned));
   TtStatus status = graph_print_named(tuned ? tuned : graph, backend, program->donations, names,
                                       out_text, out_is_small);
   graph_release(tuned);
@@ -249,7 +250,8 @@ TtStatus program_print(const TtProgram *program, Device *device, const Peers *pe
     TRY(list_devices(peers, replicas, out_module));
   bool is_small = false;
   TtStatus status = print_for(program, alone ? alone : program->graph, NULL,
-      device_has_tracer(device) && !alone ? program->names : NULL, &out_module->text, &is_small);
+                              device_has_tracer(device) && !alone ? program->names : NULL,
+                              &out_module->text, &is_small);
   graph_release(alone);
   out_module->is_small = program->backend == BACKEND_CPU && is_small;
   out_module->is_quick = program->is_quick;
@@ -264,11 +266,11 @@ TtStatus tt_program_text(const TtProgram *program, const char *target, char **ou
   return print_for(program, program->graph, target, program->names, out_text, NULL);
 }
 
-TtStatus tt_program_text_at(const TtProgram *program, const char *target, TtPrecision precision, char **out_text) {
+TtStatus tt_program_text_at(const TtProgram *program, const char *target, TtPrecision precision,
+                            char **out_text) {
   Graph *graph = NULL;
   TRY(graph_at_precision(program->graph, precision, &graph));
-  TtStatus status =
-      print_for(program, graph, target, program->names, out_text, NULL);
+  TtStatus status = print_for(program, graph, target, program->names, out_text, NULL);
   graph_release(graph);
   return status;
 }

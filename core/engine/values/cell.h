@@ -7,9 +7,9 @@
 
 /* What all the cells and storages of one device share. */
 typedef struct Heap {
-  Device *device;  /* NULL until it is open */
+  Device *device;          /* NULL until it is open */
   struct Kernels *kernels; /* for its programs; NULL for none */
-  bool drops_data; /* see tt_drop_data */
+  bool drops_data;         /* see tt_drop_data */
   TtMemory memory;
   int64_t host_copy_bytes, lost_cells;
   int64_t eager_peak_bytes; /* the most that storages have come to since the last cut */

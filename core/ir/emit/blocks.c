@@ -148,7 +148,9 @@ void ir_case(Builder *b, Value index, const Value *branches, int branch_count, V
 }
 
 Choice ir_if(Builder *b, Value condition) {
-  Value index = ir_convert(b, ir_not(b, condition), TT_I32);
+  Node node = node_at(b, condition);
+  Value index = node.prim == PRIM_CONSTANT ? ir_int(b, TT_I32, !constant_bits(&node))
+                                           : ir_convert(b, ir_not(b, condition), TT_I32);
   return (Choice){.index = index, .begun = ir_block(b, NULL, 0, NULL)};
 }
 

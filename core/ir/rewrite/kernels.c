@@ -9,10 +9,10 @@ typedef enum Fate { KEPT, INLINED, DROPPED } Fate;
 /* What is known of a node of the graph that is being copied. */
 typedef struct Copy {
   Value value;
-  Fate fate;         /* of a block's beginning and end, and of a case */
-  Value end;         /* of a block that is dropped; for a case, of the branch that stands for it */
-  Value kernel;      /* that a block offers */
-  Callee callee;     /* of a kernel */
+  Fate fate;     /* of a block's beginning and end, and of a case */
+  Value end;     /* of a block that is dropped; for a case, of the branch that stands for it */
+  Value kernel;  /* that a block offers */
+  Callee callee; /* of a kernel */
 } Copy;
 
 typedef struct Pass {

@@ -14,8 +14,8 @@ typedef struct KernelOffer {
   int input_count, result_count;
 } KernelOffer;
 
-/* `find` sets the symbol and the definitions, which last until it is called again. If it leaves them
- * NULL, the plain form is used. */
+/* `find` sets the symbol and the definitions, which last until it is called again. If it leaves
+ * them NULL, the plain form is used. */
 typedef struct KernelSource {
   TtStatus (*find)(void *context, const KernelOffer *offer, Callee *out_callee);
   void *context;

@@ -42,7 +42,8 @@ Value emit_at_precision(Builder *b, Node product, TtPrecision precision) {
 }
 
 static Value place_at_builders_precision(Builder *b, Node node) {
-  bool is_governed = (is_product(&node) || node.prim == PRIM_KERNEL) && node_list(&node, PRECISION_LIST).at[1];
+  bool is_governed =
+      (is_product(&node) || node.prim == PRIM_KERNEL) && node_list(&node, PRECISION_LIST).at[1];
   return is_governed ? emit_at_precision(b, node, b->precision) : emit_node(b, node);
 }
 

@@ -16,7 +16,8 @@ bool splash_suits(const Splash *splash) {
   Value parts[] = {splash->queries, splash->values};
   for (int i = 0; i < COUNT_OF(parts); i++) {
     int64_t depth = size_of(b, parts[i], -1);
-    if (size_of(b, parts[i], -2) < MIN_LENGTH || depth < MIN_DEPTH || depth > MAX_DEPTH) return false;
+    if (size_of(b, parts[i], -2) < MIN_LENGTH || depth < MIN_DEPTH || depth > MAX_DEPTH)
+      return false;
   }
   if (!splash->bias) return true;
   return !splash->is_causal && size_of(b, splash->keys, -2) <= MAX_MASKED_KEYS &&
@@ -47,7 +48,8 @@ static Spans find_spans(const Splash *splash) {
   spans.positions = positions_along(b, key_count(splash), KEY_AXIS, SCORE_RANK);
   Value is_seen = is_equal_to(b, spans.bias, 0);
   spans.end = over_keys(b, PRIM_MAX, keep_where(b, is_seen, plus(b, spans.positions, 1)));
-  spans.first = over_keys(b, PRIM_MIN, ir_select(b, is_seen, spans.positions, ir_int(b, TT_I32, INT32_MAX)));
+  spans.first =
+      over_keys(b, PRIM_MIN, ir_select(b, is_seen, spans.positions, ir_int(b, TT_I32, INT32_MAX)));
   spans.first = ir_min(b, spans.first, spans.end);
   spans.is_used = ir_reduce_keepdim(b, PRIM_OR, is_seen, DIMS(QUERY_AXIS));
   spans.is_blind = is_equal_to(b, spans.end, 0);
@@ -79,7 +81,8 @@ static Value hiding_depth(const Splash *splash) {
   return plus(b, times(b, most, 3 * fabs(splash->scale)), EXP_UNDERFLOWS);
 }
 
-/* A NaN or an infinity behind a mask reaches the plain form's results, and the kernel might skip it.
+/* A NaN or an infinity behind a mask reaches the plain form's results, and the kernel might skip
+ * it.
  */
 Value splash_admits(const Splash *splash, Value grad) {
   Builder *b = splash->b;
@@ -152,14 +155,16 @@ void splash_forward(const Splash *splash, Value *out_results) {
   mean = ir_unsqueeze(b, ir_convert(b, mean, dtype), GROUP_AXIS);
   out_results[OUTPUT] = ir_select(b, level, mean, out_results[OUTPUT]);
   Value peak = ir_squeeze(b, spans.peak, KEY_AXIS);
-  out_results[LOGSUMEXP] = ir_select(b, ir_squeeze(b, level, KEY_AXIS), peak, out_results[LOGSUMEXP]);
+  out_results[LOGSUMEXP] =
+      ir_select(b, ir_squeeze(b, level, KEY_AXIS), peak, out_results[LOGSUMEXP]);
 }
 
 void splash_backward(const Splash *splash, Value outputs, Value logsumexp, Value grad,
                      Value *out_grads) {
   Builder *b = splash->b;
-  Value inputs[MAX_INPUTS] = {splash->queries, splash->keys, splash->values,
-                              ir_convert(b, outputs, dtype_of(b, grad)), logsumexp, grad};
+  Value inputs[MAX_INPUTS] = {splash->queries, splash->keys,
+                              splash->values,  ir_convert(b, outputs, dtype_of(b, grad)),
+                              logsumexp,       grad};
   for (int i = 0; i < BIAS_GRAD; i++) out_grads[i] = inputs[i];
   emit_kernel(splash, TUNED_ATTENTION_BACKWARD, inputs, 6, out_grads, BIAS_GRAD);
   out_grads[QUERY_GRAD] = scaled(b, out_grads[QUERY_GRAD], splash->scale);

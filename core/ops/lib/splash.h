@@ -1,8 +1,8 @@
 /* Attention as JAX's splash kernel, for the first branch of a choice whose second is a plain form.
  *
- * The kernel takes no mask. It is told, for each query, the span of keys that it sees, and which keys
- * no query sees. That covers causal masks, windows, padding and packed documents. The spans are found
- * on the device, where it is also decided whether they say all that the mask does. */
+ * The kernel takes no mask. It is told, for each query, the span of keys that it sees, and which
+ * keys no query sees. That covers causal masks, windows, padding and packed documents. The spans
+ * are found on the device, where it is also decided whether they say all that the mask does. */
 #ifndef TT_OPS_LIB_SPLASH_H
 #define TT_OPS_LIB_SPLASH_H
 

@@ -235,7 +235,8 @@ static void attend_by_tiles(Attention *attention, Value *out_results) {
 
   Value total = replace_where(b, is_equal_to(b, parts[PEAK], -INFINITY), 1, parts[TOTAL]);
   Value out = ir_mul(b, parts[MIXED], per_key(b, reciprocal_of(b, total)));
-  out_results[OUTPUT] = ir_convert(b, ir_reshape(b, out, output_shape(attention)), attention->query->dtype);
+  out_results[OUTPUT] =
+      ir_convert(b, ir_reshape(b, out, output_shape(attention)), attention->query->dtype);
   Value origin = finite_peak(b, parts[PEAK]);
   out_results[LOGSUMEXP] = ir_add(b, origin, ir_log(b, total));
 }
@@ -326,8 +327,9 @@ static void read_upstream(Op *op, Attention *attention, Upstream *out_upstream) 
   Value outputs = grouped(attention, load_as(op, out, attention->wide), depth);
   Value products = ir_mul(b, ir_convert(b, grad, attention->wide), outputs);
   Value baseline = ir_reduce(b, PRIM_ADD, products, DIMS(4));
-  *out_upstream = (Upstream){
-      grad, grouped(attention, load_as(op, logsumexp, attention->wide), NO_DIMS), baseline, outputs};
+  *out_upstream =
+      (Upstream){grad, grouped(attention, load_as(op, logsumexp, attention->wide), NO_DIMS),
+                 baseline, outputs};
   ignore_args(op, "cum_seq_q cum_seq_k max_q max_k philox_seed philox_offset grad_input_mask");
   if (!attention->drops) return;
   split_words(b, load_as(op, arg(op, "philox_seed"), TT_I64), attention->random.seed);

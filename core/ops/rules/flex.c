@@ -1,5 +1,5 @@
-/* Our own ops, with which FlexAttention offers the splash kernel in the first branch of a choice in its
- * trace. Tensors are [N, heads, length, depth], and the bias is [N or 1, 1, L, S]. */
+/* Our own ops, with which FlexAttention offers the splash kernel in the first branch of a choice in
+ * its trace. Tensors are [N, heads, length, depth], and the bias is [N or 1, 1, L, S]. */
 #include "ops/lib/splash.h"
 
 #include "ops/lib/layers.h"
@@ -16,8 +16,9 @@ static void read_splash(Op *op, Splash *out_splash) {
   Arg *query = arg(op, "query"), *key = arg(op, "key"), *value = arg(op, "value");
   Arg *bias = arg(op, "bias");
   *out_splash = (Splash){op->b};
-  REQUIRE(op, query->shape.count == 4 && key->shape.count == 4 && value->shape.count == 4 &&
-          bias->shape.count == 4 && key->shape.at[1] > 0,
+  REQUIRE(op,
+          query->shape.count == 4 && key->shape.count == 4 && value->shape.count == 4 &&
+              bias->shape.count == 4 && key->shape.at[1] > 0,
           "%s: expected inputs of shape {B, H, T, K}", op->name);
   out_splash->queries = load_grouped(op, "query");
   out_splash->keys = load(op, key);
@@ -46,7 +47,8 @@ static void lower_forward(Op *op) {
   Value results[FORWARD_RESULTS];
   splash_forward(&splash, results);
   Dims rows = dims_slice(arg(op, "query")->shape, 0, 3);
-  result(op, ir_reshape(op->b, results[OUTPUT], dims_append(rows, size_of(op->b, splash.values, -1))));
+  result(op,
+         ir_reshape(op->b, results[OUTPUT], dims_append(rows, size_of(op->b, splash.values, -1))));
   result(op, ir_reshape(op->b, results[LOGSUMEXP], rows));
 }
 

@@ -212,8 +212,8 @@ static bool suits_grouped_kernel(const Arg *left, const Arg *right, const Arg *o
   return rows >= MIN_ROWS && rows / offsets->shape.at[0] >= MIN_GROUP_ROWS;
 }
 
-/* The kernels cut the rows of the left operand, or the axis that is summed. A stack of matrices goes
- * in as it is stored, so that the weights are not transposed first. */
+/* The kernels cut the rows of the left operand, or the axis that is summed. A stack of matrices
+ * goes in as it is stored, so that the weights are not transposed first. */
 static Value grouped_product_by_kernel(Op *op, Arg *left, Arg *right, Arg *offsets) {
   Builder *b = op->b;
   Value inputs[] = {load(op, left), load(op, right), load(op, offsets)};

@@ -35,7 +35,8 @@ static int spawn(Writer *writer, int socket) {
     char *arguments[] = {(char *)writer->python, "-c", (char *)writer->script, NULL};
     error = posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
     if (!error)
-      error = posix_spawn(&writer->process, writer->python, &actions, &attributes, arguments, environ);
+      error =
+          posix_spawn(&writer->process, writer->python, &actions, &attributes, arguments, environ);
     posix_spawnattr_destroy(&attributes);
   }
   posix_spawn_file_actions_destroy(&actions);
@@ -52,7 +53,8 @@ static TtStatus start(Writer *writer) {
   }
   if (!error) return NULL;
   writer->process = 0;
-  return status_create(TT_RUNTIME_ERROR, "%s cannot be started: %s", writer->python, strerror(error));
+  return status_create(TT_RUNTIME_ERROR, "%s cannot be started: %s", writer->python,
+                       strerror(error));
 }
 
 void writer_disown(Writer *writer) {

@@ -1,5 +1,5 @@
-/* The process that writes tuned kernels: see python/torchtpu_kernels/server.py. They are wanted while
- * the engine's lock is held, when this process's own Python cannot be asked. */
+/* The process that writes tuned kernels: see python/torchtpu_kernels/server.py. They are wanted
+ * while the engine's lock is held, when this process's own Python cannot be asked. */
 #ifndef TT_RUNTIME_COMPILE_WRITER_H
 #define TT_RUNTIME_COMPILE_WRITER_H
 
@@ -14,8 +14,8 @@ typedef struct Writer {
   int socket;
 } Writer;
 
-/* Starts it if need be. The request is one line. The text is NULL if there is no such kernel, and is
- * otherwise the caller's to free. */
+/* Starts it if need be. The request is one line. The text is NULL if there is no such kernel, and
+ * is otherwise the caller's to free. */
 TtStatus writer_ask(Writer *writer, const char *request, char **out_text);
 void writer_stop(Writer *writer);
 

@@ -215,9 +215,13 @@ def disable(names: Iterable[str]) -> None:
 
 
 def set_kernel_writer(interpreted_chip: str | None = None, preamble: str = "") -> None:
-    """With a chip, the open device runs that chip's tuned kernels in Pallas's interpreter."""
+    """With a chip, the open device runs that chip's tuned kernels in Pallas's interpreter.
+
+    The preamble is code for the writer's process to run first.
+    """
     path = [folder for folder in sys.path if isinstance(folder, str)]
-    script = f"import sys; sys.path[:] = {path!a}\n{preamble}\nimport torchtpu_kernels.server as s; s.serve()"
+    script = f"import sys; sys.path[:] = {path!a}\n{preamble}\n"
+    script += "from torchtpu_kernels import server; server.serve()"
     chip = interpreted_chip and interpreted_chip.encode()
     check("tt_set_kernel_writer", os.fsencode(sys.executable or "python3"), script.encode(), chip)
 

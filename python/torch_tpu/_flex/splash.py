@@ -79,7 +79,7 @@ def _changes_nothing(score: GraphModule) -> bool:
 
 
 def _indexes_by_both(mask: GraphModule, positions: Sequence[Node]) -> bool:
-    """As table[query - key] does, which may be out of range in the blocks that are never visited."""
+    """As table[query - key] does, which may be out of range in blocks that are never visited."""
     follows: dict[Node, set[Node]] = {}
     for node in mask.graph.nodes:
         given = [follows[x] for x in node.all_input_nodes]

@@ -118,7 +118,9 @@ class Tiles:
     def as_one(self) -> Tile:
         """All the first head's scores, for work that the compiler can fuse into a reduction."""
         rows, columns = self.rows, self.columns
-        kinds = torch.unflatten(self._kinds[:, :, :1], 0, (rows.count, -1)).permute(2, 3, 0, 4, 1, 5)
+        kinds = torch.unflatten(self._kinds[:, :, :1], 0, (rows.count, -1)).permute(
+            2, 3, 0, 4, 1, 5
+        )
         kinds = kinds.flatten(4, 5).flatten(2, 3)
         kinds = kinds.repeat_interleave(rows.block, 2).repeat_interleave(columns.block, 3)
         kinds = kinds[:, :, : rows.length, : columns.length]

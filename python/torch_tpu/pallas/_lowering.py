@@ -59,7 +59,9 @@ def lower(function: Callable[..., Any], inputs: Sequence[ArrayType], target: str
 def from_serialized(module: bytes) -> str:
     """The definitions in what jax.export calls mlir_module_serialized."""
     with mlir.make_ir_context() as context:
-        return stablehlo.definitions_of(mlir._jax.mlir.deserialize_portable_artifact(module, context))
+        return stablehlo.definitions_of(
+            mlir._jax.mlir.deserialize_portable_artifact(module, context)
+        )
 
 
 def pullback(

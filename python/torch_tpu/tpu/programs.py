@@ -71,7 +71,9 @@ def compile_or_go_plain(text_of: Callable[[], str], compile_text: Callable[[str]
     try:
         return compile_text(text)
     except RuntimeError as error:
-        is_too_large = isinstance(error, torch.OutOfMemoryError) and "vmem" not in str(error).lower()
+        is_too_large = (
+            isinstance(error, torch.OutOfMemoryError) and "vmem" not in str(error).lower()
+        )
         if is_too_large or "callee = @tuned_" not in text:
             raise
         reason = str(error).partition("\n")[0]

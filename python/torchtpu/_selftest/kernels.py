@@ -29,7 +29,9 @@ def _attention(length: int, is_masked: bool) -> Case:
 
 
 def _grouped(rows: int, width: int) -> Case:
-    offsets = torch.tensor([rows // 3, rows // 3, rows - 700, rows - 9], dtype=torch.int32).to("tpu")
+    offsets = torch.tensor([rows // 3, rows // 3, rows - 700, rows - 9], dtype=torch.int32).to(
+        "tpu"
+    )
     return lambda x, y: torch._grouped_mm(x, y.mT, offsets), [(rows, width), (4, width, width)]
 
 
