@@ -93,6 +93,7 @@ def attention_text(
 
 @pytest.mark.not_posed
 def test_only_where_it_is_known_to_win_and_at_the_precision_asked_for(disable):
+    torch.tpu.reset_stats()
     assert calls_in(attention_text()) == ["attention"]
     assert not calls_in(attention_text(length=1023))
     assert not calls_in(attention_text(depth=32))
