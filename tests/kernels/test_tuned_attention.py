@@ -164,6 +164,7 @@ def test_varying_lengths_share_a_kernel(interpret, kind):
     assert counts() == (4, 0)  # for the first length, and for the bound
 
 
+@pytest.mark.long
 def test_flex_attention(interpret, disable, fresh_dynamo):
     tensors, query, key = inputs(), torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
 
