@@ -87,7 +87,7 @@ static void lower_scaled_mm(Op *op) {
 /* ---- Grouped products ----
  *
  * Run-time offsets cut one axis into groups. A loop walks along it in tiles of a fixed size, each
- * group starting a new one, so that the work is at most about twice what the offsets ask for. */
+ * group starting a new one. */
 
 enum { STACKED = -1 };
 
@@ -98,6 +98,7 @@ typedef struct Ragged {
 
 typedef struct Tile {
   Value group, start;
+  Value reach;     /* from its start to the end of its members */
   Value is_member; /* [size] */
   int64_t size;
 } Tile;
@@ -115,6 +116,28 @@ static Value read_tile(Builder *b, const Tile *tile, Value x, int axis) {
   return ir_squeeze(b, ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), 0, 1)), 0);
 }
 
+/* Multiplies only as many quarters of the tile as hold members. */
+static Value tile_product(Builder *b, const Tile *tile, Ragged ragged, Value left, Value right) {
+  enum { PARTS = 4, MIN_PART = 32 };
+  int64_t part = tile->size / PARTS;
+  if (part < MIN_PART || tile->size % PARTS) return ir_dot(b, left, right, &MATRIX_AXES, TT_F32);
+  Value branches[PARTS], index = ir_div(b, plus(b, tile->reach, -1), ir_int(b, TT_I32, part));
+  for (int i = 0; i < PARTS; i++) {
+    int64_t size = (i + 1) * part;
+    Value block = ir_block(b, NULL, 0, NULL);
+    Value x = ragged.left == STACKED ? left : ir_narrow(b, left, ragged.left, 0, size);
+    Value y = ragged.right == STACKED ? right : ir_narrow(b, right, ragged.right, 0, size);
+    Value product = ir_dot(b, x, y, &MATRIX_AXES, TT_F32);
+    if (ragged.output != STACKED)
+      product =
+          ir_pad_axis(b, product, ir_like(b, product, 0), ragged.output, 0, tile->size - size);
+    branches[i] = ir_block_end(b, block, &product, 1);
+  }
+  Value product = 0;
+  ir_case(b, index, branches, PARTS, &product);
+  return product;
+}
+
 static Value multiply_tile(Builder *b, const Tile *tile, Ragged ragged, Value left, Value right,
                            Value output) {
   Value starts[3], old = read_tile(b, tile, output, ragged.output);
@@ -125,10 +148,10 @@ static Value multiply_tile(Builder *b, const Tile *tile, Ragged ragged, Value le
     left = keep_where(b, tile->is_member, left);
     right = keep_where(b, vector_along(b, tile->is_member, 0, 2), right);
     return ir_dynamic_update(
-        b, output, ir_unsqueeze(b, ir_add(b, old, ir_dot(b, left, right, &MATRIX_AXES, TT_F32)), 0),
+        b, output, ir_unsqueeze(b, ir_add(b, old, tile_product(b, tile, ragged, left, right)), 0),
         starts);
   }
-  Value product = ir_convert(b, ir_dot(b, left, right, &MATRIX_AXES, TT_F32), dtype_of(b, output));
+  Value product = ir_convert(b, tile_product(b, tile, ragged, left, right), dtype_of(b, output));
   return ir_dynamic_update(
       b, output, ir_select(b, vector_along(b, tile->is_member, ragged.output, 2), product, old),
       starts);
@@ -154,6 +177,7 @@ static Value ragged_product(Builder *b, Ragged ragged, Value left, Value right, 
   end = at_most(b, ir_max(b, end, cursor), (double)length);
   Value places = ir_add(b, tile.start, ir_iota(b, TT_I32, DIMS(tile.size), 0));
   tile.is_member = ir_and(b, ir_ge(b, places, cursor), ir_lt(b, places, end));
+  tile.reach = ir_sub(b, end, tile.start);
   state[OUTPUT] = multiply_tile(b, &tile, ragged, left, right, state[OUTPUT]);
   state[CURSOR] = ir_min(b, plus(b, cursor, (double)tile.size), end);
   state[GROUP] = ir_add(b, tile.group, ir_convert(b, ir_eq(b, state[CURSOR], end), TT_I32));
