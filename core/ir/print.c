@@ -429,7 +429,7 @@ TtStatus graph_print(const Graph *graph, Backend backend, const int *donations, 
 TtStatus graph_print_named(const Graph *graph, Backend backend, const int *donations,
                            const char *const *names, char **out_text, bool *out_is_small) {
   Graph *rewritten;
-  TRY(rewrite_graph(graph, backend, &rewritten));
+  TRY(rewrite_graph(graph, backend, donations, &rewritten));
   Printer printer = {.nodes = rewritten->nodes, .names = names};
   put_module(&printer, rewritten, donations);
   if (out_is_small) *out_is_small = is_small(rewritten);

@@ -176,3 +176,27 @@ def test_each_form_of_a_convolution(name):
 )
 def test_long_sums(shape, axes):
     assert_same_with_gradients(lambda x: (x * x).sum(axes), whole_numbers(*shape))
+
+
+@pytest.mark.slow
+@pytest.mark.not_strict
+@pytest.mark.not_posed
+@pytest.mark.needs("rewrites", "donation")
+def test_a_step_updates_its_weights_with_no_copy(run_script, tmp_path):
+    script = """
+        import torch
+
+        def train(device):
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(*(torch.nn.Linear(200, 200, False) for _ in range(3)))
+            optimizer = torch.optim.SGD(model.to(device).parameters(), 0.1)
+            model(torch.ones(8, 200).to(device)).square().mean().backward()
+            optimizer.step()
+            return [weight.cpu() for weight in model.parameters()]
+
+        with torch.tpu.full_compiles():
+            torch.testing.assert_close(train("tpu"), train("cpu"))
+    """
+    run_script(script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TORCH_TPU_CACHE_DIR="off")
+    (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
+    assert "input_output_alias" in text and not re.search(r"f32\[200,200\]\S* copy\(%Arg", text)

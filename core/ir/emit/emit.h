@@ -73,8 +73,10 @@ typedef Value Place(Builder *b, Node node);
 void copy_graph(Builder *b, const Graph *graph, const Value *arguments, Place *place,
                 Value *out_outputs);
 
-/* The graph in forms that the back end compiles, and computes rightly. */
-TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph);
+/* The graph in forms that the back end compiles, and computes rightly. `donations` are as for
+ * graph_print. */
+TtStatus rewrite_graph(const Graph *graph, Backend backend, const int *donations,
+                       Graph **out_graph);
 
 /* A scalar constant in another dtype, or zero if that has to wait until the program runs. */
 Value convert_constant(Builder *b, const Node *constant, DType dtype);

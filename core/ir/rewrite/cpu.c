@@ -139,6 +139,14 @@ static Value place_pad(Builder *b, Node node) {
   return emit_on(b, node, (Value[]){x, node.operands[1]});
 }
 
+/* It takes sines and cosines for cheap, and computes them again wherever they are broadcast. Each
+ * is a call of the C library, which also keeps the loop around it from being vectorised. */
+static Value place_wave(Builder *b, Node node) {
+  enum { MIN_ELEMENTS = 1 << 12 };
+  Value y = emit_node(b, node);
+  return rewrites_for_speed() && node_numel(&node) >= MIN_ELEMENTS ? materialized(b, y) : y;
+}
+
 enum { MAX_PARTS = 64 };
 
 /* The time to compile one kernel grows as the cube of its operands. The barrier keeps the groups
@@ -223,6 +231,7 @@ Value place_on_cpu(Builder *b, Node node) {
     return exact_rsqrt(b, node.operands[0]);
   if (node.prim == PRIM_CONCAT && node.operand_count > MAX_PARTS && rewrites_for_speed())
     return concat_by_groups(b, node);
+  if (node.prim == PRIM_SIN || node.prim == PRIM_COS) return place_wave(b, node);
   if (node.prim == PRIM_PAD && rewrites_for_speed()) return place_pad(b, node);
   if (node.prim == PRIM_BARRIER) return place_barrier(b, node);
   if (node.prim == PRIM_CONVOLUTION && node.dtype != TT_BOOL)

@@ -71,9 +71,7 @@ TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph) {
   return rewrite_under(TT_PRECISION_HIGHEST, graph, place, out_graph);
 }
 
-TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, Graph **out_graph) {
-  Builder *b = builder_create(precision);
-  if (!b) return status_no_memory();
+Value *copy_into(Builder *b, const Graph *graph, Place *place) {
   Value *arguments = builder_scratch(b, graph->parameter_count * sizeof *arguments);
   Value *outputs = builder_scratch(b, graph->output_count * sizeof *outputs);
   if (arguments && outputs) {
@@ -81,18 +79,29 @@ TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, 
       arguments[i] = emit_node(b, graph->nodes[1 + i]);
     copy_graph(b, graph, arguments, place, outputs);
   }
+  return outputs;
+}
+
+TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, Graph **out_graph) {
+  Builder *b = builder_create(precision);
+  if (!b) return status_no_memory();
+  Value *outputs = copy_into(b, graph, place);
   TtStatus status = builder_finish(b, outputs, graph->output_count, NULL, out_graph);
   builder_release(b);
   return status;
 }
 
-TtStatus rewrite_graph(const Graph *graph, Backend backend, Graph **out_graph) {
+TtStatus rewrite_graph(const Graph *graph, Backend backend, const int *donations,
+                       Graph **out_graph) {
   static Place *const places[] = {
       [BACKEND_CPU] = place_on_cpu, [BACKEND_TPU] = place_on_tpu, [BACKEND_OTHER] = place_anywhere};
-  Graph *plain = NULL, *placed = NULL;
+  Graph *plain = NULL, *placed = NULL, *ordered = NULL;
   TRY(graph_choose_kernels(graph, NULL, &plain));
   TtStatus status = rewrite_with(plain ? plain : graph, places[backend], &placed);
-  if (!status) status = pin_results(placed, backend, out_graph);
+  if (!status && backend == BACKEND_CPU && donations && rewrites_for_speed())
+    status = order_updates_on_cpu(placed, donations, &ordered);
+  if (!status) status = pin_results(ordered ? ordered : placed, backend, out_graph);
+  graph_release(ordered);
   graph_release(plain);
   graph_release(placed);
   return status;

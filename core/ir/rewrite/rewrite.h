@@ -32,6 +32,9 @@ Value stored_in_order(Builder *b, Value x);
  * Before a longer sum it stores them all, and then adds them without vectors. */
 int64_t fused_sum_length(int64_t size);
 
+/* The same graph, in which weights are updated in place with no copy made first. */
+TtStatus order_updates_on_cpu(const Graph *graph, const int *donations, Graph **out_graph);
+
 /* The same graph, in which the compiler cannot merge two ops into one that rounds otherwise. */
 TtStatus pin_results(const Graph *graph, Backend backend, Graph **out_graph);
 
@@ -42,6 +45,9 @@ Prim plain_combiner(Builder *b, const Node *node);
 /* A graph with the same parameters, and each other node given to `place`. */
 TtStatus rewrite_with(const Graph *graph, Place *place, Graph **out_graph);
 TtStatus rewrite_under(TtPrecision precision, const Graph *graph, Place *place, Graph **out_graph);
+
+/* The same into an empty builder. Gives the outputs, in scratch memory. */
+Value *copy_into(Builder *b, const Graph *graph, Place *place);
 
 Value emit_at_precision(Builder *b, Node product, TtPrecision precision);
 
