@@ -1,9 +1,10 @@
 #include "ops/lib/elimination.h"
 
+#include "ops/lib/panels.h"
 #include "ops/lib/reducing.h"
 
-/* Above this size the compiler's blocked routines, which run on the matrix unit, are worth their
- * longer compile. Up to it, a plain loop also rounds as LAPACK does. */
+/* Above this size blocked routines, which run on the matrix unit, are worth their longer compile.
+ * Up to it, a plain loop also rounds as LAPACK does. */
 enum { LARGEST_UNBLOCKED = 64 };
 
 /* ---- Triangular systems ---- */
@@ -41,72 +42,162 @@ Value first_zero_on_diagonal(Builder *b, Value x) {
 
 /* ---- Cholesky ---- */
 
-/* Like LAPACK, it stops at the first pivot that is not positive, and leaves that in its place. */
-static void cholesky_by_columns(Builder *b, Value x, Value no_failure, Value *out_factors) {
-  Value *lower = &out_factors[0], *info = &out_factors[1];
-  *lower = triangle_of(b, PRIM_GE, x);
-  *info = no_failure;
-  Loop loop = ir_for(b, row_count(b, x), out_factors, 2);
-  Value j = loop.step, rows = row_numbers(b, x), original = column_at(b, *lower, j);
-  Value products = ir_mul(b, *lower, conjugate_of(b, row_at(b, *lower, j)));
-  Value known = row_sums(b, keep_where(b, ir_lt(b, column_numbers(b, x), j), products));
-  Value column = ir_sub(b, original, known);
-  Value pivot = ir_real(b, row_at(b, column, j)), root = ir_sqrt(b, pivot);
-  Value is_positive = is_above(b, pivot, 0), is_running = is_equal_to(b, *info, 0);
-  Value below = ir_select(b, is_positive, divided_by(b, column, root), original);
-  Value diagonal = ir_convert(b, ir_select(b, is_positive, root, pivot), dtype_of(b, x));
-  column = ir_select(b, ir_eq(b, rows, j), diagonal, keep_where(b, ir_gt(b, rows, j), below));
-  *lower = with_column(b, *lower, j, ir_select(b, is_running, column, original));
-  *info = ir_select(b, ir_and(b, is_running, ir_not(b, is_positive)), plus(b, j, 1), *info);
+/* Makes rows of the upper factor from rows whose diagonal begins at column `start`, and from which
+ * all earlier rows have been taken. `first` is how many of those there are. Like LAPACK, it stops
+ * at the first pivot that is not positive, and leaves that in its place. */
+static Value cholesky_panel(Builder *b, Value panel, Value start, Value first, Value *info) {
+  int64_t width = row_count(b, panel);
+  Value state[] = {zero_stack(b, panel, dtype_of(b, panel), width, column_count(b, panel)), *info};
+  Loop loop = ir_for(b, width, state, COUNT_OF(state));
+  Value j = ir_add(b, start, loop.step), columns = column_numbers(b, panel);
+  Value original = row_at(b, panel, loop.step);
+  Value row = ir_sub(b, original, row_times(b, adjoint_of(b, column_at(b, state[0], j)), state[0]));
+  Value pivot = ir_real(b, column_at(b, row, j)), root = ir_sqrt(b, pivot);
+  Value is_positive = is_above(b, pivot, 0), is_running = is_equal_to(b, state[1], 0);
+  Value beyond = ir_select(b, is_positive, divided_by(b, row, root), original);
+  Value diagonal = ir_convert(b, ir_select(b, is_positive, root, pivot), dtype_of(b, panel));
+  row = ir_select(b, is_running, ir_select(b, ir_eq(b, columns, j), diagonal, beyond), original);
+  state[0] = with_rows(b, state[0], loop.step, keep_where(b, ir_ge(b, columns, j), row));
+  state[1] = ir_select(b, ir_and(b, is_running, ir_not(b, is_positive)),
+                       plus(b, ir_add(b, first, loop.step), 1), state[1]);
   ir_end_for(b, &loop);
+  *info = state[1];
+  return state[0];
 }
 
-/* The primitive does not tell where it failed, so then the loop runs after all. */
-static void cholesky_by_blocks(Builder *b, Value x, Value no_failure, Value *out_factors) {
-  Value lower = ir_cholesky(b, hermitian_from_lower(b, x)), branches[2], slow[2];
-  Value has_failed = any_of(b, ir_not(b, is_above(b, ir_real(b, diagonal_of(b, lower)), 0)));
-  branches[0] = ir_block_end(b, ir_block(b, NULL, 0, NULL), (Value[]){lower, no_failure}, 2);
-  Value begun = ir_block(b, NULL, 0, NULL);
-  cholesky_by_columns(b, x, no_failure, slow);
-  branches[1] = ir_block_end(b, begun, slow, 2);
-  ir_case(b, ir_convert(b, has_failed, TT_I32), branches, 2, out_factors);
+/* The factor's rows are zero until they are made, so the products need no mask. */
+static Value cholesky_by_panels(Builder *b, Value x, Value *info) {
+  int64_t size = row_count(b, x);
+  Stages stages = plan_stages(b, x, size);
+  x = padded_for(b, x, stages);
+  x = ir_select(b, is_below(b, row_numbers(b, x), (double)size), x,
+                identity_stack(b, x, stages.padded, stages.padded));
+  Value upper = zero_stack(b, x, dtype_of(b, x), 0, stages.padded);
+  for (int stage = 0; stage < stages.count; stage++) {
+    int64_t done = stage_start(stages, stage);
+    upper = resized(b, upper, stage_start(stages, stage + 1), stages.padded);
+    Value rest = corner_of(b, x, done, done), state[] = {corner_of(b, upper, 0, done), *info};
+    Loop loop = ir_for(b, stage_panels(stages, stage), state, COUNT_OF(state));
+    Value start = times(b, loop.step, (double)stages.width), first = plus(b, start, (double)done);
+    Value above = adjoint_of(b, columns_at(b, state[0], start, stages.width));
+    Value known = keep_where(b, is_equal_to(b, state[1], 0), ir_matmul_exact(b, above, state[0]));
+    Value panel = ir_sub(b, rows_at(b, rest, start, stages.width), known);
+    state[0] = with_rows(b, state[0], first, cholesky_panel(b, panel, start, first, &state[1]));
+    ir_end_for(b, &loop);
+    upper = with_corner(b, upper, state[0]);
+    *info = state[1];
+  }
+  return resized(b, upper, size, size);
 }
 
 Cholesky factor_cholesky(Builder *b, Value x) {
-  Value factors[2] = {0}, no_failure = zero_stack(b, x, TT_I32, 1, 1);
-  if (!numel_of(b, x)) return (Cholesky){x, no_failure};
-  if (row_count(b, x) > LARGEST_UNBLOCKED)
-    cholesky_by_blocks(b, x, no_failure, factors);
-  else
-    cholesky_by_columns(b, x, no_failure, factors);
-  return (Cholesky){factors[0], factors[1]};
+  Value info = zero_stack(b, x, TT_I32, 1, 1), zero = ir_int(b, TT_I32, 0);
+  if (!numel_of(b, x)) return (Cholesky){x, info};
+  /* Rows are what lies together in memory. This factors the conjugate, as U' U. */
+  x = transpose_of(b, triangle_of(b, PRIM_GE, x));
+  Value upper = row_count(b, x) > LARGEST_UNBLOCKED ? cholesky_by_panels(b, x, &info)
+                                                    : cholesky_panel(b, x, zero, zero, &info);
+  return (Cholesky){transpose_of(b, upper), info};
 }
 
 /* ---- LU ---- */
 
-/* Clears column j below a pivot that is in place, and keeps the multipliers there. */
-static Value eliminate(Builder *b, Value x, Value j) {
-  Value row = row_at(b, x, j), pivot = column_at(b, row, j), columns = column_numbers(b, x);
-  Value multipliers = ir_div(b, column_at(b, x, j), nonzero_or_one(b, pivot));
-  /* Masking the product keeps it out of a fused multiply-add. Rounded, it more often cancels
-   * exactly in a singular matrix of small integers, which is then reported as singular. */
-  Value update = keep_where(b, ir_gt(b, columns, j), ir_mul(b, multipliers, row));
-  Value below = ir_select(b, ir_eq(b, columns, j), multipliers, ir_sub(b, x, update));
-  return ir_select(b, ir_gt(b, row_numbers(b, x), j), below, x);
+/* Some columns of a matrix, factored. */
+typedef struct LuPanel {
+  Value columns; /* transposed, so that each lies together in memory */
+  Value pivots;
+  Value order; /* in which the swaps have left the rows */
+} LuPanel;
+
+/* Unlike column_picked it reads only what it gives, so the positions must be in range. */
+static Value column_taken(Builder *b, Value x, Value positions) {
+  Indexing whole_columns = {.window_axes = DIMS(ROW_AXIS),
+                            .collapsed_axes = DIMS(COLUMN_AXIS),
+                            .operand_batch_axes = DIMS(BATCH_AXIS),
+                            .index_batch_axes = DIMS(BATCH_AXIS),
+                            .indexed_axes = DIMS(COLUMN_AXIS),
+                            .index_vector_axis = COLUMN_AXIS};
+  return ir_gather(b, x, positions, &whole_columns, DIMS(1, row_count(b, x), 1));
+}
+
+/* The first position is a scalar, and the second is each matrix's own. */
+static Value swap_columns(Builder *b, Value x, Value first, Value second) {
+  Value columns = column_numbers(b, x);
+  return ir_select(b, ir_eq(b, columns, first), column_taken(b, x, second),
+                   ir_select(b, ir_eq(b, columns, second), column_at(b, x, first), x));
+}
+
+/* The diagonal begins at row `start`. Rows from `rows` on are padding, as are the steps from row
+ * `end` on, and neither may cause a swap. */
+static LuPanel lu_panel(Builder *b, Value panel, Value start, int64_t steps, int64_t rows,
+                        int64_t end) {
+  int64_t length = column_count(b, panel), batch = size_of(b, panel, BATCH_AXIS);
+  Value state[] = {panel, zero_stack(b, panel, TT_I32, steps, 1),
+                   ir_iota(b, TT_I32, DIMS(batch, 1, length), COLUMN_AXIS)};
+  Loop loop = ir_for(b, steps, state, COUNT_OF(state));
+  Value x = state[0], j = ir_add(b, start, loop.step);
+  Value places = column_numbers(b, x), lines = row_numbers(b, x);
+  Value column = row_at(b, x, loop.step), is_pending = ir_ge(b, places, j);
+  Value sizes = replace_where(b, ir_not(b, ir_and(b, is_pending, is_below(b, places, (double)rows))),
+                              -1, pivot_size(b, column));
+  Value pivot = ir_unsqueeze(b, reduce_extreme(b, PRIM_MAX, sizes, COLUMN_AXIS).positions, ROW_AXIS);
+  pivot = ir_select(b, is_below(b, j, (double)end), pivot, j);
+  Value row = column_taken(b, x, pivot), swapped = swap_columns(b, x, j, pivot);
+  Value multipliers = ir_div(b, swap_columns(b, column, j, pivot), nonzero_or_one(b, row_at(b, row, loop.step)));
+  /* Rounded, and not in a fused multiply-add, the product more often cancels exactly in a singular
+   * matrix of small integers, which is then reported as singular. */
+  Value update = keep_where(b, ir_gt(b, lines, loop.step), ir_mul(b, multipliers, row));
+  Value below = ir_select(b, ir_eq(b, lines, loop.step), multipliers, ir_sub(b, swapped, update));
+  state[0] = ir_select(b, ir_gt(b, places, j), below, swapped);
+  state[1] = with_rows(b, state[1], loop.step, pivot);
+  state[2] = swap_columns(b, state[2], j, pivot);
+  ir_end_for(b, &loop);
+  return (LuPanel){state[0], state[1], transpose_of(b, state[2])};
+}
+
+/* Brings the rest of x up to date with a panel that begins at `start`. */
+static Value eliminate_panel(Builder *b, Value x, LuPanel panel, Value start) {
+  int64_t width = row_count(b, panel.columns);
+  Value end = plus(b, start, (double)width), columns = transpose_of(b, panel.columns);
+  Value is_right = ir_ge(b, column_numbers(b, x), end), is_lower = ir_ge(b, row_numbers(b, x), end);
+  x = reorder_rows(b, x, panel.order);
+  Value top = rows_at(b, x, start, width);
+  Value upper = solve_unit_triangular(b, rows_at(b, columns, start, width), top, true);
+  Value rest = ir_sub(b, x, ir_matmul_exact(b, columns, upper));
+  x = ir_select(b, ir_and(b, is_right, is_lower), rest, x);
+  return with_columns(b, with_rows(b, x, start, ir_select(b, is_right, upper, top)), start, columns);
+}
+
+static Lu lu_by_panels(Builder *b, Value x) {
+  int64_t rows = row_count(b, x), columns = column_count(b, x), batch = size_of(b, x, BATCH_AXIS);
+  Stages stages = plan_stages(b, x, diagonal_length(b, x));
+  x = padded_for(b, x, stages);
+  Value pivots = zero_stack(b, x, TT_I32, stages.padded, 1);
+  for (int stage = 0; stage < stages.count; stage++) {
+    int64_t done = stage_start(stages, stage), length = row_count(b, x) - done;
+    Value state[] = {corner_of(b, x, done, done), pivots,
+                     ir_iota(b, TT_I32, DIMS(batch, length, 1), ROW_AXIS)};
+    Loop loop = ir_for(b, stage_panels(stages, stage), state, COUNT_OF(state));
+    Value start = times(b, loop.step, (double)stages.width);
+    LuPanel panel = lu_panel(b, transpose_of(b, columns_at(b, state[0], start, stages.width)), start,
+                             stages.width, rows - done, stages.steps - done);
+    state[0] = eliminate_panel(b, state[0], panel, start);
+    state[1] = with_rows(b, state[1], plus(b, start, (double)done), plus(b, panel.pivots, (double)done));
+    state[2] = reorder_rows(b, state[2], panel.order);
+    ir_end_for(b, &loop);
+    Value left = reorder_rows(b, resized(b, corner_of(b, x, done, 0), length, done), state[2]);
+    x = with_corner(b, x, ir_concat(b, (Value[]){left, state[0]}, 2, COLUMN_AXIS));
+    pivots = state[1];
+  }
+  return (Lu){resized(b, x, rows, columns), resized(b, pivots, stages.steps, 1)};
 }
 
 Lu factor_lu(Builder *b, Value x) {
   int64_t steps = diagonal_length(b, x);
-  Value carried[] = {x, zero_stack(b, x, TT_I32, steps, 1)};
-  if (!numel_of(b, x)) return (Lu){carried[0], carried[1]};
-  Loop loop = ir_for(b, steps, carried, COUNT_OF(carried));
-  Value j = loop.step, sizes = pivot_size(b, column_at(b, carried[0], j));
-  sizes = replace_where(b, ir_lt(b, row_numbers(b, x), j), -1, sizes);
-  Value pivot = ir_unsqueeze(b, reduce_extreme(b, PRIM_MAX, sizes, ROW_AXIS).positions, ROW_AXIS);
-  carried[0] = eliminate(b, swap_rows(b, carried[0], j, pivot), j);
-  carried[1] = ir_select(b, ir_eq(b, row_numbers(b, carried[1]), j), pivot, carried[1]);
-  ir_end_for(b, &loop);
-  return (Lu){carried[0], carried[1]};
+  if (!numel_of(b, x)) return (Lu){x, zero_stack(b, x, TT_I32, steps, 1)};
+  if (steps > LARGEST_UNBLOCKED) return lu_by_panels(b, x);
+  LuPanel whole = lu_panel(b, transpose_of(b, x), ir_int(b, TT_I32, 0), steps, row_count(b, x), steps);
+  return (Lu){transpose_of(b, whole.columns), whole.pivots};
 }
 
 Value pivoted_order(Builder *b, Value pivots, int64_t rows, bool is_inverse) {

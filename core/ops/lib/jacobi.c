@@ -96,25 +96,27 @@ static void sweep(Builder *b, Value *state, int count, Sides sides) {
 }
 
 /* Gives Gx, or Gx adjoint(G), for a square x. G is unitary, and `out_product` may be NULL. */
-static Value diagonalize(Builder *b, Value x, Sides sides, Value *out_product) {
+static Value diagonalize(Builder *b, Value x, Sides sides, Value *out_product, Value *out_has_failed) {
   int64_t size = row_count(b, x), even = size + size % 2;
   Value state[] = {ir_int(b, TT_BOOL, true), resized(b, x, even, even),
                    identity_stack(b, x, even, even)};
   int count = out_product ? PRODUCT + 1 : PRODUCT;
+  *out_has_failed = ir_int(b, TT_BOOL, false);
   if (size > 1 && numel_of(b, x)) {
     Loop sweeps = ir_for_while(b, MAX_SWEEPS, state, count);
     sweep(b, state, count, sides);
     ir_end_for(b, &sweeps);
+    *out_has_failed = state[GOES_ON];
   }
   if (out_product) *out_product = resized(b, state[PRODUCT], size, size);
   return resized(b, state[MATRIX], size, size);
 }
 
-Eigen hermitian_eigen(Builder *b, Value x, bool wants_vectors) {
-  Value scale = binary_scale(b, x, DIMS(ROW_AXIS, COLUMN_AXIS)), product = 0;
-  x = diagonalize(b, divided_by(b, x, scale), TWO_SIDED, wants_vectors ? &product : NULL);
+Eigen jacobi_eigen(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
+  Value product = 0;
+  x = diagonalize(b, x, TWO_SIDED, wants_vectors ? &product : NULL, out_has_failed);
   Located sorted = sort_located(b, diagonal_of(b, ir_real(b, x)), ROW_AXIS, false);
-  return (Eigen){ir_mul(b, sorted.values, scale),
+  return (Eigen){sorted.values,
                  wants_vectors ? adjoint_of(b, reorder_rows(b, product, sorted.positions)) : 0};
 }
 
@@ -126,27 +128,13 @@ static Value orthonormalized(Builder *b, Value x) {
   return ir_mul(b, q_of(b, qr, column_count(b, x)), phases);
 }
 
-/* With x = QR, and a G that makes R's rows orthogonal, x = Q adjoint(G) * GR. */
-static Svd factor_tall(Builder *b, Value x, SvdVectors vectors) {
-  int64_t rows = row_count(b, x), size = column_count(b, x);
-  Value scale = binary_scale(b, x, DIMS(ROW_AXIS, COLUMN_AXIS)), product = 0;
-  Qr qr = factor_qr(b, divided_by(b, x, scale));
-  Value rotated = diagonalize(b, r_of(b, qr, size), ONE_SIDED, vectors ? &product : NULL);
+/* With a G that makes x's rows orthogonal, x = adjoint(G) * Gx. */
+Svd jacobi_svd(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
+  Value product = 0;
+  Value rotated = diagonalize(b, x, ONE_SIDED, wants_vectors ? &product : NULL, out_has_failed);
   Value lengths = transpose_of(b, column_norms(b, transpose_of(b, rotated)));
   Located sorted = sort_located(b, lengths, ROW_AXIS, true);
-  Svd svd = {.values = ir_mul(b, sorted.values, scale)};
-  if (vectors == SVD_NO_VECTORS) return svd;
-  int64_t columns = vectors == SVD_FULL ? rows : size;
-  Value left = resized(b, adjoint_of(b, reorder_rows(b, product, sorted.positions)), rows, columns);
-  left = ir_select(b, is_below(b, column_numbers(b, left), (double)size), left,
-                   identity_stack(b, x, rows, columns));
-  svd.left = multiply_by_q(b, qr, left, false);
-  svd.right = orthonormalized(b, adjoint_of(b, reorder_rows(b, rotated, sorted.positions)));
-  return svd;
-}
-
-Svd factor_svd(Builder *b, Value x, SvdVectors vectors) {
-  if (row_count(b, x) >= column_count(b, x)) return factor_tall(b, x, vectors);
-  Svd svd = factor_tall(b, adjoint_of(b, x), vectors);
-  return (Svd){svd.right, svd.values, svd.left};
+  if (!wants_vectors) return (Svd){.values = sorted.values};
+  return (Svd){adjoint_of(b, reorder_rows(b, product, sorted.positions)), sorted.values,
+               orthonormalized(b, adjoint_of(b, reorder_rows(b, rotated, sorted.positions)))};
 }

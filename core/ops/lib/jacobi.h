@@ -1,25 +1,11 @@
-/* Hermitian eigenvalues and singular values of stacks of matrices, by Jacobi's rotations. Vectors
- * are as arbitrary in phase as LAPACK's, and need not agree with those. */
+/* Eigenvalues and singular values of small square matrices, by Jacobi's rotations. The results are
+ * as in spectra.h, and the elements must be near one in size. */
 #ifndef TT_OPS_LIB_JACOBI_H
 #define TT_OPS_LIB_JACOBI_H
 
-#include "ops/lib/matrices.h"
+#include "ops/lib/spectra.h"
 
-typedef struct Eigen {
-  Value values;  /* a vector */
-  Value vectors; /* in the columns, if they were wanted */
-} Eigen;
-
-/* The values ascend. */
-Eigen hermitian_eigen(Builder *b, Value x, bool wants_vectors);
-
-/* x = left * diag(values) * adjoint(right), and the values descend. */
-typedef struct Svd {
-  Value left, values, right;
-} Svd;
-
-typedef enum SvdVectors { SVD_NO_VECTORS, SVD_REDUCED, SVD_FULL } SvdVectors;
-
-Svd factor_svd(Builder *b, Value x, SvdVectors vectors);
+Eigen jacobi_eigen(Builder *b, Value x, bool wants_vectors, Value *out_has_failed);
+Svd jacobi_svd(Builder *b, Value x, bool wants_vectors, Value *out_has_failed);
 
 #endif

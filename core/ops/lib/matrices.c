@@ -1,4 +1,5 @@
 #include "ops/lib/matrices.h"
+#include <stdlib.h>
 
 int64_t diagonal_length(const Builder *b, Value x) {
   return row_count(b, x) < column_count(b, x) ? row_count(b, x) : column_count(b, x);
@@ -36,21 +37,31 @@ Value first_marked(Builder *b, Value mask) {
 
 /* ---- Parts ---- */
 
-static Value line_at(Builder *b, Value x, int axis, Value position) {
+static Value lines_at(Builder *b, Value x, int axis, Value position, int64_t count) {
   Value zero = ir_int(b, TT_I32, 0), starts[] = {zero, zero, zero};
   starts[axis] = position;
-  return ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), axis, 1));
+  return ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), axis, count));
 }
 
-Value row_at(Builder *b, Value x, Value position) { return line_at(b, x, ROW_AXIS, position); }
-
-Value column_at(Builder *b, Value x, Value position) {
-  return line_at(b, x, COLUMN_AXIS, position);
+Value rows_at(Builder *b, Value x, Value position, int64_t count) {
+  return lines_at(b, x, ROW_AXIS, position, count);
 }
 
-Value with_column(Builder *b, Value x, Value position, Value column) {
+Value columns_at(Builder *b, Value x, Value position, int64_t count) {
+  return lines_at(b, x, COLUMN_AXIS, position, count);
+}
+
+Value row_at(Builder *b, Value x, Value position) { return rows_at(b, x, position, 1); }
+Value column_at(Builder *b, Value x, Value position) { return columns_at(b, x, position, 1); }
+
+Value with_rows(Builder *b, Value x, Value position, Value rows) {
   Value zero = ir_int(b, TT_I32, 0);
-  return ir_dynamic_update(b, x, column, (Value[]){zero, zero, position});
+  return ir_dynamic_update(b, x, rows, (Value[]){zero, position, zero});
+}
+
+Value with_columns(Builder *b, Value x, Value position, Value columns) {
+  Value zero = ir_int(b, TT_I32, 0);
+  return ir_dynamic_update(b, x, columns, (Value[]){zero, zero, position});
 }
 
 Value row_picked(Builder *b, Value x, Value positions) {
@@ -120,6 +131,16 @@ Value hermitian_from_lower(Builder *b, Value x) {
 Value column_sums(Builder *b, Value x) { return ir_reduce_keepdim(b, PRIM_ADD, x, DIMS(ROW_AXIS)); }
 Value row_sums(Builder *b, Value x) { return ir_reduce_keepdim(b, PRIM_ADD, x, DIMS(COLUMN_AXIS)); }
 
+Value times_column(Builder *b, Value x, Value column) {
+  if (getenv("LA_RED")) return row_sums(b, ir_mul(b, x, transpose_of(b, column)));
+  return ir_matmul_exact(b, x, column);
+}
+
+Value row_times(Builder *b, Value row, Value x) {
+  if (getenv("LA_RED")) return column_sums(b, ir_mul(b, transpose_of(b, row), x));
+  return ir_matmul_exact(b, row, x);
+}
+
 static Value on_each_part(Builder *b, Prim prim, Value x, Value real) {
   if (!has_kind(b, x, KIND_COMPLEX)) return ir_binary(b, prim, x, real);
   return ir_complex(b, ir_binary(b, prim, ir_real(b, x), real),
@@ -149,7 +170,9 @@ Value pivot_size(Builder *b, Value x) {
 Value binary_scale(Builder *b, Value x, Dims axes) {
   Value largest = at_least(b, ir_reduce_keepdim(b, PRIM_MAX, pivot_size(b, x), axes), 0);
   Value exponent = plus(b, ir_floor(b, times(b, ir_log(b, largest), M_LOG2E)), -1);
-  return nonzero_or_one(b, ir_pow(b, ir_like(b, largest, 2), exponent));
+  /* A subnormal scale would be flushed to zero. */
+  Value scale = at_least(b, ir_pow(b, ir_like(b, largest, 2), exponent), dtype_tiny(dtype_of(b, largest)));
+  return replace_where(b, is_equal_to(b, largest, 0), 1, scale);
 }
 
 Value column_norms(Builder *b, Value x) {

@@ -33,7 +33,10 @@ Value first_marked(Builder *b, Value mask);
 /* At one position, a scalar, in every matrix. */
 Value row_at(Builder *b, Value x, Value position);
 Value column_at(Builder *b, Value x, Value position);
-Value with_column(Builder *b, Value x, Value position, Value column);
+Value rows_at(Builder *b, Value x, Value position, int64_t count);
+Value columns_at(Builder *b, Value x, Value position, int64_t count);
+Value with_rows(Builder *b, Value x, Value position, Value rows);
+Value with_columns(Builder *b, Value x, Value position, Value columns);
 
 /* At a position that may differ from matrix to matrix. Zero where it is out of range. */
 Value row_picked(Builder *b, Value x, Value positions);
@@ -64,6 +67,10 @@ Value hermitian_from_lower(Builder *b, Value x);
 
 Value column_sums(Builder *b, Value x); /* a row */
 Value row_sums(Builder *b, Value x);    /* a column */
+
+/* A matrix times a column, and a row times a matrix. */
+Value times_column(Builder *b, Value x, Value column);
+Value row_times(Builder *b, Value row, Value x);
 
 /* x times or over a real value. */
 Value scaled_by(Builder *b, Value x, Value factor);

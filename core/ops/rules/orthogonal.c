@@ -3,11 +3,11 @@
 #include <strings.h>
 
 #include "ops/lib/elimination.h"
-#include "ops/lib/jacobi.h"
 #include "ops/lib/matrix_args.h"
 #include "ops/lib/reducing.h"
 #include "ops/lib/reflectors.h"
 #include "ops/lib/schur.h"
+#include "ops/lib/spectra.h"
 
 /* ---- QR ---- */
 
@@ -114,7 +114,9 @@ static void lower_eigh(Op *op) {
   x = hermitian_from_lower(b, strchr("Uu", *triangle) ? adjoint_of(b, x) : x);
   refuse_nans(op, x);
   bool wants_vectors = bool_arg(op, "compute_v", true);
-  Eigen eigen = hermitian_eigen(b, x, wants_vectors);
+  Value has_failed;
+  Eigen eigen = hermitian_eigen(b, x, wants_vectors, &has_failed);
+  require_success(op, has_failed, function_name(op));
   result_vectors(op, eigen.values, batch);
   if (wants_vectors)
     result_column_major(op, eigen.vectors, batch);
@@ -144,6 +146,14 @@ static void lower_eig(Op *op) {
   if (op->rule->variant == WITH_VECTORS) result_column_major(op, eigen.vectors, batch);
 }
 
+static Svd checked_svd(Op *op, Value x, SvdVectors vectors) {
+  refuse_nans(op, x);
+  Value has_failed;
+  Svd svd = factor_svd(op->b, x, vectors, &has_failed);
+  require_success(op, has_failed, "linalg.svd");
+  return svd;
+}
+
 static void lower_svd(Op *op) {
   Arg *matrix = arg(op, "A");
   check_matrix(op, matrix);
@@ -154,8 +164,7 @@ static void lower_svd(Op *op) {
   if (!bool_arg(op, "compute_uv", true)) vectors = SVD_NO_VECTORS;
   Dims batch = batch_of(matrix);
   Value x = load_stack(op, matrix, batch);
-  refuse_nans(op, x);
-  Svd svd = factor_svd(op->b, x, vectors);
+  Svd svd = checked_svd(op, x, vectors);
   if (vectors == SVD_NO_VECTORS) {
     result_omitted(op, matrix->dtype);
     result_vectors(op, svd.values, batch);
@@ -198,11 +207,10 @@ static Fit fit_any_rank(Op *op, Arg *matrix, Value right_side, Dims batch) {
   Builder *b = op->b;
   Dims own = batch_of(matrix);
   Value x = load_stack(op, matrix, own);
-  refuse_nans(op, x);
   double epsilon = dtype_epsilon(matrix->dtype);
   double longer = fmax((double)row_count(b, x), (double)column_count(b, x));
   double cutoff = fixed_arg(op, "rcond", epsilon * longer);
-  Svd svd = factor_svd(b, x, SVD_REDUCED);
+  Svd svd = checked_svd(op, x, SVD_REDUCED);
   Value largest = ir_reduce_keepdim(b, PRIM_MAX, svd.values, DIMS(ROW_AXIS));
   Value is_kept = ir_gt(b, svd.values, times(b, largest, cutoff < 0 ? epsilon / 2 : cutoff));
   Value inverse = keep_where(b, is_kept, divided_by(b, adjoint_of(b, svd.left), svd.values));

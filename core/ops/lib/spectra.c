@@ -1,0 +1,74 @@
+/* A large matrix is reflected to a band. Bisection finds the band's values, and merging its vectors,
+ * which are then reflected back. */
+#include "ops/lib/spectra.h"
+
+#include <stdlib.h>
+
+#include "ops/lib/bands.h"
+#include "ops/lib/bisection.h"
+#include "ops/lib/jacobi.h"
+#include "ops/lib/merging.h"
+
+static bool suits_jacobi(const Builder *b, Value x) {
+  return !numel_of(b, x) || column_count(b, x) <= (getenv("LA_J") ? atoi(getenv("LA_J")) : 32);
+}
+
+static Value reflected_back(Builder *b, Qr qr, Value vectors) {
+  return multiply_by_q(b, qr, ir_convert(b, vectors, dtype_of(b, qr.packed)), false);
+}
+
+static Value has_no_value(Builder *b, Value values) { return any_of(b, is_nan(b, values)); }
+
+static Eigen eigen_by_band(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
+  Reduced reduced = reduce_to_tridiagonal(b, x);
+  Eigen eigen = {tridiagonal_values(b, reduced.band)};
+  *out_has_failed = has_no_value(b, eigen.values);
+  if (!wants_vectors) return eigen;
+  BandVectors vectors = tridiagonal_vectors(b, reduced.band);
+  *out_has_failed = ir_or(b, *out_has_failed, vectors.has_failed);
+  eigen.vectors = reflected_back(b, reduced.right, vectors.right);
+  return eigen;
+}
+
+Eigen hermitian_eigen(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
+  Value scale = binary_scale(b, x, DIMS(ROW_AXIS, COLUMN_AXIS));
+  Eigen eigen = (suits_jacobi(b, x) ? jacobi_eigen : eigen_by_band)(b, divided_by(b, x, scale), wants_vectors, out_has_failed);
+  return (Eigen){ir_mul(b, eigen.values, scale), eigen.vectors};
+}
+
+static Svd svd_by_band(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
+  Reduced reduced = reduce_to_bidiagonal(b, x);
+  Svd svd = {.values = bidiagonal_values(b, reduced.band)};
+  *out_has_failed = has_no_value(b, svd.values);
+  if (!wants_vectors) return svd;
+  BandVectors vectors = bidiagonal_vectors(b, reduced.band);
+  *out_has_failed = ir_or(b, *out_has_failed, vectors.has_failed);
+  svd.left = reflected_back(b, reduced.left, vectors.left);
+  svd.right = reflected_back(b, reduced.right, vectors.right);
+  return svd;
+}
+
+/* With x = QR, only the square R is left to do. Jacobi's sweeps also converge sooner on it. */
+static Svd factor_tall(Builder *b, Value x, SvdVectors vectors, Value *out_has_failed) {
+  int64_t rows = row_count(b, x), size = column_count(b, x);
+  bool is_small = suits_jacobi(b, x), wants_vectors = vectors != SVD_NO_VECTORS;
+  if (rows == size && !is_small) return svd_by_band(b, x, wants_vectors, out_has_failed);
+  Qr qr = factor_qr(b, x);
+  Svd svd = (is_small ? jacobi_svd : svd_by_band)(b, r_of(b, qr, size), wants_vectors, out_has_failed);
+  if (!wants_vectors) return svd;
+  int64_t columns = vectors == SVD_FULL ? rows : size;
+  Value left = resized(b, svd.left, rows, columns);
+  left = ir_select(b, is_below(b, column_numbers(b, left), (double)size), left,
+                   identity_stack(b, x, rows, columns));
+  svd.left = multiply_by_q(b, qr, left, false);
+  return svd;
+}
+
+Svd factor_svd(Builder *b, Value x, SvdVectors vectors, Value *out_has_failed) {
+  bool is_wide = row_count(b, x) < column_count(b, x);
+  if (is_wide) x = adjoint_of(b, x);
+  Value scale = binary_scale(b, x, DIMS(ROW_AXIS, COLUMN_AXIS));
+  Svd svd = factor_tall(b, divided_by(b, x, scale), vectors, out_has_failed);
+  svd.values = ir_mul(b, svd.values, scale);
+  return is_wide ? (Svd){svd.right, svd.values, svd.left} : svd;
+}
