@@ -1,6 +1,7 @@
 """Factorisations and solves beside PyTorch's CPU, in processor time. Pin it to one core."""
 
 import argparse
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="*", default=SHAPES, help="[BATCHx]ROWSxCOLUMNS")
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
+    os.environ.setdefault("TORCH_TPU_BOUNDS", "off")  # or one shape would run padded for another
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print("op                shape   first ms         ms     CPU ms   ratio")

@@ -10,7 +10,8 @@ typedef struct Deferred {
 } Deferred;
 
 static Value current_row(Builder *b, Deferred x, Value j) {
-  return ir_sub(b, row_at(b, x.matrix, j), row_times(b, transpose_of(b, column_at(b, x.left, j)), x.right));
+  return ir_sub(b, row_at(b, x.matrix, j),
+                row_times(b, transpose_of(b, column_at(b, x.left, j)), x.right));
 }
 
 /* This and the next give a column as a row. */
@@ -25,8 +26,9 @@ static Value current_times_column(Builder *b, Deferred x, Value column) {
 }
 
 static Value row_times_current(Builder *b, Value row, Deferred x) {
-  return ir_sub(b, row_times(b, row, x.matrix),
-                row_times(b, transpose_of(b, times_column(b, x.left, transpose_of(b, row))), x.right));
+  return ir_sub(
+      b, row_times(b, row, x.matrix),
+      row_times(b, transpose_of(b, times_column(b, x.left, transpose_of(b, row))), x.right));
 }
 
 static void defer(Builder *b, Deferred *x, Value slot, Value left, Value right) {
@@ -47,7 +49,8 @@ typedef void Step(Builder *b, Deferred *x, Value j, Value slot, Value *out_numbe
 
 static void tridiagonal_step(Builder *b, Deferred *x, Value j, Value slot, Value *out_numbers) {
   Value row = current_row(b, *x, j);
-  Reflector by = reflector_for(b, adjoint_of(b, beyond(b, row, j)), plus(b, j, 1), &out_numbers[BESIDE]);
+  Reflector by =
+      reflector_for(b, adjoint_of(b, beyond(b, row, j)), plus(b, j, 1), &out_numbers[BESIDE]);
   out_numbers[DIAGONAL] = column_at(b, row, j);
   out_numbers[LEFT_SCALE] = out_numbers[RIGHT_SCALE] = by.scale;
   Value vector = transpose_of(b, by.vector);
@@ -60,10 +63,13 @@ static void tridiagonal_step(Builder *b, Deferred *x, Value j, Value slot, Value
 }
 
 static void bidiagonal_step(Builder *b, Deferred *x, Value j, Value slot, Value *out_numbers) {
-  Reflector left = reflector_for(b, transpose_of(b, current_column(b, *x, j)), j, &out_numbers[DIAGONAL]);
-  Value shares = ir_mul(b, conjugate_of(b, left.scale), row_times_current(b, adjoint_of(b, left.vector), *x));
+  Reflector left =
+      reflector_for(b, transpose_of(b, current_column(b, *x, j)), j, &out_numbers[DIAGONAL]);
+  Value shares =
+      ir_mul(b, conjugate_of(b, left.scale), row_times_current(b, adjoint_of(b, left.vector), *x));
   defer(b, x, slot, transpose_of(b, left.vector), beyond(b, shares, j));
-  Reflector right = reflector_for(b, adjoint_of(b, beyond(b, current_row(b, *x, j), j)), plus(b, j, 1), &out_numbers[BESIDE]);
+  Reflector right = reflector_for(b, adjoint_of(b, beyond(b, current_row(b, *x, j), j)),
+                                  plus(b, j, 1), &out_numbers[BESIDE]);
   shares = ir_mul(b, right.scale, current_times_column(b, *x, right.vector));
   defer(b, x, plus(b, slot, 1), beyond(b, shares, j), adjoint_of(b, right.vector));
   out_numbers[LEFT_SCALE] = left.scale;
@@ -77,7 +83,8 @@ static Value every_other_row(Builder *b, Value x, int first) {
 /* What the loop over panels carries. The vectors are in rows. */
 enum { MATRIX, NUMBERS, RIGHT_VECTORS, LEFT_VECTORS, CARRIED_COUNT };
 
-static void reduce_panel(Builder *b, Step *step, Value *carried, int count, Value start, int64_t width) {
+static void reduce_panel(Builder *b, Step *step, Value *carried, int count, Value start,
+                         int64_t width) {
   Value matrix = carried[MATRIX], numbers[NUMBER_COUNT];
   Value zeros = zero_stack(b, matrix, dtype_of(b, matrix), 2 * width, column_count(b, matrix));
   Value state[] = {zeros, zeros, carried[NUMBERS]};
@@ -91,9 +98,11 @@ static void reduce_panel(Builder *b, Step *step, Value *carried, int count, Valu
   ir_end_for(b, &loop);
   carried[MATRIX] = ir_sub(b, matrix, ir_matmul_exact(b, transpose_of(b, state[0]), state[1]));
   carried[NUMBERS] = state[2];
-  carried[RIGHT_VECTORS] = with_rows(b, carried[RIGHT_VECTORS], start, conjugate_of(b, every_other_row(b, state[1], 1)));
+  carried[RIGHT_VECTORS] =
+      with_rows(b, carried[RIGHT_VECTORS], start, conjugate_of(b, every_other_row(b, state[1], 1)));
   if (count > LEFT_VECTORS)
-    carried[LEFT_VECTORS] = with_rows(b, carried[LEFT_VECTORS], start, every_other_row(b, state[0], 0));
+    carried[LEFT_VECTORS] =
+        with_rows(b, carried[LEFT_VECTORS], start, every_other_row(b, state[0], 0));
 }
 
 static Value number_of(Builder *b, Value numbers, int which) {
@@ -102,12 +111,13 @@ static Value number_of(Builder *b, Value numbers, int which) {
 
 static Reduced reduce(Builder *b, Value x, Step *step, bool has_two_sides) {
   int64_t size = row_count(b, x);
-  Stages stages = plan_stages(b, x, size);
+  Stages stages = plan_stages(size, numel_of(b, x));
   DType dtype = dtype_of(b, x);
   int count = has_two_sides ? CARRIED_COUNT : LEFT_VECTORS;
   Value whole[CARRIED_COUNT];
   x = padded_for(b, x, stages);
-  for (int i = NUMBERS; i < count; i++) whole[i] = zero_stack(b, x, dtype, 0, i == NUMBERS ? NUMBER_COUNT : stages.padded);
+  for (int i = NUMBERS; i < count; i++)
+    whole[i] = zero_stack(b, x, dtype, 0, i == NUMBERS ? NUMBER_COUNT : stages.padded);
   for (int stage = 0; stage < stages.count; stage++) {
     int64_t done = stage_start(stages, stage), steps = stage_start(stages, stage + 1) - done;
     Value zeros = zero_stack(b, x, dtype, steps, stages.padded - done);
@@ -117,15 +127,19 @@ static Reduced reduce(Builder *b, Value x, Step *step, bool has_two_sides) {
     ir_end_for(b, &loop);
     x = corner_of(b, carried[MATRIX], steps, steps);
     for (int i = NUMBERS; i < count; i++)
-      whole[i] = with_corner(b, resized(b, whole[i], done + steps, column_count(b, whole[i])), carried[i]);
+      whole[i] =
+          with_corner(b, resized(b, whole[i], done + steps, column_count(b, whole[i])), carried[i]);
   }
   Value numbers = resized(b, whole[NUMBERS], size, NUMBER_COUNT);
   /* A right reflector begins one place beyond the diagonal, so it is stored as the next one. */
   Qr right = {transpose_of(b, shifted_down(b, resized(b, whole[RIGHT_VECTORS], size, size), 1)),
-              shifted_down(b, number_of(b, numbers, RIGHT_SCALE), 1)}, left = right;
+              shifted_down(b, number_of(b, numbers, RIGHT_SCALE), 1)},
+     left = right;
   if (has_two_sides)
-    left = (Qr){transpose_of(b, resized(b, whole[LEFT_VECTORS], size, size)), number_of(b, numbers, LEFT_SCALE)};
-  Band band = {ir_real(b, number_of(b, numbers, DIAGONAL)), ir_real(b, number_of(b, numbers, BESIDE))};
+    left = (Qr){transpose_of(b, resized(b, whole[LEFT_VECTORS], size, size)),
+                number_of(b, numbers, LEFT_SCALE)};
+  Band band = {ir_real(b, number_of(b, numbers, DIAGONAL)),
+               ir_real(b, number_of(b, numbers, BESIDE))};
   return (Reduced){left, band, right};
 }
 

@@ -34,19 +34,22 @@ void end_bisection(Builder *b, Bisection *search, Value is_too_high) {
 static Value count_below(Builder *b, Band band, Value signs, Value limits) {
   DType dtype = dtype_of(b, limits);
   Value before = shifted_down(b, band.beside, 1);
-  Value state[] = {ir_full(b, dtype, shape_of(b, limits), 1), ir_full(b, TT_I32, shape_of(b, limits), 0)};
+  Value state[] = {ir_full(b, dtype, shape_of(b, limits), 1),
+                   ir_full(b, TT_I32, shape_of(b, limits), 0)};
   Loop loop = ir_for(b, row_count(b, before), state, COUNT_OF(state));
   Value link = row_at(b, before, loop.step);
   /* A link's square might underflow. After a pivot of zero comes -inf, which does no harm. */
   Value taken = keep_where(b, differs_from(b, link, 0), ir_mul(b, link, ir_div(b, link, state[0])));
-  Value pivot = ir_sub(b, ir_sub(b, ir_mul(b, signs, row_at(b, band.diagonal, loop.step)), limits), taken);
+  Value pivot =
+      ir_sub(b, ir_sub(b, ir_mul(b, signs, row_at(b, band.diagonal, loop.step)), limits), taken);
   state[1] = ir_add(b, state[1], ir_convert(b, is_below(b, state[0], 0), TT_I32));
   state[0] = replace_where(b, is_equal_to(b, pivot, 0), 0, pivot); /* never -0 */
   ir_end_for(b, &loop);
   return ir_add(b, state[1], ir_convert(b, is_below(b, state[0], 0), TT_I32));
 }
 
-/* The eigenvalues of sign * band that have these places in ascending order, and are not negative. */
+/* The eigenvalues of sign * band that have these places in ascending order, and are not negative.
+ */
 static Value values_at(Builder *b, Band band, Value signs, Value places) {
   enum { ABOVE_ALL = 32 }; /* for a normalized band */
   Dims shape = DIMS(size_of(b, band.diagonal, BATCH_AXIS), 1, column_count(b, places));
@@ -62,15 +65,16 @@ Value tridiagonal_values(Builder *b, Band band) {
   Value scale;
   band = normalized_band(b, band, &scale);
   Value one = ir_like(b, scale, 1), places = transpose_of(b, row_numbers(b, band.diagonal));
-  Value is_negative = ir_lt(b, places, count_below(b, band, one, zero_stack(b, scale, dtype_of(b, scale), 1, 1)));
+  Value is_negative =
+      ir_lt(b, places, count_below(b, band, one, zero_stack(b, scale, dtype_of(b, scale), 1, 1)));
   Value signs = replace_where(b, is_negative, -1, one);
   Value mirrored = ir_sub(b, ir_int(b, TT_I32, column_count(b, places) - 1), places);
   Value sizes = values_at(b, band, signs, ir_select(b, is_negative, mirrored, places));
   return ir_mul(b, transpose_of(b, ir_mul(b, signs, sizes)), scale);
 }
 
-/* With a diagonal of zeros, and the band's two lines interleaved beside it, a tridiagonal matrix has
- * the singular values and their negatives for its eigenvalues. */
+/* With a diagonal of zeros, and the band's two lines interleaved beside it, a tridiagonal matrix
+ * has the singular values and their negatives for its eigenvalues. */
 Value bidiagonal_values(Builder *b, Band band) {
   Value scale;
   band = normalized_band(b, band, &scale);

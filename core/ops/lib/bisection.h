@@ -21,7 +21,8 @@ typedef struct Bisection {
 void begin_bisection(Builder *b, Bisection *search, Value most);
 void end_bisection(Builder *b, Bisection *search, Value is_too_high);
 
-/* The eigenvalues ascend, and the singular values descend. All are NaN unless the band is finite. */
+/* The eigenvalues ascend, and the singular values descend. All are NaN unless the band is finite.
+ */
 Value tridiagonal_values(Builder *b, Band band);
 Value bidiagonal_values(Builder *b, Band band);
 

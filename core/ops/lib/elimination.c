@@ -3,8 +3,8 @@
 #include "ops/lib/panels.h"
 #include "ops/lib/reducing.h"
 
-/* Above this size blocked routines, which run on the matrix unit, are worth their longer compile.
- * Up to it, a plain loop also rounds as LAPACK does. */
+/* Above this size the compiler's blocked solve, which runs on the matrix unit, is worth its longer
+ * compile. Up to it, a plain loop also rounds as LAPACK does. */
 enum { LARGEST_UNBLOCKED = 64 };
 
 /* ---- Triangular systems ---- */
@@ -68,7 +68,7 @@ static Value cholesky_panel(Builder *b, Value panel, Value start, Value first, V
 /* The factor's rows are zero until they are made, so the products need no mask. */
 static Value cholesky_by_panels(Builder *b, Value x, Value *info) {
   int64_t size = row_count(b, x);
-  Stages stages = plan_stages(b, x, size);
+  Stages stages = plan_stages(size, 8 * numel_of(b, x)); /* these compile quickly */
   x = padded_for(b, x, stages);
   x = ir_select(b, is_below(b, row_numbers(b, x), (double)size), x,
                 identity_stack(b, x, stages.padded, stages.padded));
@@ -95,7 +95,7 @@ Cholesky factor_cholesky(Builder *b, Value x) {
   if (!numel_of(b, x)) return (Cholesky){x, info};
   /* Rows are what lies together in memory. This factors the conjugate, as U' U. */
   x = transpose_of(b, triangle_of(b, PRIM_GE, x));
-  Value upper = row_count(b, x) > LARGEST_UNBLOCKED ? cholesky_by_panels(b, x, &info)
+  Value upper = suits_panels(b, x, row_count(b, x)) ? cholesky_by_panels(b, x, &info)
                                                     : cholesky_panel(b, x, zero, zero, &info);
   return (Cholesky){transpose_of(b, upper), info};
 }
@@ -138,12 +138,15 @@ static LuPanel lu_panel(Builder *b, Value panel, Value start, int64_t steps, int
   Value x = state[0], j = ir_add(b, start, loop.step);
   Value places = column_numbers(b, x), lines = row_numbers(b, x);
   Value column = row_at(b, x, loop.step), is_pending = ir_ge(b, places, j);
-  Value sizes = replace_where(b, ir_not(b, ir_and(b, is_pending, is_below(b, places, (double)rows))),
-                              -1, pivot_size(b, column));
-  Value pivot = ir_unsqueeze(b, reduce_extreme(b, PRIM_MAX, sizes, COLUMN_AXIS).positions, ROW_AXIS);
+  Value sizes =
+      replace_where(b, ir_not(b, ir_and(b, is_pending, is_below(b, places, (double)rows))), -1,
+                    pivot_size(b, column));
+  Value pivot =
+      ir_unsqueeze(b, reduce_extreme(b, PRIM_MAX, sizes, COLUMN_AXIS).positions, ROW_AXIS);
   pivot = ir_select(b, is_below(b, j, (double)end), pivot, j);
   Value row = column_taken(b, x, pivot), swapped = swap_columns(b, x, j, pivot);
-  Value multipliers = ir_div(b, swap_columns(b, column, j, pivot), nonzero_or_one(b, row_at(b, row, loop.step)));
+  Value multipliers =
+      ir_div(b, swap_columns(b, column, j, pivot), nonzero_or_one(b, row_at(b, row, loop.step)));
   /* Rounded, and not in a fused multiply-add, the product more often cancels exactly in a singular
    * matrix of small integers, which is then reported as singular. */
   Value update = keep_where(b, ir_gt(b, lines, loop.step), ir_mul(b, multipliers, row));
@@ -165,12 +168,13 @@ static Value eliminate_panel(Builder *b, Value x, LuPanel panel, Value start) {
   Value upper = solve_unit_triangular(b, rows_at(b, columns, start, width), top, true);
   Value rest = ir_sub(b, x, ir_matmul_exact(b, columns, upper));
   x = ir_select(b, ir_and(b, is_right, is_lower), rest, x);
-  return with_columns(b, with_rows(b, x, start, ir_select(b, is_right, upper, top)), start, columns);
+  return with_columns(b, with_rows(b, x, start, ir_select(b, is_right, upper, top)), start,
+                      columns);
 }
 
 static Lu lu_by_panels(Builder *b, Value x) {
   int64_t rows = row_count(b, x), columns = column_count(b, x), batch = size_of(b, x, BATCH_AXIS);
-  Stages stages = plan_stages(b, x, diagonal_length(b, x));
+  Stages stages = plan_stages(diagonal_length(b, x), numel_of(b, x));
   x = padded_for(b, x, stages);
   Value pivots = zero_stack(b, x, TT_I32, stages.padded, 1);
   for (int stage = 0; stage < stages.count; stage++) {
@@ -179,10 +183,11 @@ static Lu lu_by_panels(Builder *b, Value x) {
                      ir_iota(b, TT_I32, DIMS(batch, length, 1), ROW_AXIS)};
     Loop loop = ir_for(b, stage_panels(stages, stage), state, COUNT_OF(state));
     Value start = times(b, loop.step, (double)stages.width);
-    LuPanel panel = lu_panel(b, transpose_of(b, columns_at(b, state[0], start, stages.width)), start,
-                             stages.width, rows - done, stages.steps - done);
+    LuPanel panel = lu_panel(b, transpose_of(b, columns_at(b, state[0], start, stages.width)),
+                             start, stages.width, rows - done, stages.steps - done);
     state[0] = eliminate_panel(b, state[0], panel, start);
-    state[1] = with_rows(b, state[1], plus(b, start, (double)done), plus(b, panel.pivots, (double)done));
+    state[1] =
+        with_rows(b, state[1], plus(b, start, (double)done), plus(b, panel.pivots, (double)done));
     state[2] = reorder_rows(b, state[2], panel.order);
     ir_end_for(b, &loop);
     Value left = reorder_rows(b, resized(b, corner_of(b, x, done, 0), length, done), state[2]);
@@ -195,8 +200,9 @@ static Lu lu_by_panels(Builder *b, Value x) {
 Lu factor_lu(Builder *b, Value x) {
   int64_t steps = diagonal_length(b, x);
   if (!numel_of(b, x)) return (Lu){x, zero_stack(b, x, TT_I32, steps, 1)};
-  if (steps > LARGEST_UNBLOCKED) return lu_by_panels(b, x);
-  LuPanel whole = lu_panel(b, transpose_of(b, x), ir_int(b, TT_I32, 0), steps, row_count(b, x), steps);
+  if (suits_panels(b, x, steps)) return lu_by_panels(b, x);
+  LuPanel whole =
+      lu_panel(b, transpose_of(b, x), ir_int(b, TT_I32, 0), steps, row_count(b, x), steps);
   return (Lu){transpose_of(b, whole.columns), whole.pivots};
 }
 

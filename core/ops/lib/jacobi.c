@@ -96,7 +96,8 @@ static void sweep(Builder *b, Value *state, int count, Sides sides) {
 }
 
 /* Gives Gx, or Gx adjoint(G), for a square x. G is unitary, and `out_product` may be NULL. */
-static Value diagonalize(Builder *b, Value x, Sides sides, Value *out_product, Value *out_has_failed) {
+static Value diagonalize(Builder *b, Value x, Sides sides, Value *out_product,
+                         Value *out_has_failed) {
   int64_t size = row_count(b, x), even = size + size % 2;
   Value state[] = {ir_int(b, TT_BOOL, true), resized(b, x, even, even),
                    identity_stack(b, x, even, even)};

@@ -8,13 +8,11 @@
  * vector, and keeps that in its last place. */
 #include "ops/lib/merging.h"
 
-#include <stdlib.h>
-
 #include "ops/lib/ordering.h"
 #include "ops/lib/secular.h"
 
-/* What the loop carries. The vectors are in rows. ENDS has each right vector's elements in the first
- * and the last column of its block. Only a bidiagonal band has LEFT. */
+/* What the loop carries. The vectors are in rows. ENDS has each right vector's elements in the
+ * first and the last column of its block. Only a bidiagonal band has LEFT. */
 enum { IS_SOLVED, VALUES, ENDS, RIGHT, LEFT, CARRIED_COUNT };
 
 /* For each place, the pair of blocks that it is in. */
@@ -54,14 +52,16 @@ static Value weights_at_seam(Builder *b, Pairs pairs, Value ends, Value early, V
                    ir_mul(b, late, ir_narrow(b, ends, COLUMN_AXIS, 0, 1)));
 }
 
-static SecularSolution merge_tridiagonal(Builder *b, Band band, Pairs pairs, Value values, Value ends) {
+static SecularSolution merge_tridiagonal(Builder *b, Band band, Pairs pairs, Value values,
+                                         Value ends) {
   Value link = reorder_rows(b, band.beside, pairs.seam), root = ir_sqrt(b, ir_abs(b, link));
   Value weights = weights_at_seam(b, pairs, ends, root, copy_sign(b, root, link));
   return solve_where(b, (Secular){values, weights, pairs.start}, pairs.is_merged);
 }
 
 /* The two null vectors are first rotated so that the new row has no part of the second. */
-static SecularSolution merge_bidiagonal(Builder *b, Band band, Pairs pairs, Value values, Value ends) {
+static SecularSolution merge_bidiagonal(Builder *b, Band band, Pairs pairs, Value values,
+                                        Value ends) {
   Value weights = weights_at_seam(b, pairs, ends, reorder_rows(b, band.diagonal, pairs.seam),
                                   reorder_rows(b, band.beside, pairs.seam));
   Value early = reorder_rows(b, weights, pairs.seam), late = reorder_rows(b, weights, pairs.last);
@@ -76,7 +76,8 @@ static SecularSolution merge_bidiagonal(Builder *b, Band band, Pairs pairs, Valu
   weights = ir_select(b, is_seam, ir_mul(b, length, larger), weights);
   SecularSolution solution = solve_where(b, (Secular){values, weights, pairs.start, is_seam},
                                          ir_and(b, pairs.is_merged, ir_not(b, is_null)));
-  Value columns = column_numbers(b, solution.right), share = column_picked(b, solution.right, pairs.seam);
+  Value columns = column_numbers(b, solution.right),
+        share = column_picked(b, solution.right, pairs.seam);
   Value of_early = ir_select(b, is_null, ir_neg(b, sine), ir_mul(b, share, cosine));
   Value of_late = ir_select(b, is_null, cosine, ir_mul(b, share, sine));
   Value rotated = ir_select(b, ir_eq(b, columns, pairs.seam), of_early,
@@ -86,7 +87,8 @@ static SecularSolution merge_bidiagonal(Builder *b, Band band, Pairs pairs, Valu
 }
 
 /* Merges blocks of this width, until each matrix of the batch is one block. */
-static void merge_levels(Builder *b, Merge *merge, Band band, Value *carried, int count, int64_t width) {
+static void merge_levels(Builder *b, Merge *merge, Band band, Value *carried, int count,
+                         int64_t width) {
   int levels = 0;
   while (width << levels < row_count(b, band.diagonal)) levels++;
   Loop loop = ir_for(b, levels, carried, count);
@@ -108,10 +110,9 @@ static void merge_levels(Builder *b, Merge *merge, Band band, Value *carried, in
 enum { PIECES_JOINED = 4 };
 
 static int64_t first_piece_count(const Builder *b, Band band) {
-  if (getenv("LA_P")) return atoi(getenv("LA_P"));
   int64_t size = row_count(b, band.diagonal);
   double work = (double)numel_of(b, band.diagonal) * (double)size;
-  return work > 0x1p19 ? PIECES_JOINED * PIECES_JOINED : work > 0x1p14 ? PIECES_JOINED : 1;
+  return work > 0x1p21 ? PIECES_JOINED * PIECES_JOINED : work > 0x1p15 ? PIECES_JOINED : 1;
 }
 
 static Value in_pieces(Builder *b, Value x, int64_t length) {
@@ -122,13 +123,17 @@ static Value in_pieces(Builder *b, Value x, int64_t length) {
 /* Puts neighbouring matrices of the batch along the diagonal of one of this size. */
 static Value block_diagonal(Builder *b, Value x, int64_t size) {
   int64_t width = row_count(b, x), count = size / width, batch = size_of(b, x, BATCH_AXIS) / count;
-  Value spread = ir_broadcast(b, in_pieces(b, x, size), DIMS(batch, size, count, width), DIMS(0, 1, 3));
+  Value spread =
+      ir_broadcast(b, in_pieces(b, x, size), DIMS(batch, size, count, width), DIMS(0, 1, 3));
   x = ir_reshape(b, spread, DIMS(batch, size, size));
   Value divisor = ir_int(b, TT_I32, width);
-  return keep_where(b, ir_eq(b, ir_div(b, row_numbers(b, x), divisor), ir_div(b, column_numbers(b, x), divisor)), x);
+  return keep_where(
+      b, ir_eq(b, ir_div(b, row_numbers(b, x), divisor), ir_div(b, column_numbers(b, x), divisor)),
+      x);
 }
 
-static void merge_all(Builder *b, Merge *merge, Band band, int64_t pieces, Value *carried, int count) {
+static void merge_all(Builder *b, Merge *merge, Band band, int64_t pieces, Value *carried,
+                      int count) {
   int64_t size = row_count(b, band.diagonal), width = 1;
   DType dtype = dtype_of(b, band.diagonal);
   Dims shape = shape_of(b, band.diagonal);
@@ -137,7 +142,8 @@ static void merge_all(Builder *b, Merge *merge, Band band, int64_t pieces, Value
   carried[RIGHT] = carried[LEFT] = ir_full(b, dtype, DIMS(dims_product(shape), 1, 1), 1);
   for (; pieces; pieces /= PIECES_JOINED) {
     int64_t length = size / pieces;
-    for (int i = 0; i < count; i++) carried[i] = (i < RIGHT ? in_pieces : block_diagonal)(b, carried[i], length);
+    for (int i = 0; i < count; i++)
+      carried[i] = (i < RIGHT ? in_pieces : block_diagonal)(b, carried[i], length);
     Band cut = {in_pieces(b, band.diagonal, length), in_pieces(b, band.beside, length)};
     merge_levels(b, merge, cut, carried, count, width);
     width = length;
@@ -150,12 +156,14 @@ static Band prepared(Builder *b, Band band, int64_t least, int64_t pieces) {
   Value scale;
   band = normalized_band(b, band, &scale);
   int64_t missing = (least + pieces - 1) / pieces * pieces - row_count(b, band.diagonal);
-  Value sums = ir_add(b, ir_add(b, ir_abs(b, band.diagonal), ir_abs(b, band.beside)), ir_abs(b, shifted_down(b, band.beside, 1)));
+  Value sums = ir_add(b, ir_add(b, ir_abs(b, band.diagonal), ir_abs(b, band.beside)),
+                      ir_abs(b, shifted_down(b, band.beside, 1)));
   Value high = plus(b, ir_reduce_keepdim(b, PRIM_MAX, sums, DIMS(ROW_AXIS)), 2);
   high = ir_expand(b, high, dims_replace(shape_of(b, high), ROW_AXIS, missing));
   Value diagonal = ir_concat(b, (Value[]){band.diagonal, high}, 2, ROW_AXIS);
   double units = 1 / dtype_epsilon(dtype_of(b, scale));
-  return (Band){times(b, diagonal, units), times(b, resized(b, band.beside, row_count(b, diagonal), 1), units)};
+  return (Band){times(b, diagonal, units),
+                times(b, resized(b, band.beside, row_count(b, diagonal), 1), units)};
 }
 
 static Value lowest_places(Builder *b, Value values, int64_t count) {
@@ -174,11 +182,13 @@ BandVectors tridiagonal_vectors(Builder *b, Band band) {
   Value links = ir_abs(b, band.beside), carried[CARRIED_COUNT];
   carried[VALUES] = ir_sub(b, band.diagonal, ir_add(b, links, shifted_down(b, links, 1)));
   merge_all(b, merge_tridiagonal, band, pieces, carried, LEFT);
-  return (BandVectors){.right = as_columns(b, carried[RIGHT], lowest_places(b, carried[VALUES], size)),
-                       .has_failed = any_of(b, ir_not(b, carried[IS_SOLVED]))};
+  return (BandVectors){
+      .right = as_columns(b, carried[RIGHT], lowest_places(b, carried[VALUES], size)),
+      .has_failed = any_of(b, ir_not(b, carried[IS_SOLVED]))};
 }
 
-/* The last row is never added, so it must be padding. Its column is then exactly the null vector. */
+/* The last row is never added, so it must be padding. Its column is then exactly the null vector.
+ */
 BandVectors bidiagonal_vectors(Builder *b, Band band) {
   int64_t size = row_count(b, band.diagonal), pieces = first_piece_count(b, band);
   band = prepared(b, band, size + 1, pieces);
@@ -186,7 +196,8 @@ BandVectors bidiagonal_vectors(Builder *b, Band band) {
   Value carried[CARRIED_COUNT];
   carried[VALUES] = zero_stack(b, band.diagonal, dtype_of(b, band.diagonal), padded, 1);
   merge_all(b, merge_bidiagonal, band, pieces, carried, CARRIED_COUNT);
-  Value order = ir_reverse(b, lowest_places(b, resized(b, carried[VALUES], padded - 1, 1), size), DIMS(ROW_AXIS));
+  Value order = ir_reverse(b, lowest_places(b, resized(b, carried[VALUES], padded - 1, 1), size),
+                           DIMS(ROW_AXIS));
   return (BandVectors){as_columns(b, carried[LEFT], order), as_columns(b, carried[RIGHT], order),
                        any_of(b, ir_not(b, carried[IS_SOLVED]))};
 }

@@ -1,15 +1,14 @@
 #include "ops/lib/panels.h"
 
-#include <stdlib.h>
+bool suits_panels(const Builder *b, Value x, int64_t steps) {
+  return steps > 64 || (steps > 32 && numel_of(b, x) > 1 << 15);
+}
 
-Stages plan_stages(const Builder *b, Value x, int64_t steps) {
-  int64_t width = steps > 768 ? 64 : steps > 128 ? 32 : 16;
-  if (getenv("LA_W")) width = atoi(getenv("LA_W"));
-  int64_t panels = (steps + width - 1) / width;
+Stages plan_stages(int64_t steps, int64_t elements) {
+  int64_t width = steps > 1536 ? 64 : steps > 256 ? 32 : 16, panels = (steps + width - 1) / width;
   /* Each stage is compiled by itself, which only much work repays. */
-  double work = (double)numel_of(b, x) * (double)steps;
-  int count = work > 0x1p29 ? 3 : work > 0x1p26 ? 2 : 1;
-  if (getenv("LA_S")) count = atoi(getenv("LA_S"));
+  double work = (double)elements * (double)steps;
+  int count = work > 0x1p32 ? 3 : work > 0x1p27 ? 2 : 1;
   return (Stages){steps, panels * width, width, count < panels ? count : (int)panels};
 }
 

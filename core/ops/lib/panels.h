@@ -12,8 +12,11 @@ typedef struct Stages {
   int count;
 } Stages;
 
-/* For this many steps, each of which would pass over all of x. */
-Stages plan_stages(const Builder *b, Value x, int64_t steps);
+/* Whether panels repay their longer compile, for this many steps that would each rewrite x. */
+bool suits_panels(const Builder *b, Value x, int64_t steps);
+
+/* For this many steps, each of which would pass over this many elements. */
+Stages plan_stages(int64_t steps, int64_t elements);
 
 /* The first step of a stage. That of stage `count` is the end. */
 int64_t stage_start(Stages stages, int stage);

@@ -3,9 +3,6 @@
 #include "ops/lib/elimination.h"
 #include "ops/lib/panels.h"
 
-/* Up to this many reflectors are applied one by one. */
-enum { LARGEST_UNBLOCKED = 64 };
-
 static Value with_leading_one(Builder *b, Value column, Value j) {
   Value rows = row_numbers(b, column);
   return replace_where(b, ir_eq(b, rows, j), 1, keep_where(b, ir_gt(b, rows, j), column));
@@ -15,7 +12,8 @@ Reflector reflector_for(Builder *b, Value column, Value j, Value *out_head) {
   Value rows = row_numbers(b, column), unchanged = ir_real(b, row_at(b, column, j));
   Value is_needed = ir_and(b, ir_gt(b, rows, j), differs_from(b, column, 0));
   if (has_kind(b, column, KIND_COMPLEX))
-    is_needed = ir_or(b, is_needed, ir_and(b, ir_eq(b, rows, j), differs_from(b, ir_imag(b, column), 0)));
+    is_needed =
+        ir_or(b, is_needed, ir_and(b, ir_eq(b, rows, j), differs_from(b, ir_imag(b, column), 0)));
   is_needed = ir_reduce_keepdim(b, PRIM_OR, is_needed, DIMS(ROW_AXIS));
   /* What is left of a matrix of low rank shrinks with each step, until it would underflow. */
   column = keep_where(b, ir_ge(b, rows, j), column);
@@ -24,7 +22,8 @@ Reflector reflector_for(Builder *b, Value column, Value j, Value *out_head) {
   Value first = row_at(b, column, j), norm = ir_sqrt(b, column_sums(b, squared_modulus(b, column)));
   Value head = ir_neg(b, copy_sign(b, norm, unchanged));
   Value gap = ir_sub(b, first, ir_convert(b, head, dtype_of(b, column)));
-  *out_head = ir_convert(b, ir_select(b, is_needed, ir_mul(b, head, scale), unchanged), dtype_of(b, column));
+  *out_head = ir_convert(b, ir_select(b, is_needed, ir_mul(b, head, scale), unchanged),
+                         dtype_of(b, column));
   return (Reflector){with_leading_one(b, keep_where(b, is_needed, ir_div(b, column, gap)), j),
                      keep_where(b, is_needed, divided_by(b, ir_neg(b, gap), head))};
 }
@@ -41,7 +40,8 @@ Value reflect(Builder *b, Reflector reflector, Value x, bool is_adjoint) {
  * are padding. */
 static Value vectors_in(Builder *b, Value panel, Value start, int64_t end) {
   Value places = column_numbers(b, panel), heads = ir_add(b, row_numbers(b, panel), start);
-  Value vectors = replace_where(b, ir_eq(b, places, heads), 1, keep_where(b, ir_gt(b, places, heads), panel));
+  Value vectors =
+      replace_where(b, ir_eq(b, places, heads), 1, keep_where(b, ir_gt(b, places, heads), panel));
   return keep_where(b, is_below(b, heads, (double)end), vectors);
 }
 
@@ -53,7 +53,8 @@ static Value reflect_by_panel(Builder *b, Value vectors, Value scales, Value x, 
   Value overlaps = ir_mul(b, scales, ir_matmul_exact(b, adjoint, columns));
   Value diagonal = ir_mul(b, scales, identity_stack(b, x, width, width));
   Value mixer = solve_unit_triangular(b, overlaps, diagonal, false);
-  Value shares = ir_matmul_exact(b, is_adjoint ? adjoint_of(b, mixer) : mixer, ir_matmul_exact(b, adjoint, x));
+  Value shares =
+      ir_matmul_exact(b, is_adjoint ? adjoint_of(b, mixer) : mixer, ir_matmul_exact(b, adjoint, x));
   return ir_sub(b, x, ir_matmul_exact(b, columns, shares));
 }
 
@@ -68,9 +69,11 @@ static Qr qr_panel(Builder *b, Value panel, Value start, int64_t steps, int64_t 
   Value places = column_numbers(b, x), lines = row_numbers(b, x);
   Reflector by = reflector_for(b, transpose_of(b, row_at(b, x, loop.step)), j, &head);
   Value vector = transpose_of(b, by.vector);
-  Value shares = ir_mul(b, conjugate_of(b, by.scale), times_column(b, x, conjugate_of(b, by.vector)));
+  Value shares =
+      ir_mul(b, conjugate_of(b, by.scale), times_column(b, x, conjugate_of(b, by.vector)));
   Value stored = ir_select(b, ir_eq(b, places, j), head, vector);
-  Value changed = ir_select(b, ir_eq(b, lines, loop.step), stored, ir_sub(b, x, ir_mul(b, shares, vector)));
+  Value changed =
+      ir_select(b, ir_eq(b, lines, loop.step), stored, ir_sub(b, x, ir_mul(b, shares, vector)));
   Value is_due = ir_and(b, ir_and(b, ir_ge(b, lines, loop.step), is_real), ir_ge(b, places, j));
   state[0] = ir_select(b, is_due, changed, x);
   state[1] = with_rows(b, state[1], loop.step, keep_where(b, is_real, by.scale));
@@ -80,7 +83,7 @@ static Qr qr_panel(Builder *b, Value panel, Value start, int64_t steps, int64_t 
 
 static Qr qr_by_panels(Builder *b, Value x) {
   int64_t rows = row_count(b, x), columns = column_count(b, x);
-  Stages stages = plan_stages(b, x, diagonal_length(b, x));
+  Stages stages = plan_stages(diagonal_length(b, x), numel_of(b, x));
   x = padded_for(b, x, stages);
   Value scales = zero_stack(b, x, dtype_of(b, x), stages.padded, 1);
   for (int stage = 0; stage < stages.count; stage++) {
@@ -88,10 +91,14 @@ static Qr qr_by_panels(Builder *b, Value x) {
     Value state[] = {corner_of(b, x, done, done), scales};
     Loop loop = ir_for(b, stage_panels(stages, stage), state, COUNT_OF(state));
     Value rest = state[0], start = times(b, loop.step, (double)stages.width);
-    Qr panel = qr_panel(b, transpose_of(b, columns_at(b, rest, start, stages.width)), start, stages.width, end);
-    Value reflected = reflect_by_panel(b, vectors_in(b, panel.packed, start, end), panel.scales, rest, true);
-    Value is_due = ir_and(b, ir_ge(b, row_numbers(b, rest), start), ir_ge(b, column_numbers(b, rest), start));
-    state[0] = with_columns(b, ir_select(b, is_due, reflected, rest), start, transpose_of(b, panel.packed));
+    Qr panel = qr_panel(b, transpose_of(b, columns_at(b, rest, start, stages.width)), start,
+                        stages.width, end);
+    Value reflected =
+        reflect_by_panel(b, vectors_in(b, panel.packed, start, end), panel.scales, rest, true);
+    Value is_due =
+        ir_and(b, ir_ge(b, row_numbers(b, rest), start), ir_ge(b, column_numbers(b, rest), start));
+    state[0] = with_columns(b, ir_select(b, is_due, reflected, rest), start,
+                            transpose_of(b, panel.packed));
     state[1] = with_rows(b, state[1], plus(b, start, (double)done), panel.scales);
     ir_end_for(b, &loop);
     x = with_corner(b, x, state[0]);
@@ -103,7 +110,7 @@ static Qr qr_by_panels(Builder *b, Value x) {
 Qr factor_qr(Builder *b, Value x) {
   int64_t steps = diagonal_length(b, x);
   if (!numel_of(b, x)) return (Qr){x, zero_stack(b, x, dtype_of(b, x), steps, 1)};
-  if (steps > LARGEST_UNBLOCKED) return qr_by_panels(b, x);
+  if (suits_panels(b, x, steps)) return qr_by_panels(b, x);
   Qr whole = qr_panel(b, transpose_of(b, x), ir_int(b, TT_I32, 0), steps, steps);
   return (Qr){transpose_of(b, whole.packed), whole.scales};
 }
@@ -112,17 +119,22 @@ Qr factor_qr(Builder *b, Value x) {
 
 /* If x starts as the identity, a reflector changes no column before its own. */
 static Value multiply_by_panels(Builder *b, Qr qr, Value x, bool is_adjoint, bool is_identity) {
-  Stages stages = plan_stages(b, x, row_count(b, qr.scales));
+  /* Products are all there is to do, so the masked part costs less than in a factorisation. */
+  Stages stages = plan_stages(row_count(b, qr.scales), numel_of(b, x) / 16);
   Value packed = transpose_of(b, resized(b, qr.packed, row_count(b, x), stages.padded));
   Value scales = resized(b, qr.scales, stages.padded, 1);
   for (int i = 0; i < stages.count; i++) {
     int stage = is_adjoint ? i : stages.count - 1 - i;
     int64_t done = stage_start(stages, stage), panels = stage_panels(stages, stage);
-    Value rest = corner_of(b, x, done, is_identity ? done : 0), own = corner_of(b, packed, done, done);
+    Value rest = corner_of(b, x, done, is_identity ? done : 0),
+          own = corner_of(b, packed, done, done);
     Loop loop = ir_for(b, panels, &rest, 1);
-    Value start = times(b, is_adjoint ? loop.step : step_from_end(b, &loop, panels), (double)stages.width);
+    Value start =
+        times(b, is_adjoint ? loop.step : step_from_end(b, &loop, panels), (double)stages.width);
     Value vectors = vectors_in(b, rows_at(b, own, start, stages.width), start, stages.steps - done);
-    rest = reflect_by_panel(b, vectors, rows_at(b, scales, plus(b, start, (double)done), stages.width), rest, is_adjoint);
+    rest =
+        reflect_by_panel(b, vectors, rows_at(b, scales, plus(b, start, (double)done), stages.width),
+                         rest, is_adjoint);
     ir_end_for(b, &loop);
     x = with_corner(b, x, rest);
   }
@@ -132,7 +144,7 @@ static Value multiply_by_panels(Builder *b, Qr qr, Value x, bool is_adjoint, boo
 static Value multiply(Builder *b, Qr qr, Value x, bool is_adjoint, bool is_identity) {
   int64_t steps = row_count(b, qr.scales);
   if (!steps || !numel_of(b, x)) return x;
-  if (steps > LARGEST_UNBLOCKED / 2) return multiply_by_panels(b, qr, x, is_adjoint, is_identity);
+  if (suits_panels(b, x, steps)) return multiply_by_panels(b, qr, x, is_adjoint, is_identity);
   Loop loop = ir_for(b, steps, &x, 1);
   Value j = is_adjoint ? loop.step : step_from_end(b, &loop, steps);
   Reflector reflector = {with_leading_one(b, column_at(b, qr.packed, j), j),
@@ -147,7 +159,8 @@ Value multiply_by_q(Builder *b, Qr qr, Value x, bool is_adjoint) {
 }
 
 Value q_of(Builder *b, Qr qr, int64_t columns) {
-  return multiply(b, qr, identity_stack(b, qr.packed, row_count(b, qr.packed), columns), false, true);
+  return multiply(b, qr, identity_stack(b, qr.packed, row_count(b, qr.packed), columns), false,
+                  true);
 }
 
 Value r_of(Builder *b, Qr qr, int64_t rows) {

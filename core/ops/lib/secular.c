@@ -28,7 +28,8 @@ static Value difference(Builder *b, const Equation *equation, Points x, Points y
 
 /* Each pole less each point, or the same of their squares. */
 static Value distances(Builder *b, const Equation *equation, Points points) {
-  Points poles = {transpose_of(b, equation->poles.pole), transpose_of(b, equation->poles.rank), equation->poles.offset};
+  Points poles = {transpose_of(b, equation->poles.pole), transpose_of(b, equation->poles.rank),
+                  equation->poles.offset};
   Value plain = difference(b, equation, poles, points);
   if (!equation->is_squared) return plain;
   return ir_mul(b, plain, ir_add(b, rounded(b, equation, poles), rounded(b, equation, points)));
@@ -41,11 +42,14 @@ static Value is_past_root(Builder *b, const Equation *equation, Points points) {
 }
 
 /* Each root is measured from the nearer of the poles around it. The last is within `reach`. */
-static Points find_roots(Builder *b, const Equation *equation, Points next, Value is_last, Value reach) {
+static Points find_roots(Builder *b, const Equation *equation, Points next, Value is_last,
+                         Value reach) {
   Points middle = equation->poles;
-  middle.offset = ir_select(b, is_last, reach, times(b, difference(b, equation, next, middle), 0.5));
+  middle.offset =
+      ir_select(b, is_last, reach, times(b, difference(b, equation, next, middle), 0.5));
   Value is_low = ir_or(b, is_last, is_past_root(b, equation, middle));
-  Points roots = {ir_select(b, is_low, middle.pole, next.pole), ir_select(b, is_low, middle.rank, next.rank)};
+  Points roots = {ir_select(b, is_low, middle.pole, next.pole),
+                  ir_select(b, is_low, middle.rank, next.rank)};
   Bisection search;
   begin_bisection(b, &search, middle.offset);
   roots.offset = ir_select(b, is_low, search.trial, ir_neg(b, search.trial));
@@ -56,10 +60,12 @@ static Points find_roots(Builder *b, const Equation *equation, Points next, Valu
 
 /* The sizes of the weights for which the roots that were found are exact, as a row (Gu and
  * Eisenstat). Each root is paired with the pole beyond it, so that no factor but one exceeds 1. */
-static Value implied_weights(Builder *b, const Equation *equation, Points roots, Points next, Value is_last) {
+static Value implied_weights(Builder *b, const Equation *equation, Points roots, Points next,
+                             Value is_last) {
   Points own = equation->poles;
   Value is_lower = ir_lt(b, own.rank, transpose_of(b, own.rank));
-  Value divisors = ir_select(b, is_lower, distances(b, equation, own), replace_where(b, is_last, 1, distances(b, equation, next)));
+  Value divisors = ir_select(b, is_lower, distances(b, equation, own),
+                             replace_where(b, is_last, 1, distances(b, equation, next)));
   Value factors = ir_abs(b, ir_div(b, distances(b, equation, roots), divisors));
   factors = replace_where(b, ir_not(b, equation->is_together), 1, factors);
   return ir_sqrt(b, ir_reduce_keepdim(b, PRIM_MUL, factors, DIMS(ROW_AXIS)));
@@ -72,7 +78,8 @@ static Value row_lengths(Builder *b, Value x) {
 
 /* Each pole's place in its problem's ascending order, as a float. */
 static Value ranks_of(Builder *b, Secular secular, Value is_together) {
-  Value own = secular.is_first ? replace_where(b, secular.is_first, -1, secular.poles) : secular.poles;
+  Value own =
+      secular.is_first ? replace_where(b, secular.is_first, -1, secular.poles) : secular.poles;
   Value other = transpose_of(b, own);
   Value is_earlier = ir_lt(b, column_numbers(b, other), row_numbers(b, own));
   Value is_before = ir_or(b, ir_lt(b, other, own), ir_and(b, ir_eq(b, other, own), is_earlier));
@@ -80,20 +87,25 @@ static Value ranks_of(Builder *b, Secular secular, Value is_together) {
 }
 
 SecularSolution solve_secular(Builder *b, Secular secular) {
-  double size = (double)row_count(b, secular.poles), epsilon = dtype_epsilon(dtype_of(b, secular.poles));
+  double size = (double)row_count(b, secular.poles),
+         epsilon = dtype_epsilon(dtype_of(b, secular.poles));
   bool is_squared = secular.is_first != 0;
   /* In z z', a change to z is multiplied by z's length, which is about 3 / sqrt(epsilon). */
-  Value sizes = at_least(b, ir_abs(b, secular.weights), sqrt((is_squared ? 1 : epsilon / 8) / size));
+  Value sizes =
+      at_least(b, ir_abs(b, secular.weights), sqrt((is_squared ? 1 : epsilon / 8) / size));
   sizes = transpose_of(b, sizes);
   Value is_together = ir_eq(b, secular.problems, transpose_of(b, secular.problems));
   Value ranks = ranks_of(b, secular, is_together), zero = ir_like(b, ranks, 0);
-  Equation equation = {{secular.poles, ranks, zero}, square_of(b, sizes), is_together, 1 / size, is_squared};
+  Equation equation = {
+      {secular.poles, ranks, zero}, square_of(b, sizes), is_together, 1 / size, is_squared};
 
   Value is_next = ir_and(b, is_together, ir_eq(b, transpose_of(b, ranks), plus(b, ranks, 1)));
-  Points next = {row_sums(b, keep_where(b, is_next, transpose_of(b, secular.poles))), plus(b, ranks, 1), zero};
+  Points next = {row_sums(b, keep_where(b, is_next, transpose_of(b, secular.poles))),
+                 plus(b, ranks, 1), zero};
   Value members = row_sums(b, ir_convert(b, is_together, dtype_of(b, ranks)));
   Value is_last = ir_eq(b, next.rank, members);
-  Value total = row_sums(b, keep_where(b, is_together, equation.squares)), length = ir_sqrt(b, total);
+  Value total = row_sums(b, keep_where(b, is_together, equation.squares)),
+        length = ir_sqrt(b, total);
   Points roots = find_roots(b, &equation, next, is_last, times(b, is_squared ? length : total, 2));
 
   Value implied = implied_weights(b, &equation, roots, next, is_last);
@@ -104,7 +116,8 @@ SecularSolution solve_secular(Builder *b, Secular secular) {
   SecularSolution solution = {
       .values = ir_add(b, roots.pole, roots.offset),
       .right = ir_div(b, right, lengths),
-      .is_solved = ir_and(b, ir_le(b, error, times(b, length, 16 * size * epsilon)), ir_is_finite(b, lengths))};
+      .is_solved = ir_and(b, ir_le(b, error, times(b, length, 16 * size * epsilon)),
+                          ir_is_finite(b, lengths))};
   if (!is_squared) return solution;
   /* By the equation, z' times the right vector was -1 before that was normalized. */
   Value left = ir_mul(b, solution.right, transpose_of(b, rounded(b, &equation, equation.poles)));

@@ -1,16 +1,17 @@
-/* A large matrix is reflected to a band. Bisection finds the band's values, and merging its vectors,
- * which are then reflected back. */
+/* A large matrix is reflected to a band. Bisection finds the band's values, and merging its
+ * vectors, which are then reflected back. */
 #include "ops/lib/spectra.h"
-
-#include <stdlib.h>
 
 #include "ops/lib/bands.h"
 #include "ops/lib/bisection.h"
 #include "ops/lib/jacobi.h"
 #include "ops/lib/merging.h"
 
+/* Up to this size rotations are about as fast, and compile in a third of the time. */
+enum { LARGEST_FOR_JACOBI = 32 };
+
 static bool suits_jacobi(const Builder *b, Value x) {
-  return !numel_of(b, x) || column_count(b, x) <= (getenv("LA_J") ? atoi(getenv("LA_J")) : 32);
+  return !numel_of(b, x) || column_count(b, x) <= LARGEST_FOR_JACOBI;
 }
 
 static Value reflected_back(Builder *b, Qr qr, Value vectors) {
@@ -32,8 +33,13 @@ static Eigen eigen_by_band(Builder *b, Value x, bool wants_vectors, Value *out_h
 
 Eigen hermitian_eigen(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
   Value scale = binary_scale(b, x, DIMS(ROW_AXIS, COLUMN_AXIS));
-  Eigen eigen = (suits_jacobi(b, x) ? jacobi_eigen : eigen_by_band)(b, divided_by(b, x, scale), wants_vectors, out_has_failed);
+  Eigen eigen = (suits_jacobi(b, x) ? jacobi_eigen : eigen_by_band)(b, divided_by(b, x, scale),
+                                                                    wants_vectors, out_has_failed);
   return (Eigen){ir_mul(b, eigen.values, scale), eigen.vectors};
+}
+
+static Value one_batch(Builder *b, Value first, Value second) {
+  return ir_concat(b, (Value[]){first, second}, 2, BATCH_AXIS);
 }
 
 static Svd svd_by_band(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
@@ -43,8 +49,13 @@ static Svd svd_by_band(Builder *b, Value x, bool wants_vectors, Value *out_has_f
   if (!wants_vectors) return svd;
   BandVectors vectors = bidiagonal_vectors(b, reduced.band);
   *out_has_failed = ir_or(b, *out_has_failed, vectors.has_failed);
-  svd.left = reflected_back(b, reduced.left, vectors.left);
-  svd.right = reflected_back(b, reduced.right, vectors.right);
+  /* As one batch, the two sides are compiled once. */
+  Qr sides = {one_batch(b, reduced.left.packed, reduced.right.packed),
+              one_batch(b, reduced.left.scales, reduced.right.scales)};
+  Value both = reflected_back(b, sides, one_batch(b, vectors.left, vectors.right));
+  int64_t batch = size_of(b, x, BATCH_AXIS);
+  svd.left = ir_narrow(b, both, BATCH_AXIS, 0, batch);
+  svd.right = ir_narrow(b, both, BATCH_AXIS, batch, batch);
   return svd;
 }
 
@@ -54,7 +65,8 @@ static Svd factor_tall(Builder *b, Value x, SvdVectors vectors, Value *out_has_f
   bool is_small = suits_jacobi(b, x), wants_vectors = vectors != SVD_NO_VECTORS;
   if (rows == size && !is_small) return svd_by_band(b, x, wants_vectors, out_has_failed);
   Qr qr = factor_qr(b, x);
-  Svd svd = (is_small ? jacobi_svd : svd_by_band)(b, r_of(b, qr, size), wants_vectors, out_has_failed);
+  Svd svd =
+      (is_small ? jacobi_svd : svd_by_band)(b, r_of(b, qr, size), wants_vectors, out_has_failed);
   if (!wants_vectors) return svd;
   int64_t columns = vectors == SVD_FULL ? rows : size;
   Value left = resized(b, svd.left, rows, columns);

@@ -1,5 +1,5 @@
-/* Hermitian eigenvalues and singular values of stacks of matrices. Vectors are as arbitrary in phase
- * as LAPACK's, and need not agree with those. `out_has_failed` is a boolean scalar. */
+/* Hermitian eigenvalues and singular values of stacks of matrices. Vectors are as arbitrary in
+ * phase as LAPACK's, and need not agree with those. `out_has_failed` is a boolean scalar. */
 #ifndef TT_OPS_LIB_SPECTRA_H
 #define TT_OPS_LIB_SPECTRA_H
 
