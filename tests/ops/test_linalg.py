@@ -5,6 +5,8 @@ import torch
 from torch import linalg
 from torch.testing import assert_close
 
+from torch_tpu import export
+
 # Past the size at which the blocked routines take over.
 LARGE = 70
 
@@ -102,6 +104,88 @@ def test_large_factors_are_those_of_the_cpu(dtype):
     compare(compute, noise(2, LARGE, LARGE, dtype=dtype), positive_definite(2, LARGE, dtype=dtype))
 
 
+@pytest.mark.parametrize("shape", [(LARGE, 101), (101, LARGE)], ids=str)
+def test_large_factors_of_oblong_matrices(shape):
+    def compute(x, other):
+        packed, scales = torch.geqrf(x)
+        products = [torch.ormqr(packed, scales, other, transpose=flag) for flag in (False, True)]
+        return *linalg.lu_factor(x), packed, scales, *products, linalg.qr(x, "complete").Q
+
+    compare(compute, noise(*shape), noise(shape[0], 3))
+
+
+def test_large_factors_of_singular_matrices_and_of_nan():
+    x = noise(4, LARGE, LARGE)
+    x[0], x[1, :, 40], x[2, -1, -1] = 0, 0, float("nan")
+    x[3] = torch.eye(LARGE).roll(5, 0)
+    compare(lambda x: (*linalg.lu_factor_ex(x), *torch.geqrf(x)), x)
+
+
+@pytest.mark.slow
+def test_factors_that_take_several_stages():
+    def compute(x, positive):
+        return *linalg.lu_factor(x), *torch.geqrf(x), linalg.cholesky(positive)
+
+    compare(compute, noise(530, 530), positive_definite(530))
+    compare(lambda *qr: [linalg.householder_product(*qr)], *torch.geqrf(noise(1300, 1295)))
+
+
+def hard_spectra(size, dtype):
+    """Adds tight clusters, and values spread over many decades, to the awkward matrices."""
+    places, unitary = torch.arange(size), linalg.qr(noise(size, size, dtype=dtype)).Q
+    links = torch.where(places[1:] % 11 == 0, 1e-6, 1)
+    glued = (places % 11 - 5).abs().diag() + links.diag(1)
+    spread = [unitary * values @ unitary.mH for values in (places % 2, 0.5**places)]
+    return torch.cat([awkward(size, dtype), torch.stack([glued.to(dtype), *spread])])
+
+
+def errors_of(x, left, values, right, exact):
+    """The residual, the loss of orthogonality and the error of the values, for each matrix."""
+    x, left, values, right = precise([x, left, values, right])
+    norms = exact.abs().amax(1).clamp(min=1e-300)
+    losses = [(q.mH @ q - torch.eye(q.shape[-1])).abs().amax((1, 2)) for q in (left, right.mH)]
+    residuals = linalg.matrix_norm(left * values[:, None] @ right - x, 2)
+    return torch.stack([residuals / norms, *losses, (values - exact).abs().amax(1) / norms])
+
+
+def eigh_errors(x, device):
+    values, vectors = linalg.eigh((x + x.mH).to(device))
+    return errors_of(x + x.mH, vectors, values, vectors.mH, linalg.eigvalsh(*precise([x + x.mH])))
+
+
+def svd_errors(x, device):
+    factors = linalg.svd(x.to(device), full_matrices=False)
+    return errors_of(x, *factors, linalg.svdvals(*precise([x])))
+
+
+def assert_as_accurate_as_the_cpu(errors, x):
+    assert (errors(x, "tpu").amax(1) <= 5 * errors(x, "cpu").amax(1)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("errors", "dtype", "rows"),
+    [(eigh_errors, torch.complex128, 47), (svd_errors, torch.complex64, 37)],
+)
+def test_spectra_by_way_of_a_band(errors, dtype, rows):
+    assert_as_accurate_as_the_cpu(errors, hard_spectra(47, dtype)[:, :rows])
+
+
+@pytest.mark.slow
+def test_a_band_that_takes_several_stages():
+    assert_as_accurate_as_the_cpu(svd_errors, noise(1, 530, 530, dtype=torch.float32))
+
+
+def test_large_diagonals_keep_their_values_and_an_infinity_stays_in_its_matrix():
+    lines = [torch.logspace(0, -30, 40), torch.arange(40.0) // 2 - 9, torch.zeros(40)]
+    x = torch.stack([*lines, torch.ones(40)]).diag_embed()
+    x[3, 2, 2] = float("inf")
+    values, singular = linalg.eigvalsh(x.to("tpu")).cpu(), linalg.svdvals(x.to("tpu")).cpu()
+    assert torch.equal(values[:3], torch.stack(lines).sort().values)
+    assert torch.equal(singular[:3], torch.stack(lines).abs().sort(descending=True).values)
+    assert values[3].isnan().all() and singular[3].isnan().all()
+
+
 @pytest.mark.parametrize("size", [5, LARGE])
 def test_cholesky_tells_where_it_failed(size):
     x = positive_definite(4, size)
@@ -184,4 +268,23 @@ def test_a_program_does_not_grow_with_the_matrix(set_bounds):
         assert_close(kept[0].cpu(), torch.eye(size))
         return sum(program.stablehlo().count("\n") for program in programs)
 
-    assert lines(8) == lines(48)
+    assert lines(8) == lines(24)
+
+
+def test_a_blocked_program_does_not_grow_with_the_matrix():
+    class Factor(torch.nn.Module):
+        def forward(self, x):
+            return *linalg.lu_factor_ex(x), *linalg.cholesky_ex(x), *linalg.svd(x), *linalg.eigh(x)
+
+    def text(size):
+        return export.export(torch.export.export(Factor(), (torch.empty(size, size),))).stablehlo()
+
+    with_highest = text(4096)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with_medium = text(8192)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert with_highest.count("\n") == with_medium.count("\n")
+    products = [line for line in with_medium.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

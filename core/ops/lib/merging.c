@@ -175,6 +175,10 @@ static Value as_columns(Builder *b, Value vectors, Value order) {
   return transpose_of(b, resized(b, reorder_rows(b, vectors, order), size, size));
 }
 
+static Value has_unsolved(Builder *b, Value is_solved) {
+  return ir_not(b, ir_reduce_keepdim(b, PRIM_AND, is_solved, DIMS(ROW_AXIS)));
+}
+
 BandVectors tridiagonal_vectors(Builder *b, Band band) {
   int64_t size = row_count(b, band.diagonal), pieces = first_piece_count(b, band);
   band = prepared(b, band, size, pieces);
@@ -184,7 +188,7 @@ BandVectors tridiagonal_vectors(Builder *b, Band band) {
   merge_all(b, merge_tridiagonal, band, pieces, carried, LEFT);
   return (BandVectors){
       .right = as_columns(b, carried[RIGHT], lowest_places(b, carried[VALUES], size)),
-      .has_failed = any_of(b, ir_not(b, carried[IS_SOLVED]))};
+      .has_failed = has_unsolved(b, carried[IS_SOLVED])};
 }
 
 /* The last row is never added, so it must be padding. Its column is then exactly the null vector.
@@ -199,5 +203,5 @@ BandVectors bidiagonal_vectors(Builder *b, Band band) {
   Value order = ir_reverse(b, lowest_places(b, resized(b, carried[VALUES], padded - 1, 1), size),
                            DIMS(ROW_AXIS));
   return (BandVectors){as_columns(b, carried[LEFT], order), as_columns(b, carried[RIGHT], order),
-                       any_of(b, ir_not(b, carried[IS_SOLVED]))};
+                       has_unsolved(b, carried[IS_SOLVED])};
 }

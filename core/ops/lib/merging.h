@@ -7,7 +7,7 @@
 
 typedef struct BandVectors {
   Value left, right; /* a tridiagonal band has only the right ones */
-  Value has_failed;  /* a boolean scalar */
+  Value has_failed;  /* a boolean for each matrix */
 } BandVectors;
 
 BandVectors tridiagonal_vectors(Builder *b, Band band);

@@ -61,13 +61,15 @@ static Value reflect_by_panel(Builder *b, Value vectors, Value scales, Value x, 
 /* ---- QR ---- */
 
 /* Factors some columns, which come and go transposed so that each lies together in memory. Their
- * diagonal begins at row `start`, and the steps from row `end` on are padding. */
-static Qr qr_panel(Builder *b, Value panel, Value start, int64_t steps, int64_t end) {
+ * diagonal begins at row `start`. Rows from `rows` on are padding, as are the steps from row `end`
+ * on, and no NaN may come back from either. */
+static Qr qr_panel(Builder *b, Value panel, Value start, int64_t steps, int64_t rows, int64_t end) {
   Value state[] = {panel, zero_stack(b, panel, dtype_of(b, panel), steps, 1)}, head;
   Loop loop = ir_for(b, steps, state, COUNT_OF(state));
   Value x = state[0], j = ir_add(b, start, loop.step), is_real = is_below(b, j, (double)end);
   Value places = column_numbers(b, x), lines = row_numbers(b, x);
-  Reflector by = reflector_for(b, transpose_of(b, row_at(b, x, loop.step)), j, &head);
+  Value column = keep_where(b, is_below(b, places, (double)rows), row_at(b, x, loop.step));
+  Reflector by = reflector_for(b, transpose_of(b, column), j, &head);
   Value vector = transpose_of(b, by.vector);
   Value shares =
       ir_mul(b, conjugate_of(b, by.scale), times_column(b, x, conjugate_of(b, by.vector)));
@@ -92,7 +94,7 @@ static Qr qr_by_panels(Builder *b, Value x) {
     Loop loop = ir_for(b, stage_panels(stages, stage), state, COUNT_OF(state));
     Value rest = state[0], start = times(b, loop.step, (double)stages.width);
     Qr panel = qr_panel(b, transpose_of(b, columns_at(b, rest, start, stages.width)), start,
-                        stages.width, end);
+                        stages.width, rows - done, end);
     Value reflected =
         reflect_by_panel(b, vectors_in(b, panel.packed, start, end), panel.scales, rest, true);
     Value is_due =
@@ -111,7 +113,7 @@ Qr factor_qr(Builder *b, Value x) {
   int64_t steps = diagonal_length(b, x);
   if (!numel_of(b, x)) return (Qr){x, zero_stack(b, x, dtype_of(b, x), steps, 1)};
   if (suits_panels(b, x, steps)) return qr_by_panels(b, x);
-  Qr whole = qr_panel(b, transpose_of(b, x), ir_int(b, TT_I32, 0), steps, steps);
+  Qr whole = qr_panel(b, transpose_of(b, x), ir_int(b, TT_I32, 0), steps, row_count(b, x), steps);
   return (Qr){transpose_of(b, whole.packed), whole.scales};
 }
 

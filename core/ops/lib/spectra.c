@@ -18,17 +18,20 @@ static Value reflected_back(Builder *b, Qr qr, Value vectors) {
   return multiply_by_q(b, qr, ir_convert(b, vectors, dtype_of(b, qr.packed)), false);
 }
 
-static Value has_no_value(Builder *b, Value values) { return any_of(b, is_nan(b, values)); }
+/* As on the CPU, a matrix that holds an infinity has NaN for its values, and that is no failure. */
+static Value has_failed_on(Builder *b, Value x, Value values, BandVectors vectors) {
+  Value is_wrong = is_nan(b, values);
+  if (vectors.has_failed) is_wrong = ir_or(b, is_wrong, vectors.has_failed);
+  Value is_finite = ir_reduce_keepdim(b, PRIM_AND, ir_is_finite(b, pivot_size(b, x)), DIMS(ROW_AXIS, COLUMN_AXIS));
+  return any_of(b, ir_and(b, is_finite, is_wrong));
+}
 
 static Eigen eigen_by_band(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
   Reduced reduced = reduce_to_tridiagonal(b, x);
-  Eigen eigen = {tridiagonal_values(b, reduced.band)};
-  *out_has_failed = has_no_value(b, eigen.values);
-  if (!wants_vectors) return eigen;
-  BandVectors vectors = tridiagonal_vectors(b, reduced.band);
-  *out_has_failed = ir_or(b, *out_has_failed, vectors.has_failed);
-  eigen.vectors = reflected_back(b, reduced.right, vectors.right);
-  return eigen;
+  Value values = tridiagonal_values(b, reduced.band);
+  BandVectors vectors = wants_vectors ? tridiagonal_vectors(b, reduced.band) : (BandVectors){0};
+  *out_has_failed = has_failed_on(b, x, values, vectors);
+  return (Eigen){values, wants_vectors ? reflected_back(b, reduced.right, vectors.right) : 0};
 }
 
 Eigen hermitian_eigen(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
@@ -45,10 +48,9 @@ static Value one_batch(Builder *b, Value first, Value second) {
 static Svd svd_by_band(Builder *b, Value x, bool wants_vectors, Value *out_has_failed) {
   Reduced reduced = reduce_to_bidiagonal(b, x);
   Svd svd = {.values = bidiagonal_values(b, reduced.band)};
-  *out_has_failed = has_no_value(b, svd.values);
+  BandVectors vectors = wants_vectors ? bidiagonal_vectors(b, reduced.band) : (BandVectors){0};
+  *out_has_failed = has_failed_on(b, x, svd.values, vectors);
   if (!wants_vectors) return svd;
-  BandVectors vectors = bidiagonal_vectors(b, reduced.band);
-  *out_has_failed = ir_or(b, *out_has_failed, vectors.has_failed);
   /* As one batch, the two sides are compiled once. */
   Qr sides = {one_batch(b, reduced.left.packed, reduced.right.packed),
               one_batch(b, reduced.left.scales, reduced.right.scales)};
