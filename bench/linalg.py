@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,8 @@ CASES: dict[str, tuple[Callable[..., Any], Callable[[Tensor], list[Tensor]], boo
     "triangular": (lambda a, b: linalg.solve_triangular(a, b, upper=False), triangular, True),
     "geqrf": (torch.geqrf, plain, False),
     "qr": (linalg.qr, plain, False),
-    "lstsq": (lambda a, b: linalg.lstsq(a, b, driver="gels"), with_right_side, False),
+    "lstsq": (linalg.lstsq, with_right_side, False),
+    "lstsq_gels": (lambda a, b: linalg.lstsq(a, b, driver="gels"), with_right_side, False),
     "eigvalsh": (linalg.eigvalsh, positive, True),
     "eigh": (linalg.eigh, positive, True),
     "svdvals": (linalg.svdvals, plain, False),
@@ -69,6 +71,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
     os.environ.setdefault("TORCH_TPU_BOUNDS", "off")  # or one shape would run padded for another
+    warnings.filterwarnings("ignore", "a loop keeps compiling")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print("op                shape   first ms         ms     CPU ms   ratio")

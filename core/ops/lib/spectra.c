@@ -22,7 +22,8 @@ static Value reflected_back(Builder *b, Qr qr, Value vectors) {
 static Value has_failed_on(Builder *b, Value x, Value values, BandVectors vectors) {
   Value is_wrong = is_nan(b, values);
   if (vectors.has_failed) is_wrong = ir_or(b, is_wrong, vectors.has_failed);
-  Value is_finite = ir_reduce_keepdim(b, PRIM_AND, ir_is_finite(b, pivot_size(b, x)), DIMS(ROW_AXIS, COLUMN_AXIS));
+  Value is_finite = ir_reduce_keepdim(b, PRIM_AND, ir_is_finite(b, pivot_size(b, x)),
+                                      DIMS(ROW_AXIS, COLUMN_AXIS));
   return any_of(b, ir_and(b, is_finite, is_wrong));
 }
 
