@@ -8,6 +8,12 @@ static Value with_leading_one(Builder *b, Value column, Value j) {
   return replace_where(b, ir_eq(b, rows, j), 1, keep_where(b, ir_gt(b, rows, j), column));
 }
 
+/* For a divisor near one. A complex division guards against any range, and is slow to compile. */
+static Value quotient(Builder *b, Value x, Value divisor) {
+  if (!has_kind(b, x, KIND_COMPLEX)) return ir_div(b, x, divisor);
+  return divided_by(b, ir_mul(b, x, conjugate_of(b, divisor)), squared_modulus(b, divisor));
+}
+
 Reflector reflector_for(Builder *b, Value column, Value j, Value *out_head) {
   Value rows = row_numbers(b, column), unchanged = ir_real(b, row_at(b, column, j));
   Value is_needed = ir_and(b, ir_gt(b, rows, j), differs_from(b, column, 0));
@@ -24,7 +30,7 @@ Reflector reflector_for(Builder *b, Value column, Value j, Value *out_head) {
   Value gap = ir_sub(b, first, ir_convert(b, head, dtype_of(b, column)));
   *out_head = ir_convert(b, ir_select(b, is_needed, ir_mul(b, head, scale), unchanged),
                          dtype_of(b, column));
-  return (Reflector){with_leading_one(b, keep_where(b, is_needed, ir_div(b, column, gap)), j),
+  return (Reflector){with_leading_one(b, keep_where(b, is_needed, quotient(b, column, gap)), j),
                      keep_where(b, is_needed, divided_by(b, ir_neg(b, gap), head))};
 }
 

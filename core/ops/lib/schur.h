@@ -2,7 +2,7 @@
 #ifndef TT_OPS_LIB_SCHUR_H
 #define TT_OPS_LIB_SCHUR_H
 
-#include "ops/lib/spectra.h"
+#include "ops/lib/jacobi.h"
 
 /* The results are complex, and the vectors have length one. Of a real matrix, a real eigenvalue is
  * exactly real, as is its vector, and the others are in adjacent conjugate pairs. The order is

@@ -4,7 +4,6 @@
 
 #include "ops/lib/bands.h"
 #include "ops/lib/bisection.h"
-#include "ops/lib/jacobi.h"
 #include "ops/lib/merging.h"
 
 /* Up to this size rotations are about as fast, and compile in a third of the time. */

@@ -3,20 +3,10 @@
 #ifndef TT_OPS_LIB_SPECTRA_H
 #define TT_OPS_LIB_SPECTRA_H
 
-#include "ops/lib/matrices.h"
-
-typedef struct Eigen {
-  Value values;  /* a vector */
-  Value vectors; /* in the columns, if they were wanted */
-} Eigen;
+#include "ops/lib/jacobi.h"
 
 /* The values ascend. */
 Eigen hermitian_eigen(Builder *b, Value x, bool wants_vectors, Value *out_has_failed);
-
-/* x = left * diag(values) * adjoint(right), and the values descend. */
-typedef struct Svd {
-  Value left, values, right;
-} Svd;
 
 typedef enum SvdVectors { SVD_NO_VECTORS, SVD_REDUCED, SVD_FULL } SvdVectors;
 
