@@ -260,12 +260,10 @@ void ir_call(Builder *b, const Callee *callee, const Value *arguments, int count
 /* The identity, but the compiler moves and merges nothing across it. */
 void ir_barrier(Builder *b, const Value *xs, int count, Value *out_results);
 
-/* ---- Transforms and factorisations, over the last axes ---- */
+/* ---- Transforms and solves, over the last axes ---- */
 
 typedef enum FftKind { FFT_FORWARD, FFT_INVERSE, FFT_REAL, FFT_REAL_INVERSE } FftKind;
 Value ir_fft(Builder *b, FftKind kind, Value x, Dims lengths); /* the inverses divide by the size */
-
-Value ir_cholesky(Builder *b, Value x); /* the lower factor; NaN where there is none */
 
 typedef struct Triangular {
   bool is_left, is_lower, has_unit_diagonal;

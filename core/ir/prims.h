@@ -117,7 +117,6 @@
   X(ALL_TO_ALL, "stablehlo.all_to_all", 1, 0)               \
   X(PERMUTE, "stablehlo.collective_permute", 1, 0)          \
   X(FFT, "stablehlo.fft", 1, 0)                             \
-  X(CHOLESKY, "stablehlo.cholesky", 1, 0)                   \
   X(TRIANGULAR_SOLVE, "stablehlo.triangular_solve", 2, 0)
 
 #define ALL_PRIMS(X) UNARY_PRIMS(X) BINARY_PRIMS(X) COMPARE_PRIMS(X) STRUCTURAL_PRIMS(X)

@@ -142,7 +142,6 @@ static const char *const attribute_forms[PRIM_COUNT] = {
     [PRIM_ALL_TO_ALL] = ("split_dimension = 0 : i64, concat_dimension = 0 : i64, "
                          "split_count = $I0 : i64, replica_groups = $G0"),
     [PRIM_PERMUTE] = "source_target_pairs = $G0",
-    [PRIM_CHOLESKY] = "lower = true",
     [PRIM_TRIANGULAR_SOLVE] = ("left_side = $B0, lower = $B1, unit_diagonal = $B2, "
                                "transpose_a = #stablehlo<transpose NO_TRANSPOSE>"),
     COMPARE_PRIMS(COMPARE_FORM)

@@ -160,8 +160,7 @@ static void test_algebra(Program *p) {
   EXPECT(p, ir_imag(b, spectrum), 0, 2, 0);
   EXPECT(p, ir_fft(b, FFT_REAL_INVERSE, spectrum, DIMS(4)), 1, 2, 3, 4);
   EXPECT(p, ir_fft(b, FFT_INVERSE, ir_fft(b, FFT_FORWARD, spectrum, DIMS(3)), DIMS(3)), 10, -2, -2);
-  Value factor = ir_cholesky(b, INPUT(p, TT_F32, DIMS(2, 2), 4, 2, 2, 10));
-  EXPECT(p, factor, 2, 0, 1, 3);
+  Value factor = INPUT(p, TT_F32, DIMS(2, 2), 2, 0, 1, 3);
   Triangular form = {.is_left = true, .is_lower = true};
   EXPECT(p, ir_triangular_solve(b, factor, INPUT(p, TT_F32, DIMS(2, 1), 2, 7), form), 1, 2);
 }

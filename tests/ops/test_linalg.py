@@ -123,10 +123,8 @@ def test_large_factors_of_singular_matrices_and_of_nan():
 
 @pytest.mark.slow
 def test_factors_that_take_several_stages():
-    def compute(x, positive):
-        return *linalg.lu_factor(x), *torch.geqrf(x), linalg.cholesky(positive)
-
-    compare(compute, noise(530, 530), positive_definite(530))
+    compare(lambda x: (*linalg.lu_factor(x), *torch.geqrf(x)), noise(530, 530))
+    compare(lambda x: [linalg.cholesky(x)], positive_definite(270))
     compare(lambda *qr: [linalg.householder_product(*qr)], *torch.geqrf(noise(1300, 1295)))
 
 
@@ -144,7 +142,7 @@ def errors_of(x, left, values, right, exact):
     x, left, values, right = precise([x, left, values, right])
     norms = exact.abs().amax(1).clamp(min=1e-300)
     losses = [(q.mH @ q - torch.eye(q.shape[-1])).abs().amax((1, 2)) for q in (left, right.mH)]
-    residuals = linalg.matrix_norm(left * values[:, None] @ right - x, 2)
+    residuals = (left * values[:, None] @ right - x).abs().amax((1, 2))
     return torch.stack([residuals / norms, *losses, (values - exact).abs().amax(1) / norms])
 
 

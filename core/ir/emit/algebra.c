@@ -1,4 +1,4 @@
-/* Emitters of contractions, transforms and factorisations. */
+/* Emitters of contractions, transforms and solves. */
 #include "ir/emit/emit.h"
 
 /* A TPU multiplies in bfloat16 unless it is told otherwise, which loses nothing only for operands
@@ -62,15 +62,6 @@ Value ir_convolution(Builder *b, Value input, Value kernel, const Convolution *c
 
 Value ir_fft(Builder *b, FftKind kind, Value x, Dims lengths) {
   return emit(b, (NodeSpec){PRIM_FFT, OPERANDS(x), LISTS(DIMS(kind), lengths)});
-}
-
-Value ir_cholesky(Builder *b, Value x) {
-  Value factor = emit(b, (NodeSpec){PRIM_CHOLESKY, OPERANDS(x)});
-  /* StableHLO leaves the other triangle undefined. */
-  Dims square = DIMS(size_of(b, x, -1), size_of(b, x, -1));
-  Value rows = ir_iota(b, TT_I32, square, 0), columns = ir_iota(b, TT_I32, square, 1);
-  Value is_lower = ir_ge(b, rows, columns);
-  return ir_select(b, is_lower, factor, ir_like(b, x, 0));
 }
 
 Value ir_triangular_solve(Builder *b, Value matrix, Value right_side, Triangular form) {

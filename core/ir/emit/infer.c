@@ -468,11 +468,6 @@ static Unmet infer_fft(const Node *nodes, const Node *node, Type *type) {
   return NULL;
 }
 
-static Unmet infer_cholesky(const Node *nodes, const Node *node, Type *type) {
-  NEED(is_square(OPERAND(0)) && dtype_is(type->dtype, KIND_INEXACT));
-  return NULL;
-}
-
 static Unmet infer_triangular_solve(const Node *nodes, const Node *node, Type *type) {
   Dims matrix = type->shape;
   NEED(is_square(OPERAND(0)) && dtype_is(type->dtype, KIND_INEXACT));
@@ -537,7 +532,6 @@ static Rule *const rules[PRIM_COUNT] = {
     [PRIM_ALL_TO_ALL] = infer_collective,
     [PRIM_PERMUTE] = infer_collective,
     [PRIM_FFT] = infer_fft,
-    [PRIM_CHOLESKY] = infer_cholesky,
     [PRIM_TRIANGULAR_SOLVE] = infer_triangular_solve,
 };
 

@@ -127,7 +127,6 @@ static double generated_work(const Node *nodes, const Node *node) {
     case PRIM_SORT:
     case PRIM_TOP_K: return read * PER_SORTED;
     case PRIM_SCATTER: return read + (double)node_numel(&nodes[node->operands[1]]) * PER_SCATTERED;
-    case PRIM_CHOLESKY:
     case PRIM_TRIANGULAR_SOLVE: return read * PER_SOLVED;
     case PRIM_CALL: return INFINITY; /* others wrote it */
     default: return own;

@@ -553,7 +553,6 @@ static Value pad_node(const Site *site) {
     case PRIM_ALL_GATHER:
     case PRIM_ALL_TO_ALL:
     case PRIM_PERMUTE: return pad_batch(site, site->node.rank);
-    case PRIM_CHOLESKY:
     case PRIM_TRIANGULAR_SOLVE: return pad_batch(site, 2);
     case PRIM_SELECT:
     case PRIM_CONVERT:
