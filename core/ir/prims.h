@@ -118,7 +118,6 @@
   X(ALL_TO_ALL, "stablehlo.all_to_all", 1, 0)               \
   X(PERMUTE, "stablehlo.collective_permute", 1, 0)          \
   X(FFT, "stablehlo.fft", 1, 0)                             \
-  X(CHOLESKY, "stablehlo.cholesky", 1, 0)                   \
   X(TRIANGULAR_SOLVE, "stablehlo.triangular_solve", 2, 0)
 
 /* X(NAME, the name under which python/torchtpu_kernels writes it) */

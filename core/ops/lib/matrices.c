@@ -36,21 +36,31 @@ Value first_marked(Builder *b, Value mask) {
 
 /* ---- Parts ---- */
 
-static Value line_at(Builder *b, Value x, int axis, Value position) {
+static Value lines_at(Builder *b, Value x, int axis, Value position, int64_t count) {
   Value zero = ir_int(b, TT_I32, 0), starts[] = {zero, zero, zero};
   starts[axis] = position;
-  return ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), axis, 1));
+  return ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), axis, count));
 }
 
-Value row_at(Builder *b, Value x, Value position) { return line_at(b, x, ROW_AXIS, position); }
-
-Value column_at(Builder *b, Value x, Value position) {
-  return line_at(b, x, COLUMN_AXIS, position);
+Value rows_at(Builder *b, Value x, Value position, int64_t count) {
+  return lines_at(b, x, ROW_AXIS, position, count);
 }
 
-Value with_column(Builder *b, Value x, Value position, Value column) {
+Value columns_at(Builder *b, Value x, Value position, int64_t count) {
+  return lines_at(b, x, COLUMN_AXIS, position, count);
+}
+
+Value row_at(Builder *b, Value x, Value position) { return rows_at(b, x, position, 1); }
+Value column_at(Builder *b, Value x, Value position) { return columns_at(b, x, position, 1); }
+
+Value with_rows(Builder *b, Value x, Value position, Value rows) {
   Value zero = ir_int(b, TT_I32, 0);
-  return ir_dynamic_update(b, x, column, (Value[]){zero, zero, position});
+  return ir_dynamic_update(b, x, rows, (Value[]){zero, position, zero});
+}
+
+Value with_columns(Builder *b, Value x, Value position, Value columns) {
+  Value zero = ir_int(b, TT_I32, 0);
+  return ir_dynamic_update(b, x, columns, (Value[]){zero, zero, position});
 }
 
 Value row_picked(Builder *b, Value x, Value positions) {
@@ -120,6 +130,31 @@ Value hermitian_from_lower(Builder *b, Value x) {
 Value column_sums(Builder *b, Value x) { return ir_reduce_keepdim(b, PRIM_ADD, x, DIMS(ROW_AXIS)); }
 Value row_sums(Builder *b, Value x) { return ir_reduce_keepdim(b, PRIM_ADD, x, DIMS(COLUMN_AXIS)); }
 
+/* XLA's CPU compiler fuses a lone product with a vector into a plain loop, several times slower
+ * than the library that it calls for a batch. So one matrix goes as a batch of its two halves. */
+static bool goes_in_halves(const Builder *b, Value x) {
+  enum { MIN_ELEMENTS = 1 << 11 };
+  return size_of(b, x, BATCH_AXIS) == 1 && row_count(b, x) % 2 == 0 &&
+         numel_of(b, x) >= MIN_ELEMENTS;
+}
+
+static Value halves_of(Builder *b, Value x) {
+  return ir_reshape(b, x, DIMS(2, row_count(b, x) / 2, column_count(b, x)));
+}
+
+Value times_column(Builder *b, Value x, Value column) {
+  if (!goes_in_halves(b, x)) return ir_matmul_exact(b, x, column);
+  Value twice = ir_expand(b, column, DIMS(2, row_count(b, column), 1));
+  return ir_reshape(b, ir_matmul_exact(b, halves_of(b, x), twice), DIMS(1, row_count(b, x), 1));
+}
+
+Value row_times(Builder *b, Value row, Value x) {
+  if (!goes_in_halves(b, x)) return ir_matmul_exact(b, row, x);
+  Value parts =
+      ir_matmul_exact(b, transpose_of(b, halves_of(b, transpose_of(b, row))), halves_of(b, x));
+  return ir_add(b, ir_narrow(b, parts, BATCH_AXIS, 0, 1), ir_narrow(b, parts, BATCH_AXIS, 1, 1));
+}
+
 static Value on_each_part(Builder *b, Prim prim, Value x, Value real) {
   if (!has_kind(b, x, KIND_COMPLEX)) return ir_binary(b, prim, x, real);
   return ir_complex(b, ir_binary(b, prim, ir_real(b, x), real),
@@ -149,7 +184,10 @@ Value pivot_size(Builder *b, Value x) {
 Value binary_scale(Builder *b, Value x, Dims axes) {
   Value largest = at_least(b, ir_reduce_keepdim(b, PRIM_MAX, pivot_size(b, x), axes), 0);
   Value exponent = plus(b, ir_floor(b, times(b, ir_log(b, largest), M_LOG2E)), -1);
-  return nonzero_or_one(b, ir_pow(b, ir_like(b, largest, 2), exponent));
+  /* A subnormal scale would be flushed to zero. */
+  Value scale =
+      at_least(b, ir_pow(b, ir_like(b, largest, 2), exponent), dtype_tiny(dtype_of(b, largest)));
+  return replace_where(b, is_equal_to(b, largest, 0), 1, scale);
 }
 
 Value column_norms(Builder *b, Value x) {
