@@ -3,16 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import json
+import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax._src.pallas import mpmd, pallas_call
 
 from torchtpu_kernels import SYMBOL, Chip
+
+_HEX_BOOLEANS = re.compile(r'dense<"0x([0-9A-F]+)"> : (tensor<((?:\d+x)+)i1>)')
 
 
 @contextlib.contextmanager
@@ -95,4 +101,14 @@ def definitions_of(module: Any) -> str:
                 if name in member.attributes:
                     del member.attributes[name]
     texts = (member.get_asm(print_generic_op_form=True, use_local_scope=True) for member in members)
-    return "".join(text.rstrip() + "\n" for text in texts)
+    return "".join(_HEX_BOOLEANS.sub(_spelled_out, text).rstrip() + "\n" for text in texts)
+
+
+def _spelled_out(constant: re.Match[str]) -> str:
+    """In hex a boolean is a bit to an older MLIR and a byte to a newer. All read a list."""
+    digits, tensor_type, sizes = constant.groups()
+    shape = [int(size) for size in sizes.split("x")[:-1]]
+    values, count = np.frombuffer(bytes.fromhex(digits), np.uint8), math.prod(shape)
+    if len(values) != count:
+        values = np.unpackbits(values, count=count, bitorder="little")
+    return f"dense<{json.dumps(values.astype(bool).reshape(shape).tolist())}> : {tensor_type}"

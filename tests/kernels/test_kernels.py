@@ -196,6 +196,16 @@ def test_wide_and_complex_dtypes_keep_their_values():
     assert_close(torch.autograd.grad(kernel(z), z, grad), torch.autograd.grad(z * z, z, grad))
 
 
+@pytest.mark.parametrize("shape", [(101,), (3, 5, 11)])
+def test_a_large_boolean_constant(shape):
+    x = real(*shape)
+    is_kept = (x.flip(0) > 0).numpy()
+    with torch.tpu.capture() as programs:
+        ours = custom_jax_kernel(lambda x: jnp.where(is_kept, x, 0))(x.tpu())
+    assert torch.equal(ours.cpu(), x * torch.from_numpy(is_kept))
+    assert '"0x' not in programs[0].stablehlo("v6e-8")
+
+
 def test_second_derivatives_no_inputs_and_linear_algebra():
     x = real(5).tpu().requires_grad_()
     (slope,) = torch.autograd.grad(custom_jax_kernel(jnp.sin)(x).sum(), x, create_graph=True)
