@@ -159,10 +159,10 @@ void fragment_release(Fragment *fragment);
 /* Fills in its outline: the graph's structure, and what else of the fragment shapes a program. */
 TtStatus fragment_take_outline(Fragment *fragment);
 
-/* As how many plain ops it counts when it is compiled. */
+/* As how many plain ops it counts when it is compiled. Its outline must have been taken. */
 static inline int fragment_weight(const Fragment *fragment) {
   enum { NODES_PER_OP = 16 };
-  return 1 + graph_node_count(fragment->graph) / NODES_PER_OP;
+  return 1 + fragment->outline.node_count / NODES_PER_OP;
 }
 
 /* Whether every guard gets its old answer. */

@@ -4,6 +4,7 @@
 
 #include "check.h"
 #include "ir/emit/emit.h"
+#include "ir/padding/outline.h"
 
 static Value input(Builder *b, Dims shape) { return ir_parameter(b, TT_F32, shape); }
 static Prim prim_of(const Builder *b, Value x) { return node_at(b, x).prim; }
@@ -266,6 +267,23 @@ static void test_text(Builder *b) {
   graph_release(graph);
 }
 
+/* The outline decides how a step is cut into blocks, also where no kernel can run. */
+static void test_an_offered_kernel_weighs_nothing(Builder *b) {
+  Value x = input(b, DIMS(2)), result = x;
+  Choice choice = ir_if(b, ir_int(b, TT_BOOL, true));
+  ir_kernel(b, TUNED_ATTENTION, 0, (Value[]){ir_cos(b, x)}, 1, &result, 1);
+  ir_else(b, &choice, &result, 1);
+  result = ir_sin(b, x);
+  ir_end_if(b, &choice, &result, 1);
+  Graph *graph = finish(b, result);
+  Arena arena = {0};
+  Outline outline = {0};
+  CHECK_OK(graph_outline(graph, &arena, &outline));
+  CHECK(outline.node_count == 2 && outline.work == 2);
+  arena_deinitialize(&arena);
+  graph_release(graph);
+}
+
 /* Recursion over this chain would overflow the stack. */
 static void test_long_chain(Builder *b) {
   enum { LENGTH = 300000 };
@@ -278,10 +296,13 @@ static void test_long_chain(Builder *b) {
 
 int main(void) {
   void (*const tests[])(Builder *) = {
-      test_idle_moves_vanish, test_moves_merge, test_only_exact_folds, test_rounding,
-      test_reuse_and_scope,   test_misuse,      test_errors_stick,     test_dead_code_goes,
-      test_verifier,          test_inlining,    test_precision,        test_text,
-      test_long_chain};
+      test_idle_moves_vanish, test_moves_merge,
+      test_only_exact_folds,  test_rounding,
+      test_reuse_and_scope,   test_misuse,
+      test_errors_stick,      test_dead_code_goes,
+      test_verifier,          test_inlining,
+      test_precision,         test_text,
+      test_long_chain,        test_an_offered_kernel_weighs_nothing};
   for (int i = 0; i < COUNT_OF(tests); i++) {
     Builder *b = builder_create(TT_PRECISION_HIGHEST);
     tests[i](b);

@@ -98,7 +98,8 @@ TtStatus graph_outline(const Graph *graph, Arena *arena, Outline *out_outline) {
   Graph *plain = NULL;
   TRY(graph_choose_kernels(graph, NULL, &plain));
   if (plain) graph = plain; /* only one form of an op runs */
-  *out_outline = (Outline){hash, numbers, count, graph_work(graph), computed_bytes(graph)};
+  *out_outline = (Outline){
+      hash, numbers, count, graph_node_count(graph), graph_work(graph), computed_bytes(graph)};
   graph_release(plain);
   return NULL;
 }

@@ -28,6 +28,7 @@ typedef struct Outline {
   uint64_t structure;
   const Number *numbers;
   int count;
+  int node_count; /* this and the rest are of the plain form, where a tuned kernel is offered */
   double work;
   double bytes; /* of all that it computes: the most memory that it could need */
 } Outline;
