@@ -71,6 +71,36 @@ static void test_cycles(void) {
   CHECK(cycles_given("") < 0);
 }
 
+/* A call with no figure and a floor of 7,682 cycles, beside an op of a million. */
+static TtEstimate estimate_beside_call(const char *target) {
+  static const char shape[] = "\x10\x0b\x1a\x03\x80\x80\x40";
+  static const char config[] = "{\"estimated_cycles\":\"1000000\"}";
+  Text module = {0}, call = {0};
+  append_field(&module, "\x12", "tanh", 4);
+  append_field(&module, "\xda\x02", config, sizeof config - 1);
+  wrap(&module, "\x12");
+  append_field(&call, "\x12", "custom-call", strlen("custom-call"));
+  append_field(&call, "\x1a", shape, sizeof shape - 1);
+  append_field(&call, "\xe2\x01", target, strlen(target));
+  text_append(&call, "\x98\x02\x01"); /* its id */
+  append_field(&module, "\x12", call.characters.items, (size_t)call.characters.count);
+  wrap(&module, "\x1a");
+  wrap(&module, "\x0a");
+  TtEstimate estimate = {.flops = -1, .bytes_accessed = -1};
+  CHECK_OK(estimate_work((Bytes){module.characters.items, (size_t)module.characters.count},
+                         chip_of(TPU_V5E), &estimate, NULL));
+  text_deinitialize(&call);
+  text_deinitialize(&module);
+  return estimate;
+}
+
+static void test_a_mosaic_kernel_is_never_negligible(void) {
+  TtEstimate other = estimate_beside_call("Other");
+  TtEstimate mosaic = estimate_beside_call("tpu_custom_call");
+  CHECK(other.cycles == 1007682);
+  CHECK(mosaic.cycles < 0 && mosaic.seconds < 0 && mosaic.least_seconds == other.least_seconds);
+}
+
 /* Each copy is a block of its own size, so the sanitizers see any read past its end. */
 static TtStatus estimate_damaged(const Text *module, size_t size, size_t changed) {
   char *copy = memcpy(memory_allocate(size), module->characters.items, size);
@@ -122,6 +152,7 @@ static void test_limits(void) {
 int main(void) {
   test_fields();
   test_cycles();
+  test_a_mosaic_kernel_is_never_negligible();
   test_damaged_modules();
   test_limits();
   return check_summary();

@@ -146,6 +146,9 @@ static Work work_of_kernel(const Chip *chip, const HloInstruction *instruction) 
   if (instruction->cycles >= 0) return work;
   bool is_copy = !(role & COMPUTES) || (role & (READS_PART | WRITES_PART) && !(role & MULTIPLIES));
   if (!is_copy && work.cycles > 1) work.unpriced_cycles = work.cycles;
+  /* A Mosaic kernel's arithmetic is hidden, so its floor cannot show that it is negligible. */
+  if (instruction->opcode == HLO_CUSTOM_CALL && bytes_equal(instruction->label, "tpu_custom_call"))
+    work.unpriced_cycles = INFINITY;
   return work;
 }
 
