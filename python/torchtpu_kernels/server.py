@@ -42,8 +42,7 @@ def write(request: dict[str, Any]) -> str | None:
         [jax.ShapeDtypeStruct(shape, _DTYPES[dtype]) for dtype, shape in request[part]]
         for part in ("inputs", "results")
     )
-    # JAX_DEFAULT_MATMUL_PRECISION is about the user's own JAX code.
-    with stablehlo.tracing_for(CHIPS[chip], False), jax.default_matmul_precision(None):
+    with stablehlo.tracing_for(CHIPS[chip], False):
         traced = jax.jit(lambda *arrays: function(call, *arrays), keep_unused=True).trace(*inputs)
         if [(x.shape, x.dtype) for x in traced.out_info] != [(x.shape, x.dtype) for x in results]:
             raise TypeError(f"its results are {traced.out_info}, and not {results}")
@@ -64,7 +63,11 @@ def _answer(line: bytes) -> tuple[int, str]:
 def serve() -> None:
     # An inherited descriptor could keep the chip claimed, and so could JAX.
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_X64="0")
+    # These are for the user's own JAX code. Here they could change a kernel, stop JAX, load a
+    # plugin or name a cache in a bucket.
+    for name in [name for name in os.environ if name.startswith(("JAX_", "XLA_", "PJRT_"))]:
+        del os.environ[name]
+    os.environ["JAX_PLATFORMS"] = "cpu"
     with socket.socket(fileno=0) as core, core.makefile("rb") as requests:
         for line in requests:
             kind, text = _answer(line)

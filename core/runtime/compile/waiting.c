@@ -63,8 +63,8 @@ static void prepare_for_exit(void) {
   (void)on_exit(leave_without_destructors, &waiting.process);
 }
 
-TtStatus wait_for_task(Task *task, const char *activity) {
-  if (task_await(task, 0)) return NULL;
+TtStatus wait_until(Glance *glance, void *subject, const char *activity) {
+  if (glance(subject, 0)) return NULL;
   int patience = !waiting.has_spoken && isatty(STDERR_FILENO) ? TERMINAL_PATIENCE_MILLISECONDS
                                                               : PATIENCE_MILLISECONDS;
   bool listens = start_listening(), is_done = false;
@@ -74,13 +74,20 @@ TtStatus wait_for_task(Task *task, const char *activity) {
       waiting.has_spoken = true;
       (void)fprintf(stderr, "torchtpu: %s\n", activity);
     }
-    is_done = task_await(task, GLANCE_MILLISECONDS);
+    is_done = glance(subject, GLANCE_MILLISECONDS);
   }
   if (!listens) return NULL;
   stop_listening();
   if (!waiting.is_interrupted) return NULL;
-  prepare_for_exit();
   return status_create(TT_INTERRUPTED, "interrupted while XLA was compiling");
+}
+
+static bool glance_at_task(void *task, int milliseconds) { return task_await(task, milliseconds); }
+
+TtStatus wait_for_task(Task *task, const char *activity) {
+  TtStatus status = wait_until(glance_at_task, task, activity);
+  if (status) prepare_for_exit();
+  return status;
 }
 
 void executables_await_all(void) {

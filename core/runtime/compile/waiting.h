@@ -10,4 +10,8 @@
  * task then goes on. */
 TtStatus wait_for_task(Task *task, const char *activity);
 
+/* The same for anything else. A glance waits no longer than it is told, and says if it is done. */
+typedef bool Glance(void *subject, int milliseconds);
+TtStatus wait_until(Glance *glance, void *subject, const char *activity);
+
 #endif

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "runtime/compile/waiting.h"
 
 enum { PATIENCE_MILLISECONDS = 300000, MAX_TEXT_BYTES = 1 << 28 };
 
@@ -86,15 +87,37 @@ static bool transfer(const Writer *writer, bool sends, char *bytes, size_t size)
   return true;
 }
 
+/* The end of the stream counts too. */
+static bool is_readable(const Writer *writer, int milliseconds) {
+  return poll(&(struct pollfd){writer->socket, POLLIN}, 1, milliseconds) > 0;
+}
+
+typedef struct Wait {
+  const Writer *writer;
+  int milliseconds_left;
+} Wait;
+
+static bool glance_at_writer(void *subject, int milliseconds) {
+  Wait *wait = subject;
+  wait->milliseconds_left -= milliseconds;
+  return is_readable(wait->writer, milliseconds) || wait->milliseconds_left <= 0;
+}
+
 TtStatus writer_ask(Writer *writer, const char *request, char **out_text) {
   *out_text = NULL;
+  /* Or a writer that was killed while idle would count against this kernel's first attempt. */
+  if (writer->process && is_readable(writer, 0)) writer_stop(writer);
   if (!writer->process) TRY(start(writer));
+  bool is_sent = transfer(writer, true, (char *)request, strlen(request));
+  Wait wait = {writer, is_sent ? PATIENCE_MILLISECONDS : 0};
+  TtStatus status = wait_until(glance_at_writer, &wait, "JAX is writing a tuned kernel");
+  if (status) writer_stop(writer); /* or its answer would be taken for the next request's */
+  TRY(status);
   Header header = {0};
-  bool answers = transfer(writer, true, (char *)request, strlen(request)) &&
+  bool answers = is_sent && is_readable(writer, 0) &&
                  transfer(writer, false, (char *)&header, sizeof header) &&
                  header.bytes <= MAX_TEXT_BYTES;
   char *text = answers ? memory_zeroed((size_t)header.bytes + 1) : NULL;
-  TtStatus status = NULL;
   if (!text || !transfer(writer, false, text, header.bytes)) {
     writer_stop(writer);
     status = answers && !text

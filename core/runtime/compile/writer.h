@@ -15,7 +15,7 @@ typedef struct Writer {
 } Writer;
 
 /* Starts it if need be. The request is one line. The text is NULL if there is no such kernel, and
- * is otherwise the caller's to free. */
+ * is otherwise the caller's to free. Ctrl-C ends the wait, as in waiting.h. */
 TtStatus writer_ask(Writer *writer, const char *request, char **out_text);
 void writer_stop(Writer *writer);
 
