@@ -1,5 +1,5 @@
-"""Causal attention in the TPU compiler's figures beside JAX's, and FlexAttention's gain from a
-window on this machine."""
+"""Causal attention's plain form in the TPU compiler's figures beside JAX's, and FlexAttention's
+gain from a window on this machine."""
 
 import argparse
 import statistics

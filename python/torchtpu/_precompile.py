@@ -1,13 +1,19 @@
 """`torchtpu precompile`. It imports torch_tpu only when it runs."""
 
 import concurrent.futures
+import functools
 import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchtpu import _scripts
+
+if TYPE_CHECKING:
+    from torch_tpu.tpu.programs import Program
 
 _MAX_WORKERS = 8
 
@@ -102,17 +108,36 @@ def _compile_for(target: str, script: Path | None, arguments: list[str]) -> int:
         status = _scripts.run(script, arguments) if script else 0
         for piece in [] if script else _stock.pieces():
             piece()
-    wanted = dict.fromkeys(
-        (program.stablehlo(target), _core.call("tt_program_is_quick", program._handle))
-        for program in programs
-    )
-    pool = concurrent.futures.ThreadPoolExecutor(_workers())
-    try:
-        jobs = [pool.submit(_core.precompile_for, *each, target, libtpu, cache) for each in wanted]
-        for done, job in enumerate(jobs, 1):
-            job.result()
-            _show_progress(done, len(jobs), f"programs compiled for {target}")
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    _compile_all(programs, target, libtpu, cache)
     _settings.say("loading them has not been tested on a TPU; one that fails is compiled there")
     return status
+
+
+def _compile_all(programs: Sequence["Program"], target: str, libtpu: Path, cache: int) -> None:
+    from torch_tpu import _core
+    from torch_tpu.tpu.programs import compile_or_go_plain
+
+    wanted = {
+        (program.stablehlo(target), _core.call("tt_program_is_quick", program._handle)): program
+        for program in programs
+    }
+    pool = concurrent.futures.ThreadPoolExecutor(_workers())
+
+    @functools.cache
+    def job(text: str, is_quick: bool) -> concurrent.futures.Future[None]:
+        return pool.submit(_core.precompile_for, text, is_quick, target, libtpu, cache)
+
+    def finish(is_quick: bool, text: str) -> None:
+        job(text, is_quick).result()
+
+    try:
+        for each in wanted:
+            job(*each)
+        # Only this thread prints, since going plain switches the kernels off for all of them.
+        for done, ((_, is_quick), program) in enumerate(wanted.items(), 1):
+            compile_or_go_plain(
+                functools.partial(program.stablehlo, target), functools.partial(finish, is_quick)
+            )
+            _show_progress(done, len(wanted), f"programs compiled for {target}")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,7 +1,12 @@
 """Which form a TPU gets, and what happens when it cannot have the tuned one."""
 
+import dataclasses
 import json
+import os
 import re
+import signal
+import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +16,11 @@ from tests.kernels.test_tuned_attention import assert_near, counts, inputs, on_c
 from tests.posing import posing_as
 from tests.quick_compiles import QUICK_FLAGS
 from torch_tpu import _core
+from torch_tpu._startup import _platform
 from torch_tpu.tpu import programs
+from torchtpu import _precompile
 from torchtpu._selftest import kernels as selftest
+from torchtpu._trial.inside import pricing
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("kernels")]
 
@@ -155,6 +163,27 @@ def test_a_kernel_that_cannot_be_written(interpret, capfd, preamble, reason):
     assert capfd.readouterr().err.count(reason or "cannot be used") == bool(reason)
 
 
+INTERRUPTS = """
+import os, select, signal, time
+select.select([0], [], [])
+time.sleep(0.5)
+os.kill(os.getppid(), signal.SIGINT)
+time.sleep(20)
+sys.exit()
+"""
+
+
+def test_ctrl_c_ends_the_wait_for_a_kernel(interpret):
+    interpret("v6e", INTERRUPTS)
+    tensors = inputs(1024, 1024, batch=1, heads=(1, 1))
+    with pytest.raises(KeyboardInterrupt):
+        functional.scaled_dot_product_attention(*(x.to("tpu") for x in tensors[:3])).cpu()
+    assert counts() == (0, 0)
+    interpret(None)
+    out = functional.scaled_dot_product_attention(*(x.to("tpu") for x in tensors[:3]))
+    assert_near([out.cpu()], on_cpu(tensors)[:1])
+
+
 def test_an_estimate_does_without_a_refused_kernel(capsys):
     def text_of():
         return "plain" if "kernels" in _core.disabled() else "callee = @tuned_attention"
@@ -168,10 +197,72 @@ def test_an_estimate_does_without_a_refused_kernel(capsys):
         return compile_text
 
     for error in (RuntimeError("Mosaic failed"), torch.OutOfMemoryError("in memory space vmem")):
-        assert programs.compile_or_go_plain(text_of, failing(error)) == "plain"
+        assert programs.compile_or_go_plain(text_of, failing(error)) == ("plain", False)
         assert str(error) in capsys.readouterr().err
     with pytest.raises(torch.OutOfMemoryError):
         programs.compile_or_go_plain(text_of, failing(torch.OutOfMemoryError("in hbm")))
+
+
+@pytest.fixture
+def tuned_program(monkeypatch):
+    """Its tests replace the calls into libtpu."""
+    monkeypatch.setattr(_platform, "required_libtpu", lambda _: Path("none"))
+    x = torch.zeros(1, 1, 1024, 64, dtype=torch.bfloat16).to("tpu")
+    with torch.tpu.capture() as captured:
+        _held = functional.scaled_dot_product_attention(x, x, x)
+    yield captured[0]
+    pricing.compile_text.cache_clear()
+
+
+@pytest.mark.not_posed
+@pytest.mark.parametrize("plain_fits", [True, False])
+def test_time_comes_from_the_plain_form(tuned_program, monkeypatch, capsys, plain_fits):
+    def figures(text, *_):
+        names = [field.name for field in dataclasses.fields(programs.Estimate)[1:]]
+        if calls_in(text):
+            return dict.fromkeys(names, 1) | {"estimated_seconds": None}
+        if not plain_fits:
+            raise torch.OutOfMemoryError("in hbm")
+        return dict.fromkeys(names, 7)
+
+    monkeypatch.setattr(_core, "compile_for", figures)
+    monkeypatch.setattr(_core, "itemize_for", lambda *given: (figures(*given), []))
+    estimate = tuned_program.compile_for("v6e-8")
+    assert (estimate.peak_bytes, estimate.estimated_seconds) == (1, 7 if plain_fits else None)
+    assert (programs.TIMED_PLAIN in capsys.readouterr().err) == plain_fits
+    launch = types.SimpleNamespace(program=tuned_program._handle, other_bytes=0)
+    target = types.SimpleNamespace(name="v6e-8", memory_bytes=2)
+    price = pricing.price_of([launch] * 2, target, lambda _: None)
+    assert (price.peak_bytes, price.fits, price.seconds) == (1, True, 14 if plain_fits else 2)
+    assert (price.is_timed_plain, price.is_lower_bound) == (plain_fits, not plain_fits)
+
+
+@pytest.mark.not_posed
+def test_precompile_does_without_a_refused_kernel(tuned_program, monkeypatch):
+    seen = []
+
+    def precompile_for(text, *_):
+        seen.append(calls_in(text))
+        if calls_in(text):
+            raise RuntimeError("Mosaic failed")
+
+    monkeypatch.setattr(_core, "precompile_for", precompile_for)
+    _precompile._compile_all([tuned_program] * 2, "v6e-8", Path("none"), 0)
+    assert seen == [["attention"], []]
+
+
+@pytest.mark.not_posed
+def test_the_writer_ignores_jaxs_variables_and_is_started_again(interpret, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_NUMPY_RANK_PROMOTION", "raise")
+    monkeypatch.setenv("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+    pid_file = tmp_path / "pid"
+    interpret(None, f"import os; print(os.getpid(), file=open({str(pid_file)!r}, 'w'), flush=True)")
+    tuned_limit = f"\\22size\\22: {96 << 20}"  # a second attempt asks for none
+    assert tuned_limit in attention_text(is_causal=True)
+    pid = int(pid_file.read_text())
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert tuned_limit in attention_text()
 
 
 @pytest.mark.long

@@ -14,6 +14,20 @@ from torch_tpu._startup import _platform, _runtime, _settings
 
 _T = TypeVar("_T")
 
+TIMED_PLAIN = (
+    "The compiler cannot see a tuned kernel's work, so the time is that of the plain attention "
+    "and grouped products. The memory is that with the kernels."
+)
+_OF_WORK = (
+    "flops",
+    "bytes_accessed",
+    "estimated_cycles",
+    "estimated_seconds",
+    "least_seconds",
+    "matrix_seconds",
+    "memory_bound_seconds",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
@@ -54,9 +68,13 @@ class Program:
 
     def compile_for(self, target: str) -> Estimate:
         """Compiles with libtpu, which needs no TPU. Raises OutOfMemoryError if it does not fit."""
-        return compile_or_go_plain(
+        estimate, plain = compile_with_stand_in(
             lambda: self.stablehlo(target or ""), lambda text: compile_text_for(text, target)
         )
+        if plain is None:
+            return estimate
+        _settings.say(TIMED_PLAIN)
+        return dataclasses.replace(estimate, **{name: getattr(plain, name) for name in _OF_WORK})
 
 
 def check_target(target: str) -> None:
@@ -65,23 +83,43 @@ def check_target(target: str) -> None:
     _core.check("tt_check_target", target.encode())
 
 
-def compile_or_go_plain(text_of: Callable[[], str], compile_text: Callable[[str], _T]) -> _T:
-    """A device does without a tuned kernel that its compiler refuses, and so must an estimate."""
+def _has_tuned_kernels(text: str) -> bool:
+    return "callee = @tuned_" in text
+
+
+def _plain_text(text_of: Callable[[], str]) -> str:
+    with without("kernels"):
+        return text_of()
+
+
+def compile_or_go_plain(
+    text_of: Callable[[], str], compile_text: Callable[[str], _T]
+) -> tuple[_T, bool]:
+    """Does without tuned kernels if one is refused, as a device does. Says whether it has any."""
     text = text_of()
     try:
-        return compile_text(text)
+        return compile_text(text), _has_tuned_kernels(text)
     except RuntimeError as error:
         is_too_large = (
             isinstance(error, torch.OutOfMemoryError) and "vmem" not in str(error).lower()
         )
-        if is_too_large or "callee = @tuned_" not in text:
+        if is_too_large or not _has_tuned_kernels(text):
             raise
         reason = str(error).partition("\n")[0]
-    with without("kernels"):
-        text = text_of()
-    compiled = compile_text(text)
-    _settings.say(f"these figures are without the tuned kernels, which were refused: {reason}")
-    return compiled
+    compiled = compile_text(_plain_text(text_of))
+    _settings.say(f"a program was compiled without its tuned kernels, as one was refused: {reason}")
+    return compiled, False
+
+
+def compile_with_stand_in(
+    text_of: Callable[[], str], compile_text: Callable[[str], _T]
+) -> tuple[_T, _T | None]:
+    """The program, and if it has tuned kernels its plain form, whose work the compiler can see."""
+    compiled, is_tuned = compile_or_go_plain(text_of, compile_text)
+    if is_tuned:
+        with contextlib.suppress(torch.OutOfMemoryError):  # it may fit only with the kernels
+            return compiled, compile_text(_plain_text(text_of))
+    return compiled, None
 
 
 def compile_text_for(text: str, target: str) -> Estimate:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from torch_tpu import _core
+from torch_tpu.tpu import programs
 from torchtpu import _cuda
 from torchtpu._trial import Report, words
 from torchtpu._trial.inside import (
@@ -117,6 +118,7 @@ def _on_target(watch: Watch, target: _core.Target, world_size: int) -> Report:
         else None,
         "step_seconds": seconds,
         "step_is_lower_bound": bool(seconds) and price.is_lower_bound,
+        "step_is_timed_plain": bool(seconds) and price.is_timed_plain,
         "matrix_unit_use": seconds and price.matrix_seconds / seconds,
         "bound_by": seconds
         and ("memory" if 2 * price.memory_bound_seconds > seconds else "compute"),
@@ -138,6 +140,8 @@ def _notes(found: Report, target: _core.Target) -> Iterator[str]:
             "their own, so "
             f"nothing was compiled for {target.name}, and its peak is that of unfused ops."
         )
+    if found["step_is_timed_plain"]:
+        yield programs.TIMED_PLAIN
     if found["step_is_lower_bound"]:
         unpriced = "the time of collectives on the links" if found["collectives"] else "some ops"
         yield f"The compiler has no figure for {unpriced}, so the step takes longer."

@@ -28,6 +28,7 @@ class Price:
     matrix_seconds: float = 0.0
     memory_bound_seconds: float = 0.0
     is_lower_bound: bool = False
+    is_timed_plain: bool = False  # though it would run with tuned kernels
     collectives: int = 0
     compile_seconds: float = 0.0
     by_op: dict[int, float] = dataclasses.field(
@@ -45,11 +46,18 @@ def compile_text(text: str, target: str) -> tuple[dict[str, Any], list[tuple[flo
         raise
 
 
-def _add(price: Price, target: str, count: int, other_bytes: int, text: str) -> None:
-    figures, costs, compile_seconds = compile_text(text, target)
+def _add(
+    price: Price, text_of: Callable[[], str], target: str, count: int, other_bytes: int
+) -> None:
+    (figures, costs, compile_seconds), plain = programs.compile_with_stand_in(
+        text_of, lambda text: compile_text(text, target)
+    )
     price.peak_bytes = max(price.peak_bytes, figures["peak_bytes"] + other_bytes)
     price.compile_seconds += compile_seconds
     price.collectives += count * figures["collectives"]
+    if plain:
+        figures, costs, _ = plain
+        price.is_timed_plain = True
     price.is_lower_bound |= figures["estimated_seconds"] is None
     if price.seconds is None or figures["least_seconds"] is None:
         price.seconds = None
@@ -82,10 +90,8 @@ def price_of(
         announce(f"compiling program {done} of {len(counts)} for {target.name}")
         other_bytes = max(x.other_bytes for x in launches if x.program == program)
         try:
-            programs.compile_or_go_plain(
-                functools.partial(text_of, program, target.name),
-                functools.partial(_add, price, target.name, count, other_bytes),
-            )
+            text = functools.partial(text_of, program, target.name)
+            _add(price, text, target.name, count, other_bytes)
         except torch.OutOfMemoryError as error:
             return _refused(error, target, other_bytes)
         except (RuntimeError, ValueError) as error:
