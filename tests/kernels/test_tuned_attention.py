@@ -1,6 +1,7 @@
 """Attention by the splash kernel, in Pallas's interpreter, against PyTorch's CPU."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -194,3 +195,16 @@ def test_flex_attention(interpret, disable, fresh_dynamo):
     mask = (documents[:, None, :, None] == documents[:, None, None]) & (query > key)
     assert_near(ours, on_cpu(tensors, mask))
     assert counts() == (2, 0)
+
+
+@pytest.mark.long
+def test_flex_attention_with_no_mask_searches_none(interpret, fresh_dynamo):
+    interpret("v6e")
+    tensors = inputs(keys=1300)
+    with torch.tpu.full_compiles(), torch.tpu.capture() as programs:
+        ours = attend("tpu", tensors, function=flex.flex_attention)
+    assert_near(ours, on_cpu(tensors))
+    assert counts() == (2, 0)
+    text = "".join(program.stablehlo() for program in programs)
+    reduced = re.findall(r"\}\) \{dimensions = .*", text)
+    assert reduced and not any(f"{LENGTH}x1300" in line for line in reduced)

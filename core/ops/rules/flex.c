@@ -1,5 +1,5 @@
 /* Our own ops, with which FlexAttention offers the splash kernel in the first branch of a choice in
- * its trace. Tensors are [N, heads, length, depth], and the bias is [N or 1, 1, L, S]. */
+ * its trace. Tensors are [N, heads, length, depth], and the bias broadcasts to [N, 1, L, S]. */
 #include "ops/lib/splash.h"
 
 #include "ops/lib/layers.h"

@@ -64,6 +64,10 @@ def offer(tiles: Tiles, mods: Mods, query: Tensor, key: Tensor, value: Tensor) -
         return None
     batches = torch.arange(len(query) if batch.users else 1, device=query.device)
     is_kept = mods.keeps(tiles.as_one(), batches, batches[:1])
+    # With no mask, or one that treats all queries alike, nothing needs to look at every score.
+    for dim, position, is_one_block in zip((2, 3), positions, tiles.is_one_block, strict=True):
+        if is_one_block and not position.users:
+            is_kept = is_kept.narrow(dim, 0, 1)
     bias = torch.where(is_kept, query.new_zeros(()), -math.inf)
     return Offer((query, key, value, bias, mods.scale), tiles.heads_agree())
 

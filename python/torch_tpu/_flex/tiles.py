@@ -92,6 +92,11 @@ class Tiles:
         if blocks[2:]:
             kinds = torch.where(_marked(blocks[2], blocks[3], columns), _FULL, kinds)
         kinds = kinds[(None,) * (4 - kinds.dim())]
+        # For the queries and the keys, whether one entry of the mask covers them all.
+        self.is_one_block = [
+            count == 1 and axis.block == axis.edge
+            for count, axis in zip(kinds.shape[2:], (self.rows, self.columns), strict=True)
+        ]
         kinds = self.rows.spread(self.columns.spread(kinds, 3), 2)
         # For each tile, [N or 1, heads or 1, its rows of blocks, its columns of blocks].
         self._kinds = kinds.permute(2, 4, 0, 1, 3, 5).flatten(0, 1).contiguous()
