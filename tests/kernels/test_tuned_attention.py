@@ -208,3 +208,22 @@ def test_flex_attention_with_no_mask_searches_none(interpret, fresh_dynamo):
     text = "".join(program.stablehlo() for program in programs)
     reduced = re.findall(r"\}\) \{dimensions = .*", text)
     assert reduced and not any(f"{LENGTH}x1300" in line for line in reduced)
+
+
+@pytest.mark.parametrize("length", [40, LENGTH])
+def test_rows_that_a_huge_bias_hides_have_the_gradients_of_the_unfused_form(interpret, length):
+    """Values of another depth keep the CPU from its fused op."""
+    interpret("v6e")
+    tensors = inputs(length, length, batch=1, depths=(64, 72))
+    places = torch.arange(length)
+    is_seen = (places[:, None] >= places) & (places >= 9)
+    mask = torch.zeros(length, length, dtype=torch.bfloat16).masked_fill(~is_seen, LOWEST)
+    assert_near(attend("tpu", tensors, mask), on_cpu(tensors, mask))
+    assert counts() == (2 * (length == LENGTH), 0)
+
+
+def test_a_large_scale_keeps_the_plain_form(interpret):
+    interpret("v6e")
+    tensors = inputs(batch=1)
+    assert_near(attend("tpu", tensors, scale=3.0), on_cpu(tensors, scale=3.0))
+    assert counts() == (0, 0)

@@ -7,6 +7,14 @@
 enum { SEES_ALL, SEES_PREFIX, SEES_SPAN };
 enum { MAX_INPUTS = 9 };
 
+/* The kernel gets the query scaled, and so rounded again, unless the scale is a power of two. An
+ * unusually large scale would magnify that error. */
+static bool scale_suits(const Splash *splash) {
+  int exponent = 0;
+  double usual = 1 / sqrt((double)size_of(splash->b, splash->queries, -1));
+  return fabs(splash->scale) <= 2 * usual || fabs(frexp(splash->scale, &exponent)) == 0.5;
+}
+
 /* The sources of these limits are in docs/kernels.md. */
 bool splash_suits(const Splash *splash) {
   enum { MIN_LENGTH = 1024, MIN_DEPTH = 64, MAX_DEPTH = 256, MAX_MASKED_KEYS = 1 << 16 };
@@ -19,6 +27,7 @@ bool splash_suits(const Splash *splash) {
     if (size_of(b, parts[i], -2) < MIN_LENGTH || depth < MIN_DEPTH || depth > MAX_DEPTH)
       return false;
   }
+  if (!scale_suits(splash)) return false;
   if (!splash->bias) return true;
   return !splash->is_causal && size_of(b, splash->keys, -2) <= MAX_MASKED_KEYS &&
          size_of(b, splash->bias, HEAD_AXIS) == 1 && size_of(b, splash->bias, GROUP_AXIS) == 1;

@@ -23,6 +23,7 @@ typedef struct Attention {
   Builder *b;
   Arg *query, *key, *value, *mask;
   Value queries, keys, values, bias; /* the bias is zero where there is none */
+  Value bias_origin;                 /* see find_bias_origin; zero where there is none */
   DType wide;
   double scale;
   Tiles tiles;
@@ -73,6 +74,15 @@ static Value load_bias(Op *op, const Attention *attention, bool needs_gradient) 
                          size_of(b, bias, -1)));
 }
 
+/* A query whose keys are all hidden by a huge bias weighs them alike. Its logsumexp would round the
+ * number of keys away, and backward would give each a weight of one. So its scores are measured
+ * from that bias. The CPU's fused op has this fault, and ours for it keeps the CPU's answers. */
+static Value find_bias_origin(Builder *b, Value bias, DType wide) {
+  enum { HUGE_BIAS = -1024 };
+  Value peak = ir_reduce_keepdim(b, PRIM_MAX, ir_convert(b, bias, wide), DIMS(KEY_AXIS));
+  return keep_where(b, ir_and(b, is_below(b, peak, HUGE_BIAS), ir_is_finite(b, peak)), peak);
+}
+
 /* With 31 bits, the threshold for a probability of one still fits a word. */
 static double threshold_for(double probability) { return rint(ldexp(probability, 31)); }
 static double scale_for(double probability) { return probability == 1 ? 0 : 1 / (1 - probability); }
@@ -118,6 +128,8 @@ static void read_attention(Op *op, Attention *attention, bool mask_needs_gradien
   attention->keys = ir_reshape(b, load(op, key), keys);
   attention->values = ir_reshape(b, load(op, value), with_batch(value->shape));
   if (is_given(attention->mask)) attention->bias = load_bias(op, attention, mask_needs_gradient);
+  if (attention->bias && !is_for_cpu)
+    attention->bias_origin = find_bias_origin(b, attention->bias, attention->wide);
   read_dropout(op, attention);
 }
 
@@ -143,7 +155,9 @@ static Value masked_scores(const Attention *attention) {
   scores = tile_hide(tiles, times(b, scores, attention->scale));
   if (!attention->bias) return scores;
   Value bias = tile_take(tiles, attention->bias, SCORE_AXES);
-  return ir_add(b, scores, ir_convert(b, bias, attention->wide));
+  scores = ir_add(b, scores, ir_convert(b, bias, attention->wide));
+  if (!attention->bias_origin) return scores;
+  return ir_sub(b, scores, tile_take(tiles, attention->bias_origin, SCORE_AXES));
 }
 
 /* Backward walks the same tiles with the same key, and so drops the same weights. */
@@ -241,6 +255,15 @@ static void attend_by_tiles(Attention *attention, Value *out_results) {
   out_results[LOGSUMEXP] = ir_add(b, origin, ir_log(b, total));
 }
 
+/* The kernel takes a query with a huge bias only if that hides all its keys alike. */
+static Value from_bias_origin(const Attention *attention, Value logsumexp) {
+  Builder *b = attention->b;
+  if (!attention->bias_origin) return logsumexp;
+  Value is_level = is_below(b, ir_squeeze(b, attention->bias_origin, KEY_AXIS), 0);
+  Value keys = ir_like(b, logsumexp, (double)attention->tiles.whole.at[KEY_AXIS]);
+  return ir_select(b, is_level, ir_log(b, keys), logsumexp);
+}
+
 static void lower_attention(Op *op) {
   Builder *b = op->b;
   Attention attention;
@@ -255,7 +278,7 @@ static void lower_attention(Op *op) {
     choice = ir_if(b, splash_admits(&splash, 0));
     splash_forward(&splash, results);
     results[OUTPUT] = ir_reshape(b, results[OUTPUT], output_shape(&attention));
-    results[LOGSUMEXP] = finite_peak(b, results[LOGSUMEXP]);
+    results[LOGSUMEXP] = from_bias_origin(&attention, finite_peak(b, results[LOGSUMEXP]));
     ir_else(b, &choice, results, FORWARD_RESULTS);
   }
   attend_by_tiles(&attention, results);
