@@ -269,7 +269,9 @@ def test_a_program_does_not_grow_with_the_matrix(set_bounds):
     assert lines(8) == lines(24)
 
 
-def test_a_blocked_program_hardly_grows_and_keeps_full_precision():
+def test_a_blocked_program_hardly_grows_and_keeps_full_precision(disable):
+    disable("rewrites")  # the CPU's faster forms come and go with each product's size
+
     class Factor(torch.nn.Module):
         def forward(self, x):
             return *linalg.lu_factor_ex(x), *linalg.cholesky_ex(x), *linalg.svd(x), *linalg.eigh(x)
