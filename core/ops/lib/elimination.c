@@ -109,21 +109,10 @@ typedef struct LuPanel {
   Value order; /* in which the swaps have left the rows */
 } LuPanel;
 
-/* Unlike column_picked it reads only what it gives, so the positions must be in range. */
-static Value column_taken(Builder *b, Value x, Value positions) {
-  Indexing whole_columns = {.window_axes = DIMS(ROW_AXIS),
-                            .collapsed_axes = DIMS(COLUMN_AXIS),
-                            .operand_batch_axes = DIMS(BATCH_AXIS),
-                            .index_batch_axes = DIMS(BATCH_AXIS),
-                            .indexed_axes = DIMS(COLUMN_AXIS),
-                            .index_vector_axis = COLUMN_AXIS};
-  return ir_gather(b, x, positions, &whole_columns, DIMS(1, row_count(b, x), 1));
-}
-
 /* The first position is a scalar, and the second is each matrix's own. */
 static Value swap_columns(Builder *b, Value x, Value first, Value second) {
   Value columns = column_numbers(b, x);
-  return ir_select(b, ir_eq(b, columns, first), column_taken(b, x, second),
+  return ir_select(b, ir_eq(b, columns, first), lines_taken(b, x, COLUMN_AXIS, second),
                    ir_select(b, ir_eq(b, columns, second), column_at(b, x, first), x));
 }
 
@@ -144,7 +133,7 @@ static LuPanel lu_panel(Builder *b, Value panel, Value start, int64_t steps, int
   Value pivot =
       ir_unsqueeze(b, reduce_extreme(b, PRIM_MAX, sizes, COLUMN_AXIS).positions, ROW_AXIS);
   pivot = ir_select(b, is_below(b, j, (double)end), pivot, j);
-  Value row = column_taken(b, x, pivot), swapped = swap_columns(b, x, j, pivot);
+  Value row = lines_taken(b, x, COLUMN_AXIS, pivot), swapped = swap_columns(b, x, j, pivot);
   Value multipliers =
       ir_div(b, swap_columns(b, column, j, pivot), nonzero_or_one(b, row_at(b, row, loop.step)));
   /* Rounded, and not in a fused multiply-add, the product more often cancels exactly in a singular

@@ -78,15 +78,19 @@ Value swap_rows(Builder *b, Value x, Value first, Value second) {
                    ir_select(b, ir_eq(b, rows, second), first_row, x));
 }
 
+Value lines_taken(Builder *b, Value x, int axis, Value positions) {
+  Indexing whole_lines = {.window_axes = DIMS(axis == ROW_AXIS ? COLUMN_AXIS : ROW_AXIS),
+                          .collapsed_axes = DIMS(axis),
+                          .operand_batch_axes = DIMS(BATCH_AXIS),
+                          .index_batch_axes = DIMS(BATCH_AXIS),
+                          .indexed_axes = DIMS(axis),
+                          .index_vector_axis = COLUMN_AXIS};
+  Dims line = dims_replace(dims_replace(shape_of(b, x), BATCH_AXIS, 1), axis, 1);
+  return ir_gather(b, x, positions, &whole_lines, line);
+}
+
 Value reorder_rows(Builder *b, Value x, Value order) {
-  if (!numel_of(b, x)) return x;
-  Indexing whole_rows = {.window_axes = DIMS(COLUMN_AXIS),
-                         .collapsed_axes = DIMS(ROW_AXIS),
-                         .operand_batch_axes = DIMS(BATCH_AXIS),
-                         .index_batch_axes = DIMS(BATCH_AXIS),
-                         .indexed_axes = DIMS(ROW_AXIS),
-                         .index_vector_axis = COLUMN_AXIS};
-  return ir_gather(b, x, order, &whole_rows, DIMS(1, 1, column_count(b, x)));
+  return numel_of(b, x) ? lines_taken(b, x, ROW_AXIS, order) : x;
 }
 
 static Value resized_along(Builder *b, Value x, int axis, int64_t size) {

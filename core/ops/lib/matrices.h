@@ -46,6 +46,10 @@ Value swap_rows(Builder *b, Value x, Value first, Value second);
 /* Row i of the result is row order[i]. */
 Value reorder_rows(Builder *b, Value x, Value order);
 
+/* Each matrix's rows or columns at its own positions. It reads only what it gives, so they must be
+ * in range. */
+Value lines_taken(Builder *b, Value x, int axis, Value positions);
+
 /* Cuts a matrix down to its upper left, or pads it with zeros. */
 Value resized(Builder *b, Value x, int64_t rows, int64_t columns);
 

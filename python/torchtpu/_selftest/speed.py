@@ -37,7 +37,7 @@ def _timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure(work: Callable[[], object]) -> Finding:
+def _measure(work: Callable[[], object]) -> Finding:
     first, times = _timed(work), [_timed(work)]
     while len(times) < 4 or sum(times[1:]) < _TIMED_SECONDS:
         times.append(_timed(work))
@@ -51,17 +51,17 @@ def measure(work: Callable[[], object]) -> Finding:
 
 def _launch() -> Finding:
     x = torch.ones(8).to("tpu")
-    return measure(x.neg_)
+    return _measure(x.neg_)
 
 
 def _transfer() -> Finding:
     x = torch.ones(4096, 4096)
-    return measure(lambda: x.to("tpu").cpu()) | {"bytes": 2 * x.nbytes}
+    return _measure(lambda: x.to("tpu").cpu()) | {"bytes": 2 * x.nbytes}
 
 
 def _matmul() -> Finding:
     x = torch.rand(1024 * _scale(), 1024 * _scale()).to("tpu", torch.bfloat16)
-    return measure(lambda: x @ x) | {"flops": 2 * len(x) ** 3}
+    return _measure(lambda: x @ x) | {"flops": 2 * len(x) ** 3}
 
 
 def _transformer() -> tuple[nn.Module, Tensor]:
@@ -87,7 +87,7 @@ def _training_step(build: Callable[[], tuple[nn.Module, Tensor]], mode: str) -> 
         optimizer.zero_grad()
 
     with tpu.set_eager_mode(mode), tpu.precision(tpu.Precision.DEFAULT), tpu.full_compiles():
-        finding = measure(step)
+        finding = _measure(step)
         with tpu.capture() as programs:
             step()
     finding["launches"] = len(programs)
