@@ -48,9 +48,6 @@ static DType dtype_with(unsigned kind, int bytes) {
 DType dtype_unsigned(int bytes) { return dtype_with(KIND_UNSIGNED, bytes); }
 DType dtype_signed(int bytes) { return dtype_with(KIND_SIGNED, bytes); }
 
-static bool is_float8(DType dtype) {
-  return dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1;
-}
 static bool is_wide_unsigned(DType dtype) {
   return dtype_is(dtype, KIND_UNSIGNED) && dtype != TT_U8;
 }

@@ -27,6 +27,10 @@ bool dtype_is(DType dtype, unsigned kinds);
 const char *dtype_mlir_name(DType dtype);
 const char *dtype_name(DType dtype); /* as in PyTorch's messages: "Float" */
 
+static inline bool is_float8(DType dtype) {
+  return dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1;
+}
+
 DType dtype_real(DType dtype);    /* C64 gives F32; a real type gives itself */
 DType dtype_complex(DType dtype); /* F64 gives C128; other real types give C64 */
 DType dtype_opmath(DType dtype);  /* what PyTorch computes in: F32 for narrower floats */

@@ -1,4 +1,4 @@
-/* How graphs are stored. Private to ir/ and its tests.
+/* How graphs are stored. Private to ir/, cost/ and their tests.
  *
  * An op with several results is a node without a type, and a RESULT node for each one. A block lies
  * flat in the array: BLOCK_BEGIN, its ARGUMENT nodes, its body, and a BLOCK_END whose operands are

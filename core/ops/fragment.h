@@ -145,6 +145,8 @@ typedef struct Fragment {
 
   /* These are made on first need. */
   Outline outline;
+  const struct Costs *priced_by;
+  double running_cost;
   uint64_t size_hash, exact_hash;    /* of the outline's structure, with its sizes or all numbers */
   VECTOR(struct Fragment *) members; /* see record/members.h */
   VECTOR(int) member_slots;

@@ -103,7 +103,7 @@ def _compile_for(target: str, script: Path | None, arguments: list[str]) -> int:
     if not script:
         os.environ.update(TORCH_TPU_BOUNDS="stock", TORCH_TPU_EAGER_MODE="strict")
     _settings.say(f"running {script or 'the stock kernels'} here, to find the programs")
-    _core.call("tt_assume_accelerator")
+    _core.check("tt_assume_target", target.encode())
     with tpu.capture() as programs:
         status = _scripts.run(script, arguments) if script else 0
         for piece in [] if script else _stock.pieces():

@@ -1,5 +1,5 @@
 /* Finding TPUs on a mock PCI bus, and the names of offline targets. */
-#include "runtime/offline/target.h"
+#include "cost/targets.h"
 #include "runtime/runtime.h"
 #include "scratch.h"
 

@@ -60,7 +60,7 @@ static void test_a_steady_size_earns_an_exact_program_by_the_platforms_costs(voi
   int on_cpu = padded_steps_of_one_size();
   CHECK(on_cpu > 10 && on_cpu < 10000);
   new_scene();
-  scene.situation.costs = costs_for("tpu");
+  scene.situation.costs = costs_for("tpu", "TPU v6e");
   CHECK(padded_steps_of_one_size() > on_cpu);
 }
 

@@ -29,7 +29,7 @@ static inline void new_scene(void) {
   next_step();
   history_forget_programs(&scene.situation.history);
   scene.pending.heap = &scene.heap;
-  scene.situation = (Situation){TT_MODE_FUSED, .costs = costs_for("cpu"), .history.step = 1};
+  scene.situation = (Situation){TT_MODE_FUSED, .costs = costs_for("cpu", "cpu"), .history.step = 1};
   tt_disable(0);
 }
 
@@ -74,7 +74,7 @@ static inline void record_updates(Tensor x, int count) {
 
 static inline Batch *gather(void) {
   CHECK_OK(batch_gather(&scene.batch, &scene.pending, scene.pending.records.count));
-  CHECK_OK(batch_take_outline(&scene.batch));
+  CHECK_OK(batch_take_outline(&scene.batch, scene.situation.costs));
   return &scene.batch;
 }
 

@@ -88,7 +88,7 @@ static void test_without_promotions_only_heavy_work_runs_as_blocks_and_for_good(
   tt_disable(1U << TT_OPTIMIZE_PROMOTIONS);
   CHECK(!decide(repeating_step(0, 30, 600, false)).reason);
   Batch *heavy = repeating_step(0, 30, 900, false);
-  heavy->outline.work = 1e9;
+  heavy->outline.running_cost = 30;
   for (int step = 0; step < 3000; step++) {
     Tier tier = decide(heavy);
     CHECK(tier.reason && !tier.starts_compile);

@@ -4,10 +4,8 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   TtEstimate estimate = {.flops = -1, .bytes_accessed = -1};
-  Text costs = {0};
   Bytes reply = {(const char *)data, size};
-  if (succeeds_or_is(TT_RUNTIME_ERROR, estimate_work(reply, chip_of(TPU_V6E), &estimate, &costs)))
+  if (succeeds_or_is(TT_RUNTIME_ERROR, estimate_work(reply, chip_of(TPU_V6E), &estimate)))
     require(estimate.overlapped_collectives <= estimate.collectives);
-  text_deinitialize(&costs);
   return 0;
 }

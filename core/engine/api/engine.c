@@ -89,8 +89,8 @@ void tt_fail_at_exit(void) { (void)on_exit(fail_unless_failing, NULL); }
 
 static TtStatus open_device(Engine *engine, const TtOptions *options) {
   TRY(device_create(options, &engine->heap.device));
-  if (!engine->situation.costs)
-    engine->situation.costs = costs_for(device_info(engine->heap.device)->platform);
+  const TtDeviceInfo *info = device_info(engine->heap.device);
+  if (!engine->situation.costs) engine->situation.costs = costs_for(info->platform, info->kind);
   pthread_key_create(&engine->thread_key, release_thread);
   pthread_atfork(NULL, NULL, after_fork_in_child);
   (void)atexit(before_exit);

@@ -1,4 +1,6 @@
+#include "cost/targets.h"
 #include "engine/api/cutting.h"
+#include "torchtpu_check.h"
 #include "engine/policy/marks.h"
 #include "torchtpu_check.h"
 
@@ -39,10 +41,12 @@ void tt_set_bounding(TtBounding bounding) {
   engine_unlock(engine);
 }
 
-void tt_assume_accelerator(void) {
+TtStatus tt_assume_target(const char *name) {
+  Target target;
+  TRY(target_parse(name, &target));
   Engine *engine = engine_lock();
-  engine->situation.costs = costs_for("tpu");
-  engine_unlock(engine);
+  engine->situation.costs = costs_for("tpu", target.chip->kinds[0]);
+  return engine_leave(engine, NULL);
 }
 
 void tt_mark_dynamic(int64_t size, int64_t bound) {

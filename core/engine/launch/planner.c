@@ -281,7 +281,7 @@ TtStatus planner_choose(Planner *planner, Form *form) {
   planner->reasons.form = "an exact program was at hand";
   if (!batch->has_live_output && !batch->has_checks) return NULL;
   if (recall_plan(planner, exact_key(batch))) return retry_if_failed(planner, planner->plan);
-  TRY(batch_take_outline(batch));
+  TRY(batch_take_outline(batch, planner->situation->costs));
   VECTOR_FREE(&form->pieces);
   TRY(forms_decide(planner->situation, batch, form));
   TRY(history_note_form(planner->situation, batch, form));
@@ -306,7 +306,7 @@ TtStatus planner_look_ahead(Planner *planner) {
   if ((!batch->has_live_output && !batch->has_checks) ||
       plans_find(&planner->plans, exact_key(batch), batch))
     return NULL;
-  TRY(batch_take_outline(batch));
+  TRY(batch_take_outline(batch, planner->situation->costs));
   Form form = {0};
   TtStatus status = forms_decide(planner->situation, batch, &form);
   VECTOR_FREE(&form.pieces);

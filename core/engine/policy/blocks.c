@@ -108,7 +108,7 @@ static void consult_ledger(const Situation *situation, const Batch *batch, Tier 
   double price = cost_of_whole(costs, &tier->blocks), elements = 0;
   for (int i = 0; i < batch->end.output; i++)
     elements += (double)dims_product(cell_shape(batch_output(batch, i)));
-  tier->waste = tier->blocks.count * costs->launch + elements * costs->work;
+  tier->waste = tier->blocks.count * costs->launch + unfused_cost(costs, elements);
   for (int i = 0; batch->peers && i < batch->end.record; i++)
     if (batch_fragment(batch, i)->collective) tier->waste += costs->lone_collective;
   double meanwhile = runs_during_compile(costs, batch, tier->waste);
@@ -117,7 +117,7 @@ static void consult_ledger(const Situation *situation, const Batch *batch, Tier 
   if (batch->peers) price = tier->waste = 1;
   tier->is_first_sighting = earlier == 0;
   if (!is_enabled(TT_OPTIMIZE_PROMOTIONS)) {
-    if (tier->waste * LASTING_WASTE_DIVISOR > batch->outline.work * costs->work)
+    if (tier->waste * LASTING_WASTE_DIVISOR > batch->outline.running_cost)
       tier->reason = NULL;
     return;
   }

@@ -6,7 +6,7 @@
 
 double runs_during_compile(const Costs *costs, const Batch *batch, double loss) {
   double run =
-      loss + costs->launch + batch->end.record * costs->call + batch->outline.work * costs->work;
+      loss + costs->launch + batch->end.record * costs->call + batch->outline.running_cost;
   return compile_cost(costs, batch->outline.weight) / run;
 }
 

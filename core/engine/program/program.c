@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/timeline.h"
+#include "cost/estimate.h"
 #include "engine/policy/buffers.h"
 #include "engine/program/kernels.h"
 #include "engine/ranks/peers.h"
@@ -266,11 +267,14 @@ TtStatus tt_program_text(const TtProgram *program, const char *target, char **ou
   return print_for(program, program->graph, target, program->names, out_text, NULL);
 }
 
-TtStatus tt_program_text_at(const TtProgram *program, const char *target, TtPrecision precision,
-                            char **out_text) {
-  Graph *graph = NULL;
-  TRY(graph_at_precision(program->graph, precision, &graph));
-  TtStatus status = print_for(program, graph, target, program->names, out_text, NULL);
-  graph_release(graph);
+TtStatus tt_program_costs(const TtProgram *program, const char *target, bool is_in_bfloat16,
+                          TtCosts *out_costs) {
+  Target parsed;
+  TRY(target_parse(target, &parsed));
+  Graph *lower = NULL;
+  if (is_in_bfloat16) TRY(graph_at_precision(program->graph, TT_PRECISION_MEDIUM, &lower));
+  TtStatus status = graph_estimate(lower ? lower : program->graph, &parsed, program->donations,
+                                   program->names, out_costs);
+  graph_release(lower);
   return status;
 }

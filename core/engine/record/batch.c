@@ -83,7 +83,7 @@ static bool add_sizes(BatchOutline *outline, const Cell *cell, int *out_start) {
   return true;
 }
 
-static TtStatus outline_record(Batch *batch, Cursor at) {
+static TtStatus outline_record(Batch *batch, const Costs *costs, Cursor at) {
   BatchOutline *outline = &batch->outline;
   Fragment *fragment = batch_fragment(batch, at.record);
   TRY(fragment_take_outline(fragment));
@@ -99,7 +99,9 @@ static TtStatus outline_record(Batch *batch, Cursor at) {
     outline->structure.items[outline->structure.count++] = origin;
     outline->wiring = hash_combine(outline->wiring, origin);
   }
-  outline->work += own->work;
+  if (fragment->priced_by != costs) TRY(running_cost(costs, fragment->graph, own, &fragment->running_cost));
+  fragment->priced_by = costs;
+  outline->running_cost += fragment->running_cost;
   outline->weight += fragment_weight(fragment);
   outline->records.items[at.record] = outline->numbers.count;
   memcpy(outline->numbers.items + outline->numbers.count, own->numbers,
@@ -111,7 +113,7 @@ static TtStatus outline_record(Batch *batch, Cursor at) {
   return NULL;
 }
 
-TtStatus batch_take_outline(Batch *batch) {
+TtStatus batch_take_outline(Batch *batch, const Costs *costs) {
   BatchOutline *outline = &batch->outline;
   if (!VECTOR_RESERVE(&outline->structure, batch->key.count) ||
       !VECTOR_RESERVE(&outline->inputs, batch->inputs.count) ||
@@ -119,13 +121,13 @@ TtStatus batch_take_outline(Batch *batch) {
       !VECTOR_RESERVE(&outline->outputs, batch->end.output))
     return status_no_memory();
   outline->structure.count = outline->numbers.count = 0;
-  outline->work = 0;
+  outline->running_cost = 0;
   outline->wiring = outline->weight = 0;
   for (int i = 0; i < batch->inputs.count; i++)
     if (!add_sizes(outline, batch->inputs.items[i], &outline->inputs.items[i]))
       return status_no_memory();
   for (Cursor at = {0}; at.record < batch->end.record; at = cursor_next(batch->recording, at))
-    TRY(outline_record(batch, at));
+    TRY(outline_record(batch, costs, at));
   return NULL;
 }
 

@@ -3,6 +3,7 @@
 #define TT_ENGINE_RECORD_BATCH_H
 
 #include "base/map.h"
+#include "cost/costs.h"
 #include "engine/record/recording.h"
 #include "ir/padding/bounds.h"
 
@@ -11,7 +12,7 @@ typedef struct BatchOutline {
   VECTOR(uint64_t) structure;
   VECTOR(Number) numbers;
   VECTOR(int) inputs, records, outputs; /* where the numbers of each begin */
-  double work;
+  double running_cost;
   int weight;      /* see fragment_weight */
   uint64_t wiring; /* a hash of its ops' names in order, and of where their inputs come from */
 } BatchOutline;
@@ -52,7 +53,7 @@ typedef struct Batch {
 } Batch;
 
 TtStatus batch_gather(Batch *batch, const Recording *recording, int count);
-TtStatus batch_take_outline(Batch *batch);
+TtStatus batch_take_outline(Batch *batch, const Costs *costs);
 TtStatus batch_pad(Batch *batch, const Bounds *bounds); /* NULL makes it exact again */
 
 static inline uint64_t batch_key_hash(const Batch *batch) {

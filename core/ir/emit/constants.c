@@ -68,10 +68,6 @@ static double decode_half(DType dtype, uint64_t bits) {
 
 /* ---- Scalars ---- */
 
-static bool is_float8(DType dtype) {
-  return dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1;
-}
-
 Value ir_int(Builder *b, DType dtype, int64_t number) {
   if (dtype_is(dtype, KIND_INEXACT))
     return ir_float(b, dtype, dtype_real(dtype) == TT_F32 ? (float)number : (double)number);

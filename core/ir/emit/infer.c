@@ -211,7 +211,8 @@ static Unmet slide_window(const Node *node, Dims window, Dims *sizes) {
 }
 
 static Unmet infer_product_dtype(const Node *nodes, const Node *node, Type *type) {
-  NEED(OPERAND(0)->dtype == OPERAND(1)->dtype && is_dtype(node->dtype));
+  DType left = OPERAND(0)->dtype, right = OPERAND(1)->dtype;
+  NEED(is_dtype(node->dtype) && (left == right || (is_float8(left) && is_float8(right))));
   NEED(dtype_is(node->dtype, KIND_COMPLEX) == dtype_is(type->dtype, KIND_COMPLEX));
   type->dtype = node->dtype;
   return NULL;

@@ -41,6 +41,7 @@ static bool find_callee(const Pass *pass, Value at) {
   Builder *b = pass->b;
   const Node *node = &pass->nodes[at];
   if (!pass->source || node_number(node, PRECISION_LIST) != TT_PRECISION_MEDIUM) return false;
+  if (!pass->source->find) return true;
   Value *values = join_values(b, node->operands, node->operand_count, NULL, 0);
   for (int i = 0; values && i < node->operand_count; i++) {
     const Node *operand = &pass->nodes[values[i]];

@@ -15,7 +15,7 @@ typedef struct KernelOffer {
 } KernelOffer;
 
 /* `find` sets the symbol and the definitions, which last until it is called again. If it leaves
- * them NULL, the plain form is used. */
+ * them NULL, the plain form is used. With no `find`, each kernel stays the node that it is. */
 typedef struct KernelSource {
   TtStatus (*find)(void *context, const KernelOffer *offer, Callee *out_callee);
   void *context;

@@ -124,10 +124,26 @@ static Value place_convolution(Builder *b, Node node) {
   return is_gradient && rewrites_for_speed() ? laid_out_as_kernel(b, result) : result;
 }
 
+/* What was widened to bfloat16 from one of the two 8-bit floats that TPUs know. Zero otherwise. */
+static Value before_widening(Builder *b, Value x) {
+  Node node = node_at(b, x);
+  if (node.prim != PRIM_CONVERT || node.dtype != TT_BF16) return 0;
+  DType narrow = dtype_of(b, node.operands[0]);
+  return narrow == TT_F8E4M3FN || narrow == TT_F8E5M2 ? node.operands[0] : 0;
+}
+
+/* The products are the same, and a tpu7x makes them twice as fast. */
+static Value place_dot(Builder *b, Node node) {
+  Value narrow[] = {before_widening(b, node.operands[0]), before_widening(b, node.operands[1])};
+  if (narrow[0] && narrow[1] && node.dtype == TT_F32 && rewrites_for_speed()) node.operands = narrow;
+  return place_anywhere(b, node);
+}
+
 /* It has no 64-bit integer products, and no double-precision Fourier transform. */
 Value place_on_tpu(Builder *b, Node node) {
   if (is_product(&node) && (node.dtype == TT_I64 || node.dtype == TT_U64))
     return product_of_limbs(b, node);
+  if (node.prim == PRIM_DOT) return place_dot(b, node);
   if (node.prim == PRIM_CONVOLUTION) return place_convolution(b, node);
   if (node.prim == PRIM_FFT && dtype_real(node.dtype) == TT_F64) return fourier_by_dots(b, node);
   return place_anywhere(b, node);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "ir/rewrite/kernels.h"
 #include "ir/rewrite/rewrite.h"
 
 TtStatus graph_known_part(const Graph *graph, bool (*is_wanted)(DType, int64_t elements),
@@ -49,4 +50,16 @@ static Value place_at_builders_precision(Builder *b, Node node) {
 
 TtStatus graph_at_precision(const Graph *graph, TtPrecision precision, Graph **out_graph) {
   return rewrite_under(precision, graph, place_at_builders_precision, out_graph);
+}
+
+static Value place_for_pricing(Builder *b, Node node) {
+  return node.prim == PRIM_KERNEL ? emit_node(b, node) : place_on_tpu(b, node);
+}
+
+TtStatus graph_as_on_tpu(const Graph *graph, bool has_tuned_kernels, Graph **out_graph) {
+  Graph *chosen = NULL;
+  TRY(graph_choose_kernels(graph, has_tuned_kernels ? &(KernelSource){0} : NULL, &chosen));
+  TtStatus status = rewrite_with(chosen ? chosen : graph, place_for_pricing, out_graph);
+  graph_release(chosen);
+  return status;
 }

@@ -35,7 +35,7 @@ static bool is_paired(DType dtype) { return dtype_bytes(dtype) == 8; }
 
 static Value reduce_across(Builder *b, Prim prim, Prim combiner, Value x, Group group) {
   DType dtype = dtype_of(b, x);
-  if (dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1)
+  if (is_float8(dtype))
     return ir_convert(b, ir_collective(b, prim, combiner, ir_convert(b, x, TT_F32), group), dtype);
   /* XLA's CPU plugin joins only booleans bitwise. */
   bool is_bitwise = combiner == PRIM_AND || combiner == PRIM_OR || combiner == PRIM_XOR;

@@ -36,10 +36,6 @@ static void lower_int8_weight_mm(Op *op) {
 
 /* ---- Float8. Every such number is a bfloat16, so that the product is exact on any chip. ---- */
 
-static bool is_float8(DType dtype) {
-  return dtype_is(dtype, KIND_FLOAT) && dtype_bytes(dtype) == 1;
-}
-
 static void check_float8(Op *op, const Arg *left, const Arg *right) {
   ignore_args(op, "use_fast_accum recipe_a recipe_b swizzle_a swizzle_b");
   Dims contracted = ints_arg(op, "contraction_dim");

@@ -190,41 +190,19 @@ static Work work_of_computation(Pricing *pricing, const HloComputation *computat
   return total;
 }
 
-/* A fusion goes by its product if it has one, and a copy by what it copies. */
-static Bytes location_of(const HloInstruction *instruction) {
-  const HloComputation *parts = instruction->callee_count ? instruction->callees[0] : NULL;
-  for (int i = 0; instruction->opcode == HLO_FUSION && parts && i < parts->count; i++)
-    if (parts->instructions[i].product_flops > 0 && parts->instructions[i].location.size)
-      return parts->instructions[i].location;
-  while (!instruction->location.size && instruction->operand_count)
-    instruction = instruction->operands[0];
-  return instruction->location;
-}
-
-static void itemize(Pricing pricing, const HloComputation *entry, Text *costs) {
-  for (int i = 0; i < entry->count; i++) {
-    double cycles = work_of(&pricing, &entry->instructions[i], &(Knowns){0}).cycles;
-    Bytes location = location_of(&entry->instructions[i]);
-    if (cycles > 0)
-      text_format(costs, "%.0fe-12 %.*s\n", 1e12 * cycles / pricing.chip->hertz, (int)location.size,
-                  location.size ? location.data : "");
-  }
-}
-
 /* The compiler's count if it has one, else ours, and then what the further trips of loops add. */
 static double with_all_trips(double compiler_count, double once, double in_all_trips) {
   if (isnan(in_all_trips)) return -1;
   return compiler_count < 0 ? in_all_trips : compiler_count + fmax(0, in_all_trips - once);
 }
 
-TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate, Text *costs) {
+TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate) {
   Arena arena = {0};
   const HloComputation *entry;
   TtStatus status = hlo_parse(module, &arena, &entry);
   Pricing pricing = pricing_for(chip, module);
   Work work = status ? (Work){0} : work_of_computation(&pricing, entry, &(Knowns){0});
   if (!status) count_collectives(entry, estimate);
-  if (!status && costs) itemize(pricing_for(chip, module), entry, costs);
   arena_deinitialize(&arena);
   TRY(status);
   estimate->flops = with_all_trips(estimate->flops, work.flops_once, work.flops);

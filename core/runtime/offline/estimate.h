@@ -4,13 +4,11 @@
 
 #include "base/protobuf.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "runtime/chips.h"
+#include "cost/chips.h"
 
 /* Reads an optimized HloModuleProtoWithConfig. The estimate's flops and bytes_accessed come in as
  * the compiler counts them, with each loop body once, and leave weighed by trip counts; cycles and
  * seconds are filled in. A figure is unknown if any part of it is. */
-TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate,
-                       Text *costs /* see tt_itemize_for; may be NULL */);
+TtStatus estimate_work(Bytes module, const Chip *chip, TtEstimate *estimate);
 
 #endif

@@ -17,7 +17,6 @@ enum {
 enum {
   OPCODE = 2,
   SHAPE = 3,
-  METADATA = 7,
   LITERAL = 8,
   PARAMETER_NUMBER = 9,
   TUPLE_INDEX = 13,
@@ -38,7 +37,7 @@ enum {
   LAYOUT_MEMORY_SPACE = 8
 };
 enum { KERNEL_INPUT_FEATURE_AXIS = 3, INPUT_SPATIAL_AXES = 11, OUTPUT_SPATIAL_AXES = 12 };
-enum { WINDOW_AXES = 1, METADATA_OP_NAME = 2 };
+enum { WINDOW_AXES = 1 };
 enum { SIZE = 1, STRIDE = 2, PADDING_LOW = 3, WINDOW_DILATION = 5, BASE_DILATION = 6 };
 
 /* Those who read a module walk into each callee at each of its calls. */
@@ -200,7 +199,6 @@ static TtStatus parse_instruction(Parser *parser, Bytes message, HloInstruction 
       (instruction->opcode == HLO_GET_TUPLE_ELEMENT && !instruction->operand_count))
     return malformed();
   instruction->shape = proto_bytes(message, SHAPE);
-  instruction->location = proto_bytes(proto_bytes(message, METADATA), METADATA_OP_NAME);
   instruction->type = (HloType)proto_number(instruction->shape, SHAPE_TYPE);
   instruction->cycles = estimated_cycles(proto_bytes(message, BACKEND_CONFIG));
   measure(instruction->shape, 0, instruction);

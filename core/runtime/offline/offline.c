@@ -10,9 +10,8 @@
 #include "runtime/cache/identity.h"
 #include "runtime/compile/compiler.h"
 #include "runtime/offline/estimate.h"
-#include "runtime/offline/target.h"
+#include "cost/targets.h"
 #include "runtime/pjrt/plugin.h"
-#include "torchtpu_check.h"
 
 extern char **environ;
 
@@ -189,7 +188,7 @@ static double cost_property(const PJRT_Executable_GetCostAnalysis_Args *analysis
 }
 
 static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
-                          TtEstimate *estimate, Text *costs) {
+                          TtEstimate *estimate) {
   PJRT_ARGS(Executable_GetCostAnalysis, analysis, .executable = executable);
   TRY(PJRT_CALL(topology->api, Executable_GetCostAnalysis, &analysis));
   estimate->flops = cost_property(&analysis, "flops");
@@ -203,7 +202,7 @@ static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
   TtStatus status = PJRT_CALL(topology->api, Executable_OptimizedProgram, &args);
   if (!status)
     status =
-        estimate_work((Bytes){module, program.code_size}, topology->target.chip, estimate, costs);
+        estimate_work((Bytes){module, program.code_size}, topology->target.chip, estimate);
   memory_free(module);
   return status;
 }
@@ -211,6 +210,8 @@ static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
 static TtStatus prepare(const char *target_name, const char *libtpu_path, Topology *out_topology) {
   Target target;
   TRY(target_parse(target_name, &target));
+  if (target.slice_count > 1)
+    return status_create(TT_NOT_IMPLEMENTED, "libtpu is asked to compile for one slice only, and %s has %d", target.name, target.slice_count);
   /* A child has none of libtpu's threads, and would wait for them for ever. */
   if (offline.process && offline.process != getpid())
     return status_create(TT_RUNTIME_ERROR,
@@ -223,30 +224,16 @@ static TtStatus prepare(const char *target_name, const char *libtpu_path, Topolo
   return status;
 }
 
-static TtStatus estimate_for(const char *text, const char *target_name, const char *libtpu_path,
-                             TtEstimate *out_estimate, Text *costs) {
+TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
+                             TtEstimate *out_estimate) {
   Topology topology;
   TRY(prepare(target_name, libtpu_path, &topology));
   PJRT_Executable *executable;
   const Module module = plain_module(text);
   TRY(compile(&topology, &module, &executable));
   TtStatus status = read_memory(&topology, executable, out_estimate);
-  if (!status) status = read_work(&topology, executable, out_estimate, costs);
+  if (!status) status = read_work(&topology, executable, out_estimate);
   PJRT_DESTROY(topology.api, Executable, executable, executable);
-  return status;
-}
-
-TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
-                        TtEstimate *out_estimate) {
-  return estimate_for(text, target_name, libtpu_path, out_estimate, NULL);
-}
-
-TtStatus tt_itemize_for(const char *text, const char *target_name, const char *libtpu_path,
-                        TtEstimate *out_estimate, char **out_costs) {
-  Text costs = {0};
-  TtStatus status = estimate_for(text, target_name, libtpu_path, out_estimate, &costs);
-  if (!status) return text_finish(&costs, out_costs);
-  text_deinitialize(&costs);
   return status;
 }
 

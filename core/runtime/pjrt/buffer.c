@@ -1,6 +1,7 @@
 /* Buffers and fences. */
 #include <sched.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/dims.h"
 #include "base/timeline.h"
@@ -185,9 +186,19 @@ static TtStatus read_by_transfer(Device *device, Buffer *buffer, void *out_data,
   return wait_and_release(device, args.event);
 }
 
+/* Large pages of zeros are given back to the system, so that offloaded tensors take no memory. */
+static void fill_with_zeros(char *data, size_t bytes) {
+  enum { LARGE_PAGE = 2 << 20 };
+  size_t head = -(uintptr_t)data % LARGE_PAGE;
+  size_t pages = bytes > head ? (bytes - head) / LARGE_PAGE * LARGE_PAGE : 0;
+  if (!pages || madvise(data + head, pages, MADV_DONTNEED)) head = pages = 0;
+  memset(data, 0, head);
+  memset(data + head + pages, 0, bytes - head - pages);
+}
+
 TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes) {
   if (buffer == dropped_buffer) {
-    if (bytes) memset(out_data, 0, bytes);
+    if (bytes) fill_with_zeros(out_data, bytes);
     return NULL;
   }
   if (!bytes) return wait_for_buffer(device, buffer);

@@ -60,6 +60,42 @@ class Target(NamedTuple):
     chip: str
     devices: int
     memory_bytes: int  # what the programs of one device may have
+    chips: int
+    host_bytes_per_second: float
+
+
+WORK_KINDS = tuple(kind.name.lower() for kind in header.TtWork)
+
+
+class KernelCost(NamedTuple):
+    """See TtKernelCost."""
+
+    location: str
+    kind: str
+    seconds: float
+    matrix_seconds: float
+    data_seconds: float
+    weight_seconds: float
+    gathered_bytes: float
+
+
+class BufferUse(NamedTuple):
+    """See TtBufferUse."""
+
+    location: str
+    bytes: int
+    first: int
+    end: int
+    has_data: bool
+    is_argument: bool
+    is_output: bool
+
+
+class Costs(NamedTuple):
+    figures: dict[str, Any]
+    seconds_by_kind: dict[str, float]
+    kernels: list[KernelCost]
+    buffers: list[BufferUse]
 
 
 class ExportTexts(NamedTuple):
@@ -265,13 +301,6 @@ def program_text(program: int, target: str | None) -> str:
     return _take_text(text) if target is None else _splices.retarget(_take_text(text), target)
 
 
-def program_text_in_bfloat16(program: int, target: str) -> str:
-    """As if it had been recorded under the matmul precision "medium"."""
-    text = c_void_p()
-    check("tt_program_text_at", program, target.encode(), header.TtPrecision.MEDIUM, byref(text))
-    return _splices.retarget(_take_text(text), target)
-
-
 def _take_text(text: c_void_p) -> str:
     try:
         return _decode(ctypes.string_at(text))
@@ -303,15 +332,27 @@ def compile_for(text: str, target: str, libtpu: Path) -> dict[str, Any]:
     return _figures(estimate)
 
 
-def itemize_for(
-    text: str, target: str, libtpu: Path
-) -> tuple[dict[str, Any], list[tuple[float, str]]]:
-    """Also gives the seconds and the location of each kernel."""
-    estimate, costs = header.TtEstimate(), c_void_p()
-    arguments = text.encode(), target.encode(), os.fsencode(libtpu)
-    check("tt_itemize_for", *arguments, byref(estimate), byref(costs))
-    lines = (line.partition(" ") for line in _take_text(costs).splitlines())
-    return _figures(estimate), [(float(seconds), place) for seconds, _, place in lines]
+def program_costs(program: int, target: str, in_bfloat16: bool = False) -> Costs:
+    """The cost model's figures."""
+    raw = header.TtCosts()
+    check("tt_program_costs", program, target.encode(), in_bfloat16, byref(raw))
+    try:
+        kernels = (_as_dict(each).values() for each in raw.kernels[: raw.kernel_count])
+        buffers = (_as_dict(each).values() for each in raw.buffers[: raw.buffer_count])
+        return Costs(
+            _figures(raw.figures),
+            dict(zip(WORK_KINDS, raw.seconds_by_kind, strict=True)),
+            [KernelCost(_decode(place), WORK_KINDS[kind], *rest) for place, kind, *rest in kernels],
+            [BufferUse(_decode(place), *rest) for place, *rest in buffers],
+        )
+    finally:
+        call("tt_costs_release", byref(raw))
+
+
+def gathering_seconds(target: str, group_size: int, stride: int, size: float) -> float:
+    seconds = ctypes.c_double()
+    check("tt_gathering_seconds", target.encode(), group_size, stride, size, byref(seconds))
+    return seconds.value
 
 
 def _figures(estimate: header.TtEstimate) -> dict[str, Any]:
@@ -323,7 +364,7 @@ def _figures(estimate: header.TtEstimate) -> dict[str, Any]:
 
 
 def _target(raw: header.TtTarget) -> Target:
-    return Target(_decode(raw.name), _decode(raw.chip), raw.device_count, raw.memory_bytes)
+    return Target(_decode(raw.name), _decode(raw.chip), raw.device_count, raw.memory_bytes, raw.chip_count, raw.host_bytes_per_second)
 
 
 def describe_target(name: str) -> Target:

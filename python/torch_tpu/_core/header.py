@@ -358,6 +358,50 @@ class TtTarget(c.Structure):
         ("chip", c.c_char_p),
         ("device_count", c.c_int),
         ("memory_bytes", c.c_int64),
+        ("chip_count", c.c_int),
+        ("host_bytes_per_second", c.c_double),
+    )
+
+
+class TtWork(enum.IntEnum):
+    PRODUCTS = 0
+    ATTENTION = 1
+    MEMORY = 2
+    LINKS = 3
+
+
+class TtKernelCost(c.Structure):
+    _fields_ = (
+        ("location", c.c_char_p),
+        ("kind", c.c_int),
+        ("seconds", c.c_double),
+        ("matrix_seconds", c.c_double),
+        ("data_seconds", c.c_double),
+        ("weight_seconds", c.c_double),
+        ("gathered_bytes", c.c_double),
+    )
+
+
+class TtBufferUse(c.Structure):
+    _fields_ = (
+        ("location", c.c_char_p),
+        ("bytes", c.c_int64),
+        ("first", c.c_int),
+        ("end", c.c_int),
+        ("has_data", c.c_bool),
+        ("is_argument", c.c_bool),
+        ("is_output", c.c_bool),
+    )
+
+
+class TtCosts(c.Structure):
+    _fields_ = (
+        ("figures", TtEstimate),
+        ("seconds_by_kind", c.c_double * 4),
+        ("kernels", c.POINTER(TtKernelCost)),
+        ("buffers", c.POINTER(TtBufferUse)),
+        ("kernel_count", c.c_int),
+        ("buffer_count", c.c_int),
     )
 
 
@@ -547,16 +591,18 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_model_run": [TtStatus, c.c_void_p, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p)],
     "tt_drop_data": [TtStatus],
     "tt_capture_other_bytes": [c.c_int64, c.c_void_p, c.c_int],
-    "tt_program_text_at": [TtStatus, c.c_void_p, c.c_char_p, c.c_int, c.POINTER(c.c_void_p)],
     "tt_describe_target": [TtStatus, c.c_char_p, c.POINTER(TtTarget)],
+    "tt_assume_target": [TtStatus, c.c_char_p],
     "tt_list_target": [c.c_bool, c.c_int, c.POINTER(TtTarget)],
-    "tt_itemize_for": [
+    "tt_program_costs": [TtStatus, c.c_void_p, c.c_char_p, c.c_bool, c.POINTER(TtCosts)],
+    "tt_costs_release": [None, c.POINTER(TtCosts)],
+    "tt_gathering_seconds": [
         TtStatus,
         c.c_char_p,
-        c.c_char_p,
-        c.c_char_p,
-        c.POINTER(TtEstimate),
-        c.POINTER(c.c_void_p),
+        c.c_int,
+        c.c_int,
+        c.c_double,
+        c.POINTER(c.c_double),
     ],
     "tt_device_place": [TtStatus, c.POINTER(TtPlace)],
     "tt_world_join": [TtStatus, c.POINTER(TtWorld)],

@@ -1,4 +1,4 @@
-"""The programs that the device launches, and what the TPU compiler makes of them."""
+"""The programs that the device launches, and what they would cost on a TPU."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,7 @@ import torch
 
 from torch_tpu import _core
 from torch_tpu._ops import _splices
+from torch_tpu._reports import _accuracy
 from torch_tpu._startup import _platform, _runtime, _settings
 
 _T = TypeVar("_T")
@@ -31,7 +32,7 @@ _OF_WORK = (
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """The TPU compiler's figures for one device: never measurements. None is unknown."""
+    """The cost model's or the compiler's figures for one device: never measurements. None is unknown."""
 
     target: str
     peak_bytes: int | None
@@ -45,9 +46,12 @@ class Estimate:
     estimated_seconds: float | None
     collectives: int  # in the optimised program
     overlapped_collectives: int  # those of them that run beside computation
-    least_seconds: float | None  # with the links left out, and unpriced work at its floor
+    least_seconds: float | None  # with unpriced work at its floor. The compiler prices no links
     matrix_seconds: float | None  # what its products would take at the chip's bfloat16 peak
     memory_bound_seconds: float | None  # in kernels that spend most of their time on HBM
+    estimator: str = "compiler"  # or "cost model", which alone gives the rest
+    seconds_by_kind: dict[str, float] | None = None  # products, attention, memory and links
+    seconds_range: tuple[float, float] | None = None  # from its errors on published measurements
 
 
 class Program:
@@ -65,6 +69,19 @@ class Program:
         if target is not None:
             check_target(target)
         return _core.program_text(self._handle, target)
+
+    def estimate(self, target: str) -> Estimate:
+        """The cost model's figures, which need no libtpu. It fits if peak_bytes <= memory_bytes."""
+        check_target(target)
+        figures, by_kind, kernels, _ = _core.program_costs(self._handle, target)
+        kind = _accuracy.kind_of_work(by_kind, len(kernels))
+        return Estimate(
+            target,
+            **figures,
+            estimator="cost model",
+            seconds_by_kind=by_kind,
+            seconds_range=_accuracy.likely_range(figures["least_seconds"], kind),
+        )
 
     def compile_for(self, target: str) -> Estimate:
         """Compiles with libtpu, which needs no TPU. Raises OutOfMemoryError if it does not fit."""

@@ -15,6 +15,7 @@ from typing import Any
 
 Report = dict[str, Any]
 
+FORMAT = 1  # of both commands' reports
 EXIT_ERROR = 2
 TRACED_STEPS = 3  # a pilot compares these op by op, and times only those after them
 
@@ -36,7 +37,7 @@ def _positive(convert: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
-def _add_shared(command: argparse.ArgumentParser, name: str, steps: int) -> None:
+def _add_shared(command: argparse.ArgumentParser, name: str, steps: int | None) -> None:
     add = command.add_argument
     add("--steps", type=_positive(int), default=steps, help="stop the script after this many")
     add("--timeout", type=_positive(float), default=600, help="seconds that a run of it may take")
@@ -56,10 +57,28 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         required=True,
         dest="targets",
         metavar="T",
-        help="such as v6e-8; several are compared",
+        help="a slice such as v6e-8, or a chip such as v6e to rank its sizes; several are compared",
     )
     add("--shapes-only", action="store_true", help="run without data, for a model of any size")
-    _add_shared(check, "check", steps=8)
+    add(
+        "--price",
+        action="append",
+        dest="prices",
+        metavar="[CHIP=]P",
+        help="what one chip costs for an hour",
+    )
+    add(
+        "--no-compiler",
+        action="store_false",
+        dest="may_compile",
+        help="do not ask libtpu for a second opinion",
+    )
+    _add_shared(check, "check", steps=None)
+
+    show = commands.add_parser("show", help="show a saved report of check or pilot")
+    show.add_argument("--html", type=Path, metavar="FILE", dest="html_file", help="write it as a page")
+    show.add_argument("file", metavar="REPORT", type=Path, help="a file that --json wrote")
+    show.set_defaults(run=_show)
 
     pilot = commands.add_parser("pilot", help="evaluate a migration, to go, no-go or wait")
     add = pilot.add_argument
@@ -77,21 +96,41 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     _add_shared(pilot, "pilot", steps=20)
 
 
-def _run(name: str, json_file: Path | None, html_file: Path | None, **options: Any) -> int:
+def _require_writable(*files: Path | None) -> None:
+    for file in filter(None, files):
+        if file.is_dir() or not file.absolute().parent.is_dir():
+            raise TrialError(f"cannot write {file}: it needs a file's name in an existing folder")
+
+
+def _present(name: str, report: Report, html_file: Path | None) -> int:
     command = importlib.import_module(f"{__name__}.{name}")
-    try:
-        for file in filter(None, (json_file, html_file)):
-            if file.is_dir() or not file.absolute().parent.is_dir():
-                raise TrialError(
-                    f"cannot write {file}: it needs a file's name in an existing folder"
-                )
-        report = command.run(**options)
-    except (TrialError, RuntimeError, ValueError, OSError) as error:
-        say(str(error))
-        return EXIT_ERROR
     print("\n".join(command.summary(report)))
-    if json_file:
-        json_file.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
     if html_file:
         html_file.write_text(command.page(report), encoding="utf-8", errors="backslashreplace")
     return int(command.exit_status(report))
+
+
+def _run(name: str, json_file: Path | None, html_file: Path | None, **options: Any) -> int:
+    try:
+        _require_writable(json_file, html_file)
+        report = importlib.import_module(f"{__name__}.{name}").run(**options)
+    except (TrialError, RuntimeError, ValueError, OSError) as error:
+        say(str(error))
+        return EXIT_ERROR
+    if json_file:
+        json_file.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
+    return _present(name, report, html_file)
+
+
+def _show(file: Path, html_file: Path | None) -> int:
+    try:
+        _require_writable(html_file)
+        report = json.loads(file.read_bytes())
+        if report["format"] != FORMAT:
+            raise TrialError(f"{file} has format {report['format']}, and this release reads {FORMAT}")
+        return _present("pilot" if "verdict" in report else "check", report, html_file)
+    except (TrialError, OSError) as error:
+        say(str(error))
+    except (ValueError, LookupError, TypeError) as error:
+        say(f"{file} is not a report of check or pilot: {type(error).__name__}: {error}")
+    return EXIT_ERROR

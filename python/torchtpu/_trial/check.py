@@ -1,174 +1,139 @@
-"""`torchtpu check`: the workers that it needs, and how their findings are shown."""
+"""`torchtpu check`: the workers that it needs, and the report that their findings make."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch_tpu import _core
-from torch_tpu._startup import _platform
-from torchtpu._trial import Report, jobs, pages, say, words
+from torchtpu._trial import FORMAT, Report, TrialError, jobs, say
+from torchtpu._trial.check_views import page, summary
 
-FORMAT = 1
-_SHOWN_LAYERS = 5
+__all__ = ["examine", "exit_status", "page", "run", "summary"]
+
+# A chip's sizes are projected from one run. Every chip has a slice of each of these many devices,
+# and a script that needs more ranks than the first gets the next.
+_WATCHED_SIZES = (8, 16, 32, 64, 128, 256)
+_PRICE = re.compile(r"(?:(\w+)\s*[=:]\s*)?[$€£]?\s*(\d+\.?\d*|\.\d+)")
 
 
 def run(
     script: Path,
     arguments: list[str],
     targets: list[str],
+    prices: list[str] | None,
     shapes_only: bool,
-    steps: int,
+    may_compile: bool,
+    steps: int | None,
     timeout: float,
 ) -> Report:
-    return examine(jobs.Script(script, arguments, steps, timeout), targets, shapes_only)
+    watched = jobs.Script(script, arguments, steps or 8, timeout, may_stop_early=not steps)
+    return examine(watched, targets, shapes_only, may_compile, _prices(prices or []))
 
 
-def examine(script: jobs.Script, names: Sequence[str], shapes_only: bool) -> Report:
-    """The first target's findings, with every target's under "targets"."""
-    listed = [name for text in names for name in re.split(r"[,;\s]+", text) if name]
-    targets = list(dict.fromkeys(map(_core.describe_target, listed or [""])))
-    _platform.required_libtpu(targets[0].name)
-    found: dict[str, Report] = {}
+def _chips() -> list[str]:
+    return list(dict.fromkeys(target.chip for target in _core.targets()))
+
+
+def _chip_named(name: str) -> str | None:
+    name = {"v5litepod": "v5e"}.get(name.lower(), name.lower())
+    return name if name in _chips() else None
+
+
+def _prices(texts: Sequence[str]) -> dict[str, float]:
+    """For one chip and one hour. A price that names no chip is for all the others."""
+    prices: dict[str, float] = {}
+    for item in (part.strip() for text in texts for part in re.split(r"[,;](?!\d)", text)):
+        found = _PRICE.fullmatch(item)
+        if item and not (found and float(found[2]) > 0 and _chip_named(found[1] or "v4")):
+            raise TrialError(
+                f"--price takes what one chip costs for an hour, as in 2.70 or v6e=2.70, and not "
+                f"{item!r}. The chips are {', '.join(_chips())}."
+            )
+        if found:
+            prices[_chip_named(found[1] or "") or ""] = float(found[2])
+    return {chip: price for chip in _chips() if (price := prices.get(chip, prices.get("")))}
+
+
+def _watch(
+    script: jobs.Script, devices: int, targets: Sequence[str], chips: Sequence[str], **settings: bool
+) -> Report:
+    say(f"running {script.path} for {', '.join([*targets, *chips])}")
+    ranked = [x.name for x in _core.targets() if x.chip in chips and x.devices == devices]
+    variables = {"TORCH_TPU_PLATFORM": "cpu"}
+    if devices > 1 or script.needs_a_launcher():
+        variables |= jobs.launcher_variables(0, devices)
+    (result,) = jobs.run_ranks(
+        script, "examine", [variables], targets=targets, ranked=ranked, **settings
+    )
+    return result
+
+
+def _all_sizes(script: jobs.Script, chips: Sequence[str], shapes_only: bool) -> list[Report]:
+    failures = []
+    for devices in _WATCHED_SIZES if script.needs_a_launcher() else _WATCHED_SIZES[:1]:
+        try:
+            found = _watch(script, devices, [], chips, shapes_only=shapes_only, may_compile=False)
+            return list(found["ranked"])
+        except jobs.ScriptError as error:
+            say(f"it failed with {devices} ranks")
+            failures.append(error)
+    raise failures[0]
+
+
+def _add_cost(found: Report, prices: Mapping[str, float]) -> None:
+    hourly = found["cost_per_hour"] = prices.get(found["chip"], 0) * found["chips"] or None
+    for figures in filter(None, (found, found["plan"])):
+        for unit in ("examples", "tokens"):
+            rate = figures[f"{unit}_per_second"]
+            figures[f"cost_per_million_{unit}"] = hourly and rate and hourly / 3600 / rate * 1e6
+
+
+def _ranked(reports: list[Report]) -> list[Report]:
+    """By what a step costs, in money if all have a price and otherwise in chips. Within 1% the
+    smaller slice comes first."""
+    are_priced = all(each["cost_per_hour"] for each in reports)
+
+    def place(found: Report) -> tuple[float, int]:
+        if not found["fits"]:
+            return math.inf, found["chips"]
+        rate = found["examples_per_second"] or 1 / found["step_seconds"]
+        cost = found["cost_per_hour" if are_priced else "chips"] / rate
+        return round(math.log(cost, 1.01)), found["chips"]
+
+    return sorted(reports, key=place)
+
+
+def examine(
+    script: jobs.Script,
+    names: Sequence[str],
+    shapes_only: bool,
+    may_compile: bool = True,
+    prices: Mapping[str, float] | None = None,
+) -> Report:
+    """The first target's findings, with every target's under "targets". Those that were named come
+    first, and then the sizes of the chips that were named, from the best down."""
+    listed = [name for text in names for name in re.split(r"[,;\s]+", text) if name] or [""]
+    chips = list(dict.fromkeys(filter(None, map(_chip_named, listed))))
+    targets = list(dict.fromkeys(_core.describe_target(x) for x in listed if not _chip_named(x)))
+    by_name: dict[str, Report] = {}
     for devices in dict.fromkeys(target.devices for target in targets):
         alike = [target.name for target in targets if target.devices == devices]
-        say(f"running {script.path} for {', '.join(alike)}")
-        variables = {"TORCH_TPU_PLATFORM": "cpu"}
-        if devices > 1 or script.needs_a_launcher():
-            variables |= jobs.launcher_variables(0, devices)
-        (result,) = jobs.run_ranks(
-            script, "examine", [variables], targets=alike, shapes_only=shapes_only
-        )
-        found |= result
-    reports = [found[target.name] for target in targets]
+        found = _watch(script, devices, alike, [], shapes_only=shapes_only, may_compile=may_compile)
+        by_name |= {each["target"]: each for each in found["targets"]}
+    named = [by_name[target.name] for target in targets]
+    sizes = _all_sizes(script, chips, shapes_only) if chips else []
+    for each in named + sizes:
+        _add_cost(each, prices or {})
+    reports = named + _ranked(sizes)
     heading = {"format": FORMAT, "script": str(script.path), "shapes_only": shapes_only}
     return heading | reports[0] | {"targets": reports}
 
 
 def exit_status(report: Report) -> int:
-    return 0 if all(each["runs"] and each["fits"] for each in report["targets"]) else 1
-
-
-def verdict(found: Report) -> str:
-    target, peak, limit = found["target"], found["peak_bytes"], found["memory_bytes"]
-    if found["fits"] is None:
-        return f"It does not compile for {target}: {found['failure']}"
-    if not found["fits"]:
-        return (
-            f"It does not fit {target}: it needs {words.size(peak)} of a device's "
-            f"{words.size(limit)}, which is {words.size(found['excess_bytes'])} too much."
-        )
-    but = "" if found["runs"] else ", but it imports a library that needs CUDA"
-    return f"It fits {target}, in {words.size(peak)} of a device's {words.size(limit)}{but}."
-
-
-def _figures(report: Report) -> list[list[str]]:
-    def column(found: Report) -> dict[str, str]:
-        at_least = "at least " * bool(found["step_is_lower_bound"])
-        return {
-            "estimated for": found["target"],
-            "fits": {True: "yes", False: "no", None: "unknown"}[found["fits"]],
-            "peak memory": words.size(found["peak_bytes"]),
-            "step time": at_least + words.duration(found["step_seconds"]),
-            "host time, here": words.duration(found["host_seconds"]),
-            "matrix-unit use": words.share(found["matrix_unit_use"]),
-            "bound by": found["bound_by"] or "unknown",
-            "largest batch": words.number(found["largest_batch"]),
-            "programs a step": str(found["launches_per_step"]),
-            "ranks": str(found["world_size"]),
-        }
-
-    columns = [*map(column, report["targets"])]
-    return [[name, *(each[name] for each in columns)] for name in columns[0]]
-
-
-def _advice(report: Report) -> Iterator[tuple[str, str, str]]:
-    """What several targets share is given once."""
-    seen = set()
-    for found in report["targets"]:
-        for each in found["advice"]:
-            key = each["kind"], each["location"], each["kind"] == "memory" and found["target"]
-            if key not in seen:
-                seen.add(key)
-                yield words.place(each["location"]), each["message"], each["gain"]
-
-
-def _notes(report: Report) -> list[str]:
-    return list(dict.fromkeys(note for found in report["targets"] for note in found["notes"]))
-
-
-def _listed(entries: Sequence[Report]) -> str:
-    return ", ".join(words.place(entry["location"]) for entry in entries) or "none"
-
-
-def summary(report: Report) -> Iterator[str]:
-    yield from map(verdict, report["targets"])
-    yield ""
-    yield from words.aligned(_figures(report))
-    yield ""
-    needs = ", ".join(dict.fromkeys(each["module"] for each in report["cuda_only"]))
-    yield from words.aligned(
-        [
-            ["ops", f"{len(report['ops'])} kinds"],
-            ["fallbacks", ", ".join(report["fallbacks"]) or "none"],
-            ["CUDA only", needs or "none"],
-            ["recompiles", _listed(report["recompiles"])],
-            ["host reads", _listed(report["host_reads"])],
-        ]
-    )
-    if layers := report["layers"][:_SHOWN_LAYERS]:
-        yield f"\nCostliest layers on {report['target']}:"
-        yield from words.aligned([["", words.share(x["share"]), x["name"]] for x in layers])
-    for place, message, gain in _advice(report):
-        yield f"\n{place}: {message}\n  Gain: {gain}"
-    yield ""
-    yield from _notes(report)
-
-
-def _by_line(entries: Sequence[Report], *columns: str) -> str:
-    rows = [[words.place(x["location"]), *(str(x[name]) for name in columns)] for x in entries]
-    return pages.table([["line", *columns], *rows])
-
-
-def page(report: Report) -> str:
-    targets = report["targets"]
-    memory = [
-        (
-            x["target"],
-            x["peak_bytes"] / x["memory_bytes"],
-            f"{words.size(x['peak_bytes'])} of {words.size(x['memory_bytes'])}",
-        )
-        for x in targets
-        if x["peak_bytes"]
-    ]
-    timed = [x for x in targets if x["step_seconds"]]
-    longest = max((x["step_seconds"] for x in timed), default=1)
-    times = [
-        (x["target"], x["step_seconds"] / longest, words.duration(x["step_seconds"])) for x in timed
-    ]
-    layers = [
-        (
-            x["name"],
-            x["share"] / report["layers"][0]["share"],
-            f"{words.share(x['share'])}, {words.duration(x['seconds'])}",
-        )
-        for x in report["layers"]
-    ]
-    ops = ", ".join(f"{name} ({count})" for name, count in report["ops"].items())
-    parts = [
-        *(
-            pages.tag("p", verdict(x), f"verdict {'good' if x['runs'] and x['fits'] else 'bad'}")
-            for x in targets
-        ),
-        pages.table(_figures(report)),
-        pages.section("Advice", pages.table([("line", "advice", "gain"), *_advice(report)])),
-        pages.section("Peak memory", pages.bars(memory)),
-        pages.section("Estimated step time", pages.bars(times if times[1:] else [])),
-        pages.section(f"Costliest layers on {report['target']}", pages.bars(layers)),
-        pages.section("Fallbacks to the CPU", _by_line(report["fallback_lines"], "op", "count")),
-        pages.section("Libraries that need CUDA", _by_line(report["cuda_only"], "module")),
-        pages.section("Recompiles", _by_line(report["recompiles"], "change", "count")),
-        pages.section("Host reads", _by_line(report["host_reads"], "count")),
-        pages.section("Ops in a step", pages.tag("p", ops)),
-        pages.section("Notes", pages.items(_notes(report))),
-    ]
-    return pages.document(f"Check of {report['script']}", parts)
+    """Each target that was named must do, and some size of each chip that was named."""
+    does: dict[str, bool] = {}
+    for each in report["targets"]:
+        name = each["chip" if each.get("is_projected") else "target"]
+        does[name] = does.get(name, False) or bool(each["runs"] and each["fits"])
+    return 0 if all(does.values()) else 1

@@ -31,6 +31,7 @@ class Script:
     arguments: Sequence[str]
     steps: int
     timeout: float
+    may_stop_early: bool = False  # once a large step has settled
 
     def __post_init__(self) -> None:
         if not self.path.is_file():
@@ -118,7 +119,7 @@ class _Worker:
         elif kind == "step":
             self._steps = content
         elif kind == "over":
-            self._deadline = None  # what follows is the compiler's time
+            self._deadline = None  # what follows is the estimators' time
         elif kind == "result":
             self.result = content
         else:
@@ -135,6 +136,7 @@ def run_ranks(
             (folder := Path(root, str(rank))).mkdir()
             (folder / "messages").touch()
             job = {"script": str(script.path), "arguments": script.arguments, "steps": script.steps}
+            job["may_stop_early"] = script.may_stop_early
             (folder / "job").write_text(json.dumps(job | {"task": task, "settings": settings}))
             command = [sys.executable, "-P", "-m", f"{__package__}.inside", str(folder)]
             own = {"TORCH_TPU_FALLBACK": "warn", "PYTHONUNBUFFERED": "1", **own}

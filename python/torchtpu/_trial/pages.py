@@ -1,7 +1,11 @@
 """Self-contained HTML. Each function escapes the text that it is given."""
 
 import html
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from torchtpu._trial import words
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --faint: #8882; --good: #1a8a4a; --bad: #d1403a;
@@ -15,6 +19,7 @@ h1 { font-size: 1.5rem; } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; min-width: 4.5rem;
   border-bottom: 1px solid var(--line); }
+.wide { overflow-x: auto; } td:first-child { white-space: pre-wrap; }
 .bars { display: grid; grid-template-columns: minmax(0, 2fr) 3fr auto; gap: .3rem .8rem;
   align-items: center; }
 .track { background: var(--faint); height: .9rem; }
@@ -23,8 +28,8 @@ th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; mi
 svg { width: 100%; font-size: 12px; } svg text { fill: currentColor; }
 polyline { fill: none; stroke-width: 2; } .axis { stroke: var(--line); }
 """
-_COLOURS = ("#3474d4", "#d9730d", "#1a8a4a", "#a04fc9")
-_DASHES = ("none", "8 4", "2 4", "10 3 2 3")
+_COLOURS = ("#3474d4", "#d9730d", "#1a8a4a", "#a04fc9", "#c2417a")
+_DASHES = ("none", "8 4", "2 4", "10 3 2 3", "4 2")
 
 
 def document(title: str, parts: Iterable[str]) -> str:
@@ -53,7 +58,8 @@ def items(texts: Sequence[str]) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header. Gives nothing if there is no other."""
     cells = (("".join(tag("td" if i else "th", x) for x in row)) for i, row in enumerate(rows))
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>" if rows[1:] else ""
+    content = "".join(f"<tr>{row}</tr>" for row in cells)
+    return f'<div class="wide"><table>{content}</table></div>' if rows[1:] else ""
 
 
 def bars(rows: Sequence[tuple[str, float, str]]) -> str:
@@ -95,3 +101,55 @@ def curves(series: Mapping[str, Sequence[float | None]]) -> str:
             f'<text x="742" y="{height + 4}">{html.escape(name)}</text>'
         )
     return f'<svg viewBox="0 0 880 215" role="img">{"".join(parts)}</svg>'
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    lowest: float  # the range of y
+    highest: float
+    label: str
+
+
+class _LogAxis:
+    """Runs between whole powers of two, and marks at most seven of them."""
+
+    def __init__(self, values: Sequence[float], start: float, end: float) -> None:
+        low, high = math.floor(math.log2(min(values))), math.ceil(math.log2(max(values)))
+        self._low, self._span, self._start, self._length = low, max(1, high - low), start, end - start
+        self.marks = [2.0**x for x in range(low, low + self._span + 1, math.ceil(self._span / 6))]
+
+    def __call__(self, value: float) -> float:
+        return round(self._start + self._length * (math.log2(value) - self._low) / self._span, 1)
+
+
+def logarithmic_plot(series: Mapping[str, Sequence[Point]], x_title: str, title: str) -> str:
+    points = [point for each in series.values() for point in each]
+    if not points:
+        return ""
+    across = _LogAxis([point.x for point in points], 100, 740)
+    up = _LogAxis([y for point in points for y in (point.lowest, point.highest)], 250, 10)
+    parts = [f'<text x="420" y="288" text-anchor="middle">{html.escape(x_title)}</text>']
+    for x in across.marks:
+        parts.append(f'<text x="{across(x)}" y="270" text-anchor="middle">{words.number(x)}</text>')
+    for y in up.marks:
+        parts.append(
+            f'<path class="axis" d="M100 {up(y)}H740"/>'
+            f'<text x="88" y="{up(y) + 4}" text-anchor="end">{words.number(y)}</text>'
+        )
+    for row, (name, each) in enumerate(series.items()):
+        colour, height = _COLOURS[row], 20 + 20 * row
+        pen = f'stroke="{colour}" stroke-dasharray="{_DASHES[row]}"'
+        path = " ".join(f"{across(point.x)},{up(point.y)}" for point in each)
+        parts.append(
+            f'<polyline {pen} points="{path}"/><polyline {pen} points="765,{height} 795,{height}"/>'
+            f'<text x="802" y="{height + 4}">{html.escape(name)}</text>'
+        )
+        parts.extend(
+            f'<path stroke="{colour}" d="M{across(x)} {up(lowest)}V{up(highest)}"/>'
+            f'<circle cx="{across(x)}" cy="{up(y)}" r="4" fill="{colour}">'
+            f"<title>{html.escape(label)}</title></circle>"
+            for x, y, lowest, highest, label in each
+        )
+    label = html.escape(title)
+    return f'<svg viewBox="0 0 880 295" role="img" aria-label="{label}">{"".join(parts)}</svg>'

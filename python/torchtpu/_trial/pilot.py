@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torch_tpu._startup import _platform, _settings
-from torchtpu._trial import Report, TrialError, jobs, load, pages, say, words
+from torchtpu._trial import FORMAT, Report, TrialError, jobs, load, pages, say, words
 from torchtpu._trial import criteria as criteria_files
 from torchtpu._trial.criteria import Criteria
 from torchtpu._trial.stages import Finding, Stages, judged
 
-FORMAT = 1
 _EXIT_STATUS = {"go": 0, "no-go": 1, "wait": 3}
 _STYLES = {"go": "good", "no-go": "bad", "wait": "open"}
 _ESTIMATE = "estimate"
@@ -58,7 +57,7 @@ def run(
     if not has_tpu:
         report["risks"].append(
             "Nothing ran on a TPU: the device was XLA's CPU plugin. The estimate is the "
-            "longer of the compiler's time and this host's."
+            "longer of the cost model's time and this host's."
         )
     return {
         "format": FORMAT,
@@ -92,13 +91,11 @@ def _try_script(script: jobs.Script, criteria: Criteria, report: Report) -> list
 
 def _estimate(checked: Report) -> Report:
     seconds = checked["step_seconds"] and max(checked["step_seconds"], checked["host_seconds"])
-    batch = checked["batch_size"]
+    rate = checked["examples_per_second"]
     return dict.fromkeys(("init_seconds", "p95_seconds")) | {
         "compile_seconds": checked["compile_seconds"],
         "steady_seconds": seconds,
-        "examples_per_second": batch * checked["world_size"] / seconds
-        if batch and seconds
-        else None,
+        "examples_per_second": rate and rate * checked["step_seconds"] / seconds,
         "peak_bytes": checked["peak_bytes"],
     }
 

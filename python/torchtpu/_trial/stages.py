@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtpu._trial import TRACED_STEPS, Report, check, jobs, say, words
+from torchtpu._trial import TRACED_STEPS, Report, check, check_views, jobs, say, words
 from torchtpu._trial.criteria import Criteria
 
 _RANKS = 2
@@ -133,14 +133,14 @@ class Stages:
                 return
         self.checked = found
         self.risks += [f"{words.place(x['location'])}: {x['message']}" for x in found["advice"]]
-        yield judged("device check", found["runs"] and found["fits"], check.verdict(found))
+        yield judged("device check", found["runs"] and found["fits"], check_views.verdict(found))
         allowed = min(
             self.criteria.max_fraction * found["memory_bytes"],
             (self.criteria.max_gib or math.inf) * 2**30,
         )
         detail = (
-            f"{words.size(found['peak_bytes'])} by the compiler, and {words.size(allowed)} "
-            "is allowed"
+            f"{words.size(found['peak_bytes'])} by the {found['estimators']['memory']}, and "
+            f"{words.size(allowed)} is allowed"
         )
         yield judged("memory", found["peak_bytes"] <= allowed, detail)
         if not self.criteria.allow_fallbacks:

@@ -2,7 +2,7 @@
 
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def size(count: float | None) -> str:
@@ -18,6 +18,21 @@ def duration(seconds: float | None) -> str:
         return "unknown"
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{number(seconds * scale)} {unit}"
+
+
+def span(seconds: Sequence[float] | None) -> str:
+    return " to ".join(map(duration, seconds)) if seconds else "unknown"
+
+
+def plan(chosen: Mapping[str, object] | None) -> str:
+    if not chosen:
+        return "nothing fits"
+    parts = [
+        *[f"a batch of {chosen['batch']}"] * bool(chosen["batch"]),
+        "FSDP2" if chosen["shards"] else "no sharding",
+        "recomputation" if chosen["recomputes"] else "no recomputation",
+    ]
+    return f"{', '.join(parts[:-1])} and {parts[-1]}"
 
 
 def number(value: float | None) -> str:

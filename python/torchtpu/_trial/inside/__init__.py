@@ -29,6 +29,7 @@ class Job:
     script: str
     arguments: Sequence[str]
     steps: int
+    may_stop_early: bool
 
     def tell(self, kind: str, content: object = None) -> None:
         with (self.folder / "messages").open("a") as file:

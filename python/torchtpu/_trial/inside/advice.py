@@ -51,7 +51,10 @@ class Adviser:
     watch: Watch
     target: _core.Target
     price: pricing.Price
-    announce: Callable[[str], None]
+    compile_seconds: float | None
+
+    def __post_init__(self) -> None:
+        self._by_op = self.price.by_op
 
     def _of_step(self, seconds: float, method: str) -> str:
         part = f" of {words.duration(self.price.seconds)}" if self.price.seconds else ""
@@ -59,7 +62,7 @@ class Adviser:
 
     def _cost_by_line(self, is_chosen: Callable[[Event], bool]) -> dict[str, float]:
         costs: dict[str, float] = collections.defaultdict(float)
-        for number, seconds in self.price.by_op.items():
+        for number, seconds in self._by_op.items():
             if number and is_chosen(op := self.watch.ops[number]):
                 costs[op.location] += seconds
         return costs
@@ -110,19 +113,9 @@ class Adviser:
                 )
 
     def precision(self) -> Iterator[Report]:
-        launches, name = self.watch.steady.launches, self.target.name
-        is_precise = any(
-            _core.program_text_in_bfloat16(x.program, name) != _core.program_text(x.program, name)
-            for x in launches
-        )
-        if not self.price.seconds or not is_precise:
-            return
-        self.announce("compiling again with bfloat16 products")
-        lower = pricing.price_of(
-            launches, self.target, lambda _: None, _core.program_text_in_bfloat16
-        )
-        gain = self.price.seconds - (lower.seconds or math.inf)
-        if gain >= _BFLOAT16_SHARE * self.price.seconds:
+        lower = pricing.price_of(self.watch.steady.launches, self.target, in_bfloat16=True)
+        gain = self.price.seconds - lower.seconds
+        if gain > _BFLOAT16_SHARE * self.price.seconds:
             costs = self._cost_by_line(
                 lambda op: op.name in _PRODUCTS and op.types[0][0] == "Float"
             )
@@ -132,7 +125,7 @@ class Adviser:
                 'use torch.autocast or torch.set_float32_matmul_precision("medium").'
             )
             location = max(costs, key=costs.__getitem__, default=self.watch.call_line)
-            yield entry("precision", location, message, self._of_step(gain, "recompiled"), gain)
+            yield entry("precision", location, message, self._of_step(gain, "estimated"), gain)
 
     def _overlap_gain(self) -> tuple[str, float]:
         """While the host waits it records nothing, and while it records the device has no work."""
@@ -170,8 +163,8 @@ class Adviser:
         late = habits.recompiles(self.watch)
         count = sum(each.count for each in late)
         gain = f"{count} late compile{'s' * (count != 1)} in {len(self.watch.steps)} steps"
-        if self.price.compile_seconds:
-            gain += f", at about {words.duration(self.price.compile_seconds)} for a step's programs"
+        if self.compile_seconds:
+            gain += f", at about {words.duration(self.compile_seconds)} for a step's programs"
         if change := habits.changing_shape(self.watch):
             message = (
                 f"A shape keeps changing: {change.text}. Sizes share padded programs, but each new "
@@ -213,6 +206,8 @@ def for_memory(found: Report, location: str) -> Report:
     ways = [f"The largest batch that fits is about {batch}." if batch else "No batch fits."] * (
         batch is not None
     )
+    if (plan := found["plan"]) and (plan["shards"] or plan["recomputes"]):
+        ways.append(f"It should fit with {words.plan(plan)}.")
     if larger:
         ways.append(f"Sharded with FSDP2 it should fit {larger}: check that target.")
     else:

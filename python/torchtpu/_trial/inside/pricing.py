@@ -1,100 +1,76 @@
-"""What the TPU compiler makes of one step."""
+"""What the cost model makes of one step."""
 
 import collections
 import dataclasses
-import functools
-import re
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
+from collections.abc import Sequence
 
 from torch_tpu import _core
-from torch_tpu._ops import _splices
-from torch_tpu._startup import _platform
-from torch_tpu.tpu import programs
-from torchtpu._trial.inside.watching import Launch
+from torch_tpu._reports import _accuracy
+from torchtpu._trial.inside.watching import Launch, Step
 
-_NEEDED = re.compile(r"(?:\(|[Uu]sed |needs )(\d+\.\d+) ?([GT])")
+# A launch and the wait for it, from the difference of published host and device times.
+ROUND_TRIP_SECONDS = 120e-6
 
 
 @dataclasses.dataclass
 class Price:
-    peak_bytes: int = 0
-    fits: bool | None = True  # None if it does not compile
-    failure: str = ""
-    seconds: float | None = 0.0
-    matrix_seconds: float = 0.0
-    memory_bound_seconds: float = 0.0
-    is_lower_bound: bool = False
-    is_timed_plain: bool = False  # though it would run with tuned kernels
-    collectives: int = 0
-    compile_seconds: float = 0.0
-    by_op: dict[int, float] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(float)
-    )
+    launches: list[tuple[_core.Costs, int]]  # each with the bytes that the device holds besides
+
+    def total(self, figure: str) -> float:
+        return sum(costs.figures[figure] for costs, _ in self.launches)
+
+    @property
+    def seconds(self) -> float:
+        return self.total("least_seconds")
+
+    @property
+    def is_lower_bound(self) -> bool:
+        return any(costs.figures["estimated_seconds"] is None for costs, _ in self.launches)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max((x.figures["peak_bytes"] + other for x, other in self.launches), default=0)
+
+    @property
+    def kernels(self) -> list[_core.KernelCost]:
+        return [kernel for costs, _ in self.launches for kernel in costs.kernels]
+
+    @property
+    def seconds_by_kind(self) -> dict[str, float]:
+        return {
+            kind: sum(costs.seconds_by_kind[kind] for costs, _ in self.launches)
+            for kind in _core.WORK_KINDS
+        }
+
+    @property
+    def seconds_range(self) -> tuple[float, float]:
+        kind = _accuracy.kind_of_work(self.seconds_by_kind, len(self.kernels))
+        return _accuracy.likely_range(self.seconds, kind)
+
+    @property
+    def by_op(self) -> dict[int, float]:
+        """Without collectives, which mostly run beside other ops."""
+        seconds: dict[int, float] = collections.defaultdict(float)
+        for kernel in self.kernels:
+            if kernel.kind != "links":
+                seconds[op_number(kernel.location)] += kernel.seconds
+        return seconds
 
 
-@functools.cache
-def compile_text(text: str, target: str) -> tuple[dict[str, Any], list[tuple[float, str]], float]:
-    start, libtpu = time.perf_counter(), _platform.required_libtpu(target)
-    try:
-        return *_core.itemize_for(text, target, libtpu), time.perf_counter() - start
-    except RuntimeError:
-        _splices.blame(text, lambda alone: _core.compile_for(alone, target, libtpu))
-        raise
+def op_number(location: str) -> int:
+    return int(location or 0)
 
 
-def _add(
-    price: Price, text_of: Callable[[], str], target: str, count: int, other_bytes: int
-) -> None:
-    (figures, costs, compile_seconds), plain = programs.compile_with_stand_in(
-        text_of, lambda text: compile_text(text, target)
-    )
-    price.peak_bytes = max(price.peak_bytes, figures["peak_bytes"] + other_bytes)
-    price.compile_seconds += compile_seconds
-    price.collectives += count * figures["collectives"]
-    if plain:
-        figures, costs, _ = plain
-        price.is_timed_plain = True
-    price.is_lower_bound |= figures["estimated_seconds"] is None
-    if price.seconds is None or figures["least_seconds"] is None:
-        price.seconds = None
-        return
-    price.seconds += count * figures["least_seconds"]
-    price.matrix_seconds += count * figures["matrix_seconds"]
-    price.memory_bound_seconds += count * figures["memory_bound_seconds"]
-    for seconds, location in costs:
-        number = re.match(r"\d+", location)
-        price.by_op[int(number[0]) if number else 0] += count * seconds
+def price_of(launches: Sequence[Launch], target: _core.Target, in_bfloat16: bool = False) -> Price:
+    programs = {launch.program for launch in launches}
+    costs = {each: _core.program_costs(each, target.name, in_bfloat16) for each in programs}
+    return Price([(costs[launch.program], launch.other_bytes) for launch in launches])
 
 
-def _refused(error: torch.OutOfMemoryError, target: _core.Target, other_bytes: int) -> Price:
-    """The compiler's message has the size. Its fast memory can run out too, and then has none."""
-    needed = _NEEDED.search(str(error))
-    if not needed or "vmem" in str(error).lower():
-        return Price(fits=None, failure=str(error), seconds=None)
-    size = round(float(needed[1]) * 2 ** (30 if needed[2] == "G" else 40))
-    return Price(max(size, target.memory_bytes + 1) + other_bytes, fits=False, seconds=None)
-
-
-def price_of(
-    launches: Sequence[Launch],
-    target: _core.Target,
-    announce: Callable[[str], None],
-    text_of: Callable[[int, str], str] = _core.program_text,
-) -> Price:
-    price, counts = Price(), collections.Counter(launch.program for launch in launches)
-    for done, (program, count) in enumerate(counts.items(), 1):
-        announce(f"compiling program {done} of {len(counts)} for {target.name}")
-        other_bytes = max(x.other_bytes for x in launches if x.program == program)
-        try:
-            text = functools.partial(text_of, program, target.name)
-            _add(price, text, target.name, count, other_bytes)
-        except torch.OutOfMemoryError as error:
-            return _refused(error, target, other_bytes)
-        except (RuntimeError, ValueError) as error:
-            return Price(fits=None, failure=str(error), seconds=None)
-    price.fits = price.peak_bytes <= target.memory_bytes
-    return price
+def waiting_for_host(step: Step, target: _core.Target, on_host: float, on_device: float) -> float:
+    """The host records a step while the device runs the last, unless it waits to read a value."""
+    reads = len(step.of_kind("read"))
+    if reads:
+        uploading = step.uploaded_bytes / target.host_bytes_per_second
+        return on_host + uploading + reads * ROUND_TRIP_SECONDS
+    return max(0, on_host - on_device, step.uploaded_bytes / target.host_bytes_per_second - on_device)

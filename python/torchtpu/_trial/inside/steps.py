@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves
 from torch_tpu._reports import _location, _profiling
 from torchtpu._trial.inside import Enough, Job
 
+_TOKEN_TYPES = torch.int64, torch.int32
+
 
 class Steps:
     """A subclass fills in the methods that begin with `on_`."""
@@ -29,6 +31,7 @@ class Steps:
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.batch_size: int | None = None  # the leading size of the model's first input
+        self.token_count = 0  # the size of that input, if it holds integers
         self.call_line = ""
         self.is_optimizing = False
         self._met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -102,6 +105,7 @@ class Steps:
         self._has_begun, self._result = True, None
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.dim()]
         self.batch_size = len(inputs[0]) if inputs else None
+        self.token_count = inputs[0].numel() if inputs and inputs[0].dtype in _TOKEN_TYPES else 0
         self.call_line = self.call_line or _location.own_line()
         self.on_call()
 

@@ -1,12 +1,12 @@
-#include "runtime/offline/target.h"
+#include "cost/targets.h"
 
 #include <ctype.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/text.h"
-#include "runtime/runtime.h"
 #include "torchtpu_check.h"
 
 /* The usual shape of a slice with this many chips. Each list ends with zero. */
@@ -54,6 +54,18 @@ static bool is_spelled(const char *name, const char *prefix, int count) {
   return *name == '\0';
 }
 
+/* A flat slice has rings only along a whole pod's side, and a cubic one if it is made of cubes. */
+static void set_sides(Target *target, const char *shape) {
+  enum { POD_SIDE = 16, CUBE_SIDE = 4 };
+  int count = 0;
+  for (char *end = NULL; *shape; shape = end + (*end == 'x'))
+    target->sides[count++] = (int)strtol(shape, &end, 10);
+  for (int i = 0; i < SLICE_AXES; i++) {
+    if (i >= count) target->sides[i] = 1;
+    target->wraps[i] = count == SLICE_AXES ? target->sides[0] >= CUBE_SIDE : target->sides[i] == POD_SIDE;
+  }
+}
+
 /* By chip and then by size. False past the last. */
 static bool target_at(int index, Target *out_target, const struct Family **out_family) {
   for (Generation generation = 0; generation < GENERATION_COUNT; generation++) {
@@ -65,7 +77,9 @@ static bool target_at(int index, Target *out_target, const struct Family **out_f
       *out_target = (Target){.chip = chip,
                              .chip_config = family->chip_config,
                              .chips_per_host = {side, side, 1},
+                             .slice_count = 1,
                              .device_count = slice->chips * chip->devices};
+      set_sides(out_target, slice->shape);
       (void)snprintf(out_target->name, sizeof out_target->name, "%s-%d", chip->name,
                      slice->chips * family->count_per_chip);
       (void)snprintf(out_target->topology, sizeof out_target->topology, "%s:%s", family->topology,
@@ -84,18 +98,29 @@ static TtStatus unknown_target(const char *name) {
   char *list;
   TRY(text_finish(&names, &list));
   TtStatus status =
-      status_create(TT_VALUE_ERROR, "unknown TPU target '%s'; the targets are %s", name, list);
+      status_create(TT_VALUE_ERROR, "unknown TPU target '%s'; the targets are %s, and several slices are written as 2xv6e-256", name, list);
   memory_free(list);
   return status;
 }
 
 TtStatus target_parse(const char *name, Target *out_target) {
+  enum { MAX_SLICES = 99 };
   if (!name) name = "";
+  char *rest = NULL;
+  long slices = strtol(name, &rest, 10);
+  while (isspace((unsigned char)*rest)) rest++;
+  bool has_count = slices >= 1 && slices <= MAX_SLICES && tolower((unsigned char)*rest) == 'x';
+  const char *one = has_count ? rest + 1 : name;
   const struct Family *family = NULL;
   for (int i = 0; target_at(i, out_target, &family); i++) {
-    int count = out_target->device_count / out_target->chip->devices * family->count_per_chip;
-    if (is_spelled(name, out_target->chip->name, count) || is_spelled(name, family->alias, count))
-      return NULL;
+    const Chip *chip = out_target->chip;
+    int count = out_target->device_count / chip->devices * family->count_per_chip;
+    if (!is_spelled(one, chip->name, count) && !is_spelled(one, family->alias, count)) continue;
+    if (!has_count || slices == 1) return NULL;
+    out_target->slice_count = (int)slices;
+    out_target->device_count *= (int)slices;
+    (void)snprintf(out_target->name, sizeof out_target->name, "%dx%s-%d", (int)slices, chip->name, count);
+    return NULL;
   }
   return unknown_target(name);
 }
@@ -106,8 +131,9 @@ TtStatus tt_check_target(const char *name) {
 }
 
 static TtTarget described(const Target *target) {
-  TtTarget result = {"", target->chip->name, target->device_count,
-                     target->chip->usable_mebibytes << 20};
+  const Chip *chip = target->chip;
+  TtTarget result = {"", chip->name, target->device_count, chip->usable_mebibytes << 20,
+                     target->device_count / chip->devices, chip->host_bytes_per_second / chip->devices};
   memcpy(result.name, target->name, sizeof result.name);
   return result;
 }

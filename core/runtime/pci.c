@@ -1,5 +1,4 @@
-#include "runtime/chips.h"
-
+/* Finding the TPUs of this machine. */
 #include <dirent.h>
 #include <glob.h>
 #include <libgen.h>
@@ -9,30 +8,18 @@
 #include <unistd.h>
 
 #include "base/status.h"
+#include "cost/chips.h"
 #include "runtime/cpu/host.h"
 #include "torchtpu.h"
 
 enum { GOOGLE_PCI_VENDOR = 0x1ae0 };
-
-/* Memory, peak flops and bandwidth are Google's published figures, and so is v4's clock. The other
- * clocks are derived, as the peak over the flops of a cycle: 4 (v5e) or 8 (v5p) matrix units of
- * 128 x 128, and 4 (v6e) or 8 (7x) of 256 x 256, at two flops a cell. */
-static const Chip chips[GENERATION_COUNT] = {
-    [TPU_V4] = {"v4", 0x005e, 1, 32, 1.05e9, 275e12, 1200e9, 31486},
-    [TPU_V5E] = {"v5e", 0x0063, 1, 16, 1.5e9, 197e12, 819e9, 16126},
-    [TPU_V5P] = {"v5p", 0x0062, 1, 95, 1.75e9, 459e12, 2765e9, 98028},
-    [TPU_V6E] = {"v6e", 0x006f, 1, 32, 1.75e9, 918e12, 1640e9, 31994},
-    [TPU_7X] = {"tpu7x", 0x0076, 2, 192, 2.2e9, 2307e12, 7380e9, 97014},
-};
-
-const Chip *chip_of(Generation generation) { return &chips[generation]; }
 
 /* Programs run on these too, but we lack the figures to make them offline targets. */
 static const Chip other_chips[] = {{"v3", 0x0027, 1}, {"v8t", 0x007c, 1}, {"v8i", 0x0083, 2}};
 
 /* NULL past the last. */
 static const Chip *known_chip(int index) {
-  if (index < GENERATION_COUNT) return &chips[index];
+  if (index < GENERATION_COUNT) return chip_of((Generation)index);
   index -= GENERATION_COUNT;
   return index < COUNT_OF(other_chips) ? &other_chips[index] : NULL;
 }
@@ -49,8 +36,6 @@ void tt_declare_chips(const char *name, int chip_count) {
     if (!strcmp(known_chip(i)->name, name)) devices = known_chip(i)->devices;
   declared.chips = (TtChips){chip_count * devices, declared.name, devices};
 }
-
-/* ---- The PCI bus ---- */
 
 typedef struct Path {
   char text[PATH_MAX];

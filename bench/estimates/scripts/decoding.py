@@ -1,0 +1,79 @@
+"""One rank of a server that decodes a token for each sequence, with tensor parallelism."""
+
+import json
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn import functional
+
+row = json.loads(sys.argv[1])
+ranks, width, depth = row["tp"], row["hidden"], row["head_dim"]
+batch = row["batch"] // row.get("dp", 1)
+context = row.get("context") or row["input_len"] + row["output_len"] // 2
+heads, key_heads = row["heads"] // ranks, max(1, row["kv_heads"] // ranks)
+stored = torch.int8 if row["param_dtype"] == "int8" else torch.bfloat16
+group = init_device_mesh("tpu", (row["devices"] // ranks, ranks)).get_group(1)
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=stored), requires_grad=False)
+        self.scales = nn.Parameter(torch.empty(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight.to(x.dtype)) * self.scales
+
+
+def summed(x: Tensor) -> Tensor:
+    dist.all_reduce(x, group=group)
+    return x
+
+
+class Layer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_norm, self.second_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.qkv, self.out = Linear(width, (heads + 2 * key_heads) * depth), Linear(heads * depth, width)
+        self.inward, self.down = Linear(width, 2 * row["ffn"] // ranks), Linear(row["ffn"] // ranks, width)
+        self.cache = [torch.empty(batch, key_heads, context, depth, dtype=stored) for _ in range(2)]
+
+    def forward(self, x: Tensor, position: Tensor) -> Tensor:
+        parts = self.qkv(self.first_norm(x)).view(batch, -1, 1, depth)
+        query, *new = parts.split([heads, key_heads, key_heads], 1)
+        key, value = (
+            cache.index_copy_(2, position, each.to(stored)).to(x.dtype)
+            for cache, each in zip(self.cache, new, strict=True)
+        )
+        mixed = functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+        x = x + summed(self.out(mixed.flatten(1)))
+        gate, up = self.inward(self.second_norm(x)).chunk(2, -1)
+        return x + summed(self.down(functional.silu(gate) * up))
+
+
+class Decoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(row["vocab"] // ranks, width)
+        self.layers = nn.ModuleList(Layer() for _ in range(row["layers"]))
+        self.head = Linear(width, row["vocab"] // ranks)
+
+    def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
+        x = summed(self.embedding(tokens))
+        for layer in self.layers:
+            x = layer(x, position)
+        logits = x.new_empty(ranks * batch, row["vocab"] // ranks)
+        dist.all_gather_into_tensor(logits, self.head(x), group)
+        return logits.view(ranks, batch, -1).transpose(0, 1).flatten(1).argmax(1)
+
+
+torch.set_default_dtype(torch.bfloat16)
+with torch.device("tpu"):
+    model, position = Decoder(), torch.tensor([context - 1])
+    tokens = torch.zeros(batch, dtype=torch.int64)
+with torch.no_grad():
+    while True:
+        tokens = model(tokens, position)

@@ -1,0 +1,23 @@
+"""How far the cost model is from published measurements. `make bench-estimates` checks this table."""
+
+from collections.abc import Mapping
+
+# For each kind of row, the lowest and the highest estimate as a multiple of its measurement.
+RATIOS = {
+    "kernel": (0.7, 1.3),
+    "collective": (0.7, 1.3),
+    "step": (0.7, 1.3),
+    "memory": (0.7, 1.3),
+}
+_MOST_KERNELS_OF_ONE_OP = 8
+
+
+def likely_range(estimate: float, kind: str) -> tuple[float, float]:
+    lowest, highest = RATIOS[kind]
+    return estimate / max(1, highest), estimate / min(1, lowest)
+
+
+def kind_of_work(seconds_by_kind: Mapping[str, float], kernel_count: int) -> str:
+    if 2 * seconds_by_kind["links"] > sum(seconds_by_kind.values()):
+        return "collective"
+    return "kernel" if kernel_count <= _MOST_KERNELS_OF_ONE_OP else "step"
