@@ -59,6 +59,7 @@ typedef struct TtKernelCost {
   double data_seconds;   /* the work that would grow with the batch */
   double weight_seconds; /* the reading of weights, which goes on beside that work */
   double gathered_bytes; /* of a collective: see tt_gathering_seconds */
+  bool is_tuned;
 } TtKernelCost;
 
 typedef struct TtBufferUse {

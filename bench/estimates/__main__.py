@@ -15,7 +15,7 @@ from bench.estimates.rows import Comparison
 from torch_tpu._reports import _accuracy
 from torchtpu._trial import words
 
-_TITLES = {"kernel": "kernels", "collective": "collectives", "step": "whole steps", "memory": "memory"}
+_TITLES = {"kernel": "kernels", "grouped": "grouped products", "collective": "collectives", "step": "training steps", "decoding": "decoding steps", "memory": "memory"}
 
 
 def describe(each: Comparison) -> str:
@@ -42,8 +42,8 @@ def summarize(comparisons: Sequence[Comparison]) -> list[str]:
 def plot(comparisons: Sequence[Comparison], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((11, 3.3), layout="constrained")
-    for axes, (group, title) in zip(figure.subplots(1, len(_TITLES)), _TITLES.items(), strict=True):
+    figure = Figure((10, 6.2), layout="constrained")
+    for axes, (group, title) in zip(figure.subplots(2, 3).flat, _TITLES.items(), strict=True):
         scale, unit = (2**30, "GiB") if group == "memory" else (1, "s")
         own = [x for x in comparisons if x.group == group]
         for set_aside, label, colour, marker in (False, "fitted", "#3474d4", "o"), (True, "set aside", "#d9730d", "^"):

@@ -13,7 +13,7 @@ from torchtpu._trial.inside.pricing import ROUND_TRIP_SECONDS
 Row = dict[str, Any]
 
 _HERE = Path(__file__).parent
-_GROUPS = {"collective": "collective", "train": "step", "serve": "step", "memory": "memory"}
+_GROUPS = {"grouped_matmul": "grouped", "collective": "collective", "train": "step", "serve": "decoding", "memory": "memory"}
 
 
 @dataclasses.dataclass(frozen=True)

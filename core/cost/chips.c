@@ -39,7 +39,7 @@ static const Chip chips[GENERATION_COUNT] = {
     [TPU_7X] = {"tpu7x", 0x0076, 2, {"TPU7x"}, .cores = 2, .hertz = 2.2e9,
         .memory_gibibytes = 192, .usable_mebibytes = 97014, .bytes_per_second = 7380e9,
         .fast_mebibytes = 64,
-        .flops_per_second = 2307e12, .sustained_share = 0.87, .matrix_side = 256,
+        .flops_per_second = 2307e12, .sustained_share = 0.85, .matrix_side = 256,
         .doubles_float8 = true, .has_tuned_kernels = true,
         .link_bytes_per_second = 100e9, .hop_seconds = 7e-6,
         .host_bytes_per_second = 32e9, .network_bytes_per_second = 100e9 / 8},

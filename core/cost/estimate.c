@@ -53,7 +53,7 @@ typedef struct Load {
   Value kernel, main; /* the latter is its product, if it has one */
   Work work;
   double data_bytes, weight_bytes, inputs_ready;
-  double elements; /* of its largest value */
+  bool has_vectors; /* and not only single numbers, which have a unit of their own */
 } Load;
 
 static const char *location_of(const Run *run, Value at) {
@@ -93,7 +93,6 @@ static bool stays_in_fast_memory(const Run *run, Value at) {
 }
 
 static void add_traffic(const Run *run, Load *load, Value at, double bytes) {
-  load->elements = fmax(load->elements, bytes / fmax(1, dtype_bytes(run->nodes[at].dtype)));
   if (stays_in_fast_memory(run, at)) return;
   *(run->notes[at].has_data ? &load->data_bytes : &load->weight_bytes) += bytes;
 }
@@ -147,7 +146,10 @@ static void add_work(const Run *run, Load *load, Value at) {
   load->work.flops += work.flops;
   load->work.matrix_seconds += work.matrix_seconds;
   load->work.vector_seconds += work.vector_seconds;
+  load->work.scratch_bytes += work.scratch_bytes;
   if (work.matrix_seconds > 0) load->main = at;
+  const Node *node = &run->nodes[at];
+  load->has_vectors |= node_numel(node->prim == PRIM_REDUCE ? &run->nodes[node->operands[0]] : node) > 1;
 }
 
 /* Walks from the kernel's results through all that is fused into it, to the buffers that it reads.
@@ -204,7 +206,7 @@ static TtKernelCost cost_on_cores(const Run *run, const Load *load) {
   bool is_of_data = run->notes[load->main].has_data;
   TtKernelCost cost = {.location = location_of(run, load->main),
                        .kind = is_attention_kernel(main) ? TT_WORK_ATTENTION : TT_WORK_PRODUCTS,
-                       .seconds = runs * seconds,
+                       .is_tuned = main->prim == PRIM_KERNEL, .seconds = runs * seconds,
                        .matrix_seconds = runs * load->work.matrix_seconds,
                        .data_seconds = is_of_data * runs * fmax(computing, load->data_bytes / rate),
                        .weight_seconds = runs * load->weight_bytes / rate};
@@ -248,6 +250,9 @@ static TtStatus run_collective(Run *run, const Load *load, double *out_ready) {
   TtKernelCost cost = {location_of(run, load->kernel), TT_WORK_LINKS, seconds,
                        .gathered_bytes = runs * bytes * (node->prim == PRIM_ALL_REDUCE ? 2 : 1)};
   if (!link || !VECTOR_PUSH(&run->kernels, cost)) return status_no_memory();
+  /* Its data passes through memory on the way in and out, which holds up the cores. */
+  double moving = fmin(seconds, 2 * runs * bytes / chip_memory_rate(run->target->chip));
+  run->now += moving;
   double start = fmax(load->inputs_ready, link->free);
   *out_ready = link->free = start + seconds;
   run->costs->figures.collectives++;
@@ -261,9 +266,11 @@ static TtStatus run_kernel(Run *run, Value kernel) {
   run->is_lower_bound |= node->prim == PRIM_CALL;
   if (is_collective(node->prim)) {
     TRY(run_collective(run, &load, &ready));
-  } else if (moves_data(node) && load.elements > 1) { /* single numbers have a unit of their own */
+  } else if (moves_data(node) && load.has_vectors) {
     TtKernelCost cost = cost_on_cores(run, &load);
     if (!VECTOR_PUSH(&run->kernels, cost)) return status_no_memory();
+    TtBufferUse scratch = {cost.location, (int64_t)load.work.scratch_bytes, run->kernels.count - 1, run->kernels.count, .has_data = true};
+    if (scratch.bytes && !VECTOR_PUSH(&run->buffers, scratch)) return status_no_memory();
     bool waits = cost.kind != TT_WORK_MEMORY || node->scope || node->prim == PRIM_CALL;
     run->now = (waits ? fmax(run->now, ready) : run->now) + cost.seconds;
     ready = waits ? run->now : ready + cost.seconds;

@@ -11,6 +11,7 @@ typedef struct Facts {
   int stretch;        /* how many products, loops and barriers come before it */
   bool ends_product;  /* it follows from a product that nothing else uses */
   Value first_reader; /* a kernel */
+  Value product;      /* of a kernel, which its other work follows */
 } Facts;
 
 typedef struct Pass {
@@ -155,10 +156,11 @@ static bool is_only_computed(const Pass *pass, Value at) {
   const Facts *facts = &pass->facts[at];
   Value reader = facts->first_reader;
   if (pass->fused[at].is_stored || is_product(&pass->nodes[at])) return false;
+  Value product = pass->facts[reader].product, user = product > at ? product : reader;
   /* What follows a product is better done as its results come out than as the next one reads. */
   bool is_read_once = reader == pass->fused[at].last_reader &&
-                      pass->facts[reader].stretch == facts->stretch &&
-                      !(facts->ends_product && is_product(&pass->nodes[reader]));
+                      pass->facts[user].stretch == facts->stretch &&
+                      !(facts->ends_product && is_product(&pass->nodes[user]));
   return is_read_once || is_cheap_to_repeat(pass, at);
 }
 
@@ -192,6 +194,7 @@ static void choose_kernel(const Pass *pass, Value at) {
   Value reader = pass->facts[at].first_reader;
   if (fused->source != at || node->prim == PRIM_PARAMETER || node->prim == PRIM_ARGUMENT) return;
   bool joins = joins_its_reader(pass, at);
+  if (joins && is_product(node)) pass->facts[reader].product = at;
   bool stays_in_kernel = joins && !fused->is_stored && reader == fused->last_reader;
   if (stays_in_kernel || (is_fusible(node) && is_only_computed(pass, at))) {
     if (reader) note_readers(pass, node, reader, fused->last_reader);

@@ -153,13 +153,19 @@ static Work product_work(const Chip *chip, const Node *nodes, const Node *node) 
 
 /* ---- Tuned kernels ---- */
 
+/* About what torchtpu_kernels/tuning.py chooses. */
+static double block_for(double queries, double keys) {
+  enum { SHORT_BLOCK = 1024, LONG_BLOCK = 2048, LONG_SEQUENCE = 8192 };
+  return fmin(queries, keys) < LONG_SEQUENCE ? SHORT_BLOCK : LONG_BLOCK;
+}
+
 /* The kernel skips the blocks that a causal mask hides. A mask that is data is taken to be causal,
  * unless it is the same for every query. */
 static double scores_visited(const Node *nodes, const Node *kernel, double queries, double keys) {
-  enum { SHORT_BLOCK = 1024, LONG_BLOCK = 2048, LONG_SEQUENCE = 8192, FORWARD = 3, BACKWARD = 6 };
+  enum { FORWARD = 3, BACKWARD = 6 };
   bool is_backward = node_number(kernel, KERNEL_NAME) == TUNED_ATTENTION_BACKWARD;
   const Node *ends = &nodes[kernel->operands[is_backward ? BACKWARD : FORWARD]];
-  double block = fmin(queries, keys) < LONG_SEQUENCE ? SHORT_BLOCK : LONG_BLOCK;
+  double block = block_for(queries, keys);
   double rows = ceil(queries / block), columns = ceil(keys / block), square = fmin(rows, columns);
   bool hides_nothing = ends->prim == PRIM_BROADCAST;
   double hidden = hides_nothing ? 0 : square * columns - square * (square + 1) / 2;
@@ -168,33 +174,38 @@ static double scores_visited(const Node *nodes, const Node *kernel, double queri
 }
 
 static Work attention_work(const Chip *chip, const Node *nodes, const Node *kernel) {
-  /* The softmax between the products, and the start and end of each row, overlap with nothing. */
-  const double operations_for_a_score = 3, cycles_for_a_query = 3.3;
   enum { MOST_KEYS_FOR_ONE_KERNEL = 16384 }; /* beyond it backward makes the scores twice */
   const Node *query = &nodes[kernel->operands[0]], *value = &nodes[kernel->operands[2]];
   double queries = (double)query->sizes[3], keys = (double)value->sizes[2];
   double depth = (double)query->sizes[4], value_depth = (double)value->sizes[3];
   double heads = numel(query) / queries / depth, with_keys = 1, with_values = 1;
+  /* Forward gives each logsumexp in all lanes. Backward as one kernel gives the queries' gradient
+   * once for each block of keys. */
+  double scratch = heads * queries * LANES * sizeof(float);
   if (node_number(kernel, KERNEL_NAME) == TUNED_ATTENTION_BACKWARD) {
+    if (keys <= MOST_KEYS_FOR_ONE_KERNEL) scratch = stored_bytes(query) * ceil(keys / block_for(queries, keys));
     with_keys = 3 + (keys > MOST_KEYS_FOR_ONE_KERNEL);
     with_values = with_keys - 1;
   }
   double scores = heads * scores_visited(nodes, kernel, queries, keys), side = chip->matrix_side;
   double padded = with_keys * round_up(depth, side) + with_values * round_up(value_depth, side);
-  return (Work){2 * scores * (with_keys * depth + with_values * value_depth),
-                2 * scores * padded / chip_matrix_rate(chip) +
-                    scores * operations_for_a_score / chip_vector_rate(chip) +
-                    heads * queries * cycles_for_a_query / chip_cycle_rate(chip)};
+  double widths = with_keys * depth + with_values * value_depth, products = with_keys + with_values;
+  /* For each product, an operation on each score, and the start and end of each query's row, overlap
+   * with nothing. The latter take half a cycle, and one more for each register of the row. */
+  return (Work){2 * scores * widths,
+                2 * scores * padded / chip_matrix_rate(chip) + scores * products / chip_vector_rate(chip) +
+                    heads * queries * (products / 2 + widths / LANES) / chip_cycle_rate(chip),
+                .scratch_bytes = scratch};
 }
 
-/* A group begins within a tile of rows, which is then multiplied twice. */
+/* In published timings it uses one core, does not hide its traffic, and spends as long on storing
+ * each result as on a register of terms. */
 static Work grouped_work(const Chip *chip, const Node *nodes, const Node *kernel) {
-  const double share_of_peak = 0.47;
   const Node *left = &nodes[kernel->operands[0]], *result = &nodes[kernel->operands[3]];
-  double rows = (double)left->sizes[node_number(kernel, KERNEL_NAME) == TUNED_GROUPED_SUMS];
   double flops = 2 * numel(left) * (double)result->sizes[result->rank - 1];
-  double repeated = numel(&nodes[kernel->operands[2]]) * LANES / rows;
-  return (Work){flops, flops * (1 + repeated) / (share_of_peak * chip_matrix_rate(chip))};
+  double rate = chip->sustained_share * chip->flops_per_second / chip->cores;
+  double bytes = stored_bytes(left) + stored_bytes(&nodes[kernel->operands[1]]) + stored_bytes(result);
+  return (Work){flops, (flops + 2 * LANES * numel(result)) / rate + bytes / chip_memory_rate(chip)};
 }
 
 Work node_work(const Chip *chip, const Node *nodes, const Node *node) {

@@ -9,6 +9,7 @@ typedef struct Work {
   double flops;          /* of products, without padding */
   double matrix_seconds; /* of the matrix units */
   double vector_seconds; /* of the vector units, which work at the same time */
+  double scratch_bytes;  /* that it holds in HBM while it runs */
 } Work;
 
 Work node_work(const Chip *chip, const Node *nodes, const Node *node);

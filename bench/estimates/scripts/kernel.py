@@ -40,7 +40,10 @@ def unfused_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool
     """With the scores in float32, as in JAX."""
     batch, key_heads, length, depth = key.shape
     queries = query.reshape(batch * key_heads, -1, depth)
-    scores = torch.bmm(queries, key.flatten(0, 1).mT, torch.float32) * depth**-0.5
+    keys = key.flatten(0, 1).mT
+    # The product that gives float32 has no gradient.
+    scores = queries @ keys if query.requires_grad else torch.bmm(queries, keys, torch.float32)
+    scores = scores.float() * depth**-0.5
     if is_causal:
         positions = torch.arange(length, device=query.device)
         hidden = positions[:, None] < positions

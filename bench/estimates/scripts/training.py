@@ -130,20 +130,31 @@ class SideBySideLayer(nn.Module):
         return recomputed(lambda x: self.finish(x, self.project(x)), x)
 
 
+class Head(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.logits = nn.RMSNorm(width), nn.Linear(width, row["vocab"], bias=False)
+
+    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self.logits(x).flatten(0, 1).float(), labels.flatten())
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        parts = row.get("vocab_tiles", 8 if row.get("fused_loss") else 1)
+        pairs = zip(self.norm(x).chunk(parts, 1), labels.chunk(parts, 1), strict=True)
+        loss = self.loss if parts == 1 else functools.partial(recomputed, self.loss)
+        return torch.stack([loss(*pair) for pair in pairs]).mean()
+
+
 class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embedding, self.norm = nn.Embedding(row["vocab"], width), nn.RMSNorm(width)
+        self.embedding, self.head = nn.Embedding(row["vocab"], width), Head()
         layer = LlamaLayer if row["mlp"] == "swiglu" else SideBySideLayer
         self.layers = nn.ModuleList(layer() for _ in range(row["layers"]))
-        self.head = nn.Linear(width, row["vocab"], bias=False)
         if row["tied_embeddings"]:
-            self.head.weight = self.embedding.weight
+            self.head.logits.weight = self.embedding.weight
 
-    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.head(x).flatten(0, 1).float(), labels.flatten())
-
-    def forward(self, tokens: Tensor, *rotation: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, *rotation: Tensor) -> Any:
         tokens = tokens.chunk(tensor_ranks, 1)[0]  # between layers each rank has a part
         x = self.embedding(tokens)
         # save_on_cpu waits for each copy, where the recipes do not, so it is kept for when the
@@ -152,10 +163,7 @@ class Decoder(nn.Module):
         with torch.autograd.graph.save_on_cpu() if is_large else contextlib.nullcontext():
             for layer in self.layers:
                 x = layer(x, *rotation)
-        parts = row.get("vocab_tiles", 8 if row.get("fused_loss") else 1)
-        pairs = zip(self.norm(x).chunk(parts, 1), tokens.chunk(parts, 1), strict=True)
-        loss = self.loss if parts == 1 else functools.partial(recomputed, self.loss)
-        return torch.stack([loss(*pair) for pair in pairs]).mean()
+        return self.head(x, tokens)
 
 
 mesh = init_device_mesh("tpu", (row["devices"] // tensor_ranks, tensor_ranks), mesh_dim_names=("data", "tensor"))
@@ -168,8 +176,12 @@ for layer in model.layers if tensor_ranks > 1 else ():
     }
     parallel.parallelize_module(layer, mesh["tensor"], styles)
 policy = MixedPrecisionPolicy(torch.bfloat16, DTYPES[row.get("reduce_dtype", "bf16")])
-for part in (*model.layers, model):
+ends = () if row["tied_embeddings"] else (model.embedding, model.head)
+for part in (*model.layers, *ends, model):
     fully_shard(part, mesh=mesh["data"], mp_policy=policy, reshard_after_forward=row["parallelism"] != "zero2")
+if width >= 16384:  # a v6e has no room to gather the next layer as well
+    for each in model.layers:
+        each.set_modules_to_backward_prefetch([each])  # type: ignore[operator]
 model.to_empty(device="tpu")
 optimizer = torch.optim.AdamW(model.parameters(), foreach=tensor_ranks == 1)
 rotation = torch.randn(2, length, depth).to("tpu", torch.bfloat16)

@@ -17,14 +17,15 @@ static bool scale_suits(const Splash *splash) {
 
 /* The sources of these limits are in docs/kernels.md. */
 bool splash_suits(const Splash *splash) {
-  enum { MIN_LENGTH = 1024, MIN_DEPTH = 64, MAX_DEPTH = 256, MAX_MASKED_KEYS = 1 << 16 };
+  enum { MIN_LENGTH = 1024, MIN_TILED_LENGTH = 512, MIN_DEPTH = 64, MAX_DEPTH = 256, MAX_MASKED_KEYS = 1 << 16 };
   const Builder *b = splash->b;
   DType dtype = dtype_of(b, splash->queries);
   if ((dtype != TT_BF16 && dtype != TT_F32) || !numel_of(b, splash->queries)) return false;
+  int64_t least = splash->is_tiled ? MIN_TILED_LENGTH : MIN_LENGTH;
   Value parts[] = {splash->queries, splash->values};
   for (int i = 0; i < COUNT_OF(parts); i++) {
     int64_t depth = size_of(b, parts[i], -1);
-    if (size_of(b, parts[i], -2) < MIN_LENGTH || depth < MIN_DEPTH || depth > MAX_DEPTH)
+    if (size_of(b, parts[i], -2) < least || depth < MIN_DEPTH || depth > MAX_DEPTH)
       return false;
   }
   if (!scale_suits(splash)) return false;

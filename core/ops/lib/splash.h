@@ -18,6 +18,7 @@ typedef struct Splash {
   Value bias;         /* zero, or it broadcasts to [N, key heads, group, L, S] */
   double scale;
   bool is_causal;
+  bool is_tiled; /* whether the plain form is a loop */
 } Splash;
 
 /* Whether the dtype and the shapes are among those for which the kernel is known to win. */

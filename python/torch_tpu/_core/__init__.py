@@ -77,6 +77,7 @@ class KernelCost(NamedTuple):
     data_seconds: float
     weight_seconds: float
     gathered_bytes: float
+    is_tuned: bool
 
 
 class BufferUse(NamedTuple):

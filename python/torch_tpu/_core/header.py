@@ -379,6 +379,7 @@ class TtKernelCost(c.Structure):
         ("data_seconds", c.c_double),
         ("weight_seconds", c.c_double),
         ("gathered_bytes", c.c_double),
+        ("is_tuned", c.c_bool),
     )
 
 

@@ -1,15 +1,19 @@
 """How far the cost model is from published measurements. `make bench-estimates` checks this table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from torch_tpu._core import KernelCost
 
 # For each kind of row, the lowest and the highest estimate as a multiple of its measurement.
 RATIOS = {
     "kernel": (0.7, 1.3),
+    "grouped": (0.7, 1.3),
     "collective": (0.7, 1.3),
     "step": (0.7, 1.3),
+    "decoding": (0.7, 1.3),
     "memory": (0.7, 1.3),
 }
-_MOST_KERNELS_OF_ONE_OP = 8
+_MOST_KERNELS_OF_ONE_OP = 12
 
 
 def likely_range(estimate: float, kind: str) -> tuple[float, float]:
@@ -17,7 +21,10 @@ def likely_range(estimate: float, kind: str) -> tuple[float, float]:
     return estimate / max(1, highest), estimate / min(1, lowest)
 
 
-def kind_of_work(seconds_by_kind: Mapping[str, float], kernel_count: int) -> str:
+def kind_of_work(seconds_by_kind: Mapping[str, float], kernels: Sequence[KernelCost]) -> str:
     if 2 * seconds_by_kind["links"] > sum(seconds_by_kind.values()):
         return "collective"
-    return "kernel" if kernel_count <= _MOST_KERNELS_OF_ONE_OP else "step"
+    if len(kernels) <= _MOST_KERNELS_OF_ONE_OP:
+        return "grouped" if any(x.is_tuned and x.kind == "products" for x in kernels) else "kernel"
+    # The only published steps that mostly wait for memory are those of decoding.
+    return "decoding" if 2 * seconds_by_kind["memory"] > sum(seconds_by_kind.values()) else "step"

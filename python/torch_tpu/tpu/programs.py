@@ -74,7 +74,7 @@ class Program:
         """The cost model's figures, which need no libtpu. It fits if peak_bytes <= memory_bytes."""
         check_target(target)
         figures, by_kind, kernels, _ = _core.program_costs(self._handle, target)
-        kind = _accuracy.kind_of_work(by_kind, len(kernels))
+        kind = _accuracy.kind_of_work(by_kind, kernels)
         return Estimate(
             target,
             **figures,

@@ -44,7 +44,7 @@ class Price:
 
     @property
     def seconds_range(self) -> tuple[float, float]:
-        kind = _accuracy.kind_of_work(self.seconds_by_kind, len(self.kernels))
+        kind = _accuracy.kind_of_work(self.seconds_by_kind, self.kernels)
         return _accuracy.likely_range(self.seconds, kind)
 
     @property

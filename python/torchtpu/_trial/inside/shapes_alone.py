@@ -1,15 +1,18 @@
 """Running without data, on the device and, while the model is being built, on the host."""
 
 import ctypes
+import functools
 import math
+import os
+import zipfile
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_tpu import _core
+from torch_tpu import _core, tpu
 
 NOTE = (
     "With --shapes-only a value read from the device is zero, unless it follows from "
@@ -69,10 +72,34 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
 
 
+def write_weights(model: nn.Module) -> None:
+    """One that was left empty would be a constant of zeros in each program, and cost nothing."""
+    for weight in model.parameters():
+        local = getattr(weight, "_local_tensor", weight).data
+        is_held = type(local) is Tensor and local.device.type == "tpu" and local.untyped_storage().size()
+        if is_held and local.numel() >= _MIN_ELEMENTS:
+            local.zero_()
+    tpu.synchronize()
+
+
+def _map_checkpoints() -> None:
+    """A file that is mapped takes no memory until it is read, and these weights never are."""
+    load = torch.load
+
+    @functools.wraps(load)
+    def mapping(f: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
+            options["mmap"] = True
+        return load(f, *args, **options)
+
+    vars(torch).update(load=mapping)
+
+
 def drop_data() -> UntouchedHost:
     """Gives the mode, which has been entered."""
     _core.check("tt_drop_data")
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MIN_ELEMENTS)  # so large blocks are fresh zeros
+    _map_checkpoints()
     mode = UntouchedHost()  # type: ignore[no-untyped-call]
     mode.__enter__()  # type: ignore[no-untyped-call]
     return mode

@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_tpu import _core, tpu
 from torch_tpu._ops import _fallback
@@ -90,6 +90,7 @@ class Watch(Steps):
         tpu.init()
         _core.check("tt_assume_target", target.name.encode())
         _core.disable({*_core.disabled(), *_core.FIRST_TIERS})  # a steady step is priced
+        self._drops_data = shapes_only
         self._untouched = shapes_alone.drop_data() if shapes_only else None
         self._capture = _core.begin_capture()
         _runtime.watch_work(self._take)
@@ -150,6 +151,10 @@ class Watch(Steps):
         self._touch_the_host_again()
         if not self.steps:
             self.setup = self._close()
+
+    def on_new_model(self, model: nn.Module) -> None:
+        if self._drops_data:
+            shapes_alone.write_weights(model)
 
     def on_call(self) -> None:
         self._has_run_backward = False
