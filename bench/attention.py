@@ -1,65 +1,41 @@
-"""Causal attention's plain form in the TPU compiler's figures beside JAX's, and FlexAttention's
-gain from a window on this machine."""
+"""Causal attention on a TPU by the cost model, as the tuned kernel and in its plain form, and
+FlexAttention's gain from a window on this machine."""
 
 import argparse
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.attention import flex_attention as flex
 
-from torch_tpu import export
-from torch_tpu._ops import _jax
-from torch_tpu.tpu.programs import Estimate, compile_text_for
+from torch_tpu import _core, tpu
+from torch_tpu.tpu import programs
 
 HEADS, DEPTH = 8, 128
 TOKENS = 8192  # in a batch, unless one sequence is longer
-LONGEST_FOR_JAX = 8192  # it builds the whole score matrix
 FLEX_LENGTH, WINDOW = 4096, 256
 
 
-class BothPasses(nn.Module):
-    """The ops that scaled_dot_product_attention and its backward pass dispatch to."""
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, grad: Tensor) -> Any:
-        aten = torch.ops.aten
-        out, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, 0.0, True
-        )
-        return out, *aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            grad, query, key, value, out, logsumexp, 0.0, True
-        )
-
-
-def ours(batch: int, length: int, target: str) -> Estimate:
-    inputs = [torch.empty(batch, HEADS, length, DEPTH, dtype=torch.bfloat16) for _ in range(4)]
-    return export.export(torch.export.export(BothPasses(), tuple(inputs))).compile_for(target)
-
-
-def in_jax(batch: int, length: int, target: str) -> Estimate:
-    _jax.keep_on_cpu()
-    import jax
-
-    def both_passes(query: Any, key: Any, value: Any, grad: Any) -> Any:
-        out, pull_back = jax.vjp(
-            lambda *inputs: jax.nn.dot_product_attention(*inputs, is_causal=True), query, key, value
-        )
-        return out, *pull_back(grad)
-
-    shape = jax.ShapeDtypeStruct((batch, length, HEADS, DEPTH), "bfloat16")
-    lowered = jax.jit(both_passes).trace(*[shape] * 4).lower(lowering_platforms=("tpu",))
-    return compile_text_for(lowered.as_text(), target)
+def both_passes(batch: int, length: int) -> list[tpu.Program]:
+    shape = batch, HEADS, length, DEPTH
+    query, key, value, grad = (
+        torch.zeros(shape).bfloat16().to("tpu").requires_grad_() for _ in range(4)
+    )
+    with tpu.full_compiles(), tpu.capture() as captured:
+        out = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        _held = torch.autograd.grad(out, (query, key, value), grad)
+    return captured
 
 
 def compare(length: int, target: str) -> None:
     batch = max(1, TOKENS // length)
-    line = f"{batch:5}{length:8}"
-    for make in (ours, in_jax)[: 1 + (length <= LONGEST_FOR_JAX)]:
-        figures = make(batch, length, target)
-        line += f"{figures.estimated_cycles or 0:14,.0f}{(figures.peak_bytes or 0) >> 20:9}"
+    line, (program,) = f"{batch:5}{length:8}", both_passes(batch, length)
+    for switched_off in ((), ("kernels",)):
+        with programs.without(*switched_off):
+            figures = program.estimate(target)
+        line += f"{1e3 * (figures.least_seconds or 0):14.2f}{(figures.peak_bytes or 0) >> 20:9}"
     print(line, flush=True)
 
 
@@ -96,12 +72,15 @@ def main() -> None:
     parser.add_argument("--target", default="v6e-1")
     parser.add_argument("--no-flex", action="store_true")
     options = parser.parse_args()
-    print(f"The compiler's estimates for {options.target}, not measurements.")
-    print("batch  length    our cycles      MiB  JAX's cycles      MiB")
-    for length in options.lengths:
-        compare(length, options.target)
     if not options.no_flex:
         time_window()
+    tpu.init()
+    _core.check("tt_drop_data")  # only the programs are wanted
+    _core.set_bounding("off")
+    print(f"The cost model's estimates for {options.target}, not measurements.")
+    print("batch  length     tuned, ms      MiB     plain, ms      MiB")
+    for length in options.lengths:
+        compare(length, options.target)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,14 @@ from bench.estimates.rows import Comparison
 from torch_tpu._reports import _accuracy
 from torchtpu._trial import words
 
-_TITLES = {"kernel": "kernels", "grouped": "grouped products", "collective": "collectives", "step": "training steps", "decoding": "decoding steps", "memory": "memory"}
+_TITLES = {
+    "kernel": "kernels",
+    "grouped": "grouped products",
+    "collective": "collectives",
+    "step": "training steps",
+    "decoding": "decoding steps",
+    "memory": "memory",
+}
 
 
 def describe(each: Comparison) -> str:
@@ -24,7 +31,8 @@ def describe(each: Comparison) -> str:
     return (
         f"{row['id']:4}{'*' * row['set_aside']:2}{row['chip']:6}{row['chips']:4} {what:38}"
         f"{show(each.measurement):>11}{show(each.estimate):>11}{each.ratio:7.2f}"
-        + "  said not to fit" * (not each.fits)
+        + "  said not to fit"
+        * (not each.fits)
     )
 
 
@@ -32,10 +40,19 @@ def summarize(comparisons: Sequence[Comparison]) -> list[str]:
     table = [["", "", "rows", "median error", "worst", "lowest ratio", "highest"]]
     for group, title in _TITLES.items():
         for set_aside in (True, False):
-            ratios = [x.ratio for x in comparisons if (x.group, x.row["set_aside"]) == (group, set_aside)]
+            ratios = [
+                x.ratio for x in comparisons if (x.group, x.row["set_aside"]) == (group, set_aside)
+            ]
             if errors := [abs(ratio - 1) for ratio in ratios]:
                 figures = f"{statistics.median(errors):.0%} {max(errors):.0%} {min(ratios):.3f} {max(ratios):.3f}"
-                table.append([title, "set aside" if set_aside else "fitted", str(len(errors)), *figures.split()])
+                table.append(
+                    [
+                        title,
+                        "set aside" if set_aside else "fitted",
+                        str(len(errors)),
+                        *figures.split(),
+                    ]
+                )
     return words.aligned(table)
 
 
@@ -46,13 +63,25 @@ def plot(comparisons: Sequence[Comparison], path: Path) -> None:
     for axes, (group, title) in zip(figure.subplots(2, 3).flat, _TITLES.items(), strict=True):
         scale, unit = (2**30, "GiB") if group == "memory" else (1, "s")
         own = [x for x in comparisons if x.group == group]
-        for set_aside, label, colour, marker in (False, "fitted", "#3474d4", "o"), (True, "set aside", "#d9730d", "^"):
+        for set_aside, label, colour, marker in (
+            (False, "fitted", "#3474d4", "o"),
+            (True, "set aside", "#d9730d", "^"),
+        ):
             points = [x for x in own if x.row["set_aside"] == set_aside]
-            measured, estimated = [x.measurement / scale for x in points], [x.estimate / scale for x in points]
+            measured, estimated = (
+                [x.measurement / scale for x in points],
+                [x.estimate / scale for x in points],
+            )
             axes.scatter(measured, estimated, 16, colour, marker=marker, label=label, zorder=2)
         ends = [f((x.measurement / scale for x in own), default=1) for f in (min, max)]
         axes.plot(ends, ends, color="#999999", linewidth=0.8, zorder=1)
-        axes.set(title=title, xscale="log", yscale="log", xlabel=f"measured by others, {unit}", ylabel=f"estimated, {unit}")
+        axes.set(
+            title=title,
+            xscale="log",
+            yscale="log",
+            xlabel=f"measured by others, {unit}",
+            ylabel=f"estimated, {unit}",
+        )
     figure.axes[0].legend(frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -65,7 +94,9 @@ def is_as_promised(each: Comparison) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.estimates", description=__doc__)
     parser.add_argument("--rows", nargs="+", type=int, choices=rows.published(), metavar="NUMBER")
-    parser.add_argument("--fitted", action="store_true", help="leave out the rows that are set aside")
+    parser.add_argument(
+        "--fitted", action="store_true", help="leave out the rows that are set aside"
+    )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--plot", type=Path, default=Path("build/estimates.png"))
     parser.add_argument("--save", type=Path, help="add the figures to this JSON file")
@@ -81,7 +112,9 @@ def main() -> int:
     print("", *summarize(comparisons), sep="\n")
     plot(comparisons, options.plot)
     if options.save:
-        figures = {str(x.row["id"]): {"estimate": x.estimate, "ratio": x.ratio} for x in comparisons}
+        figures = {
+            str(x.row["id"]): {"estimate": x.estimate, "ratio": x.ratio} for x in comparisons
+        }
         saved.add(options.save, "estimates", figures)
     if outside := [str(x.row["id"]) for x in comparisons if not is_as_promised(x)]:
         print(f"Said not to fit, or outside the ranges in _accuracy.py: rows {', '.join(outside)}")

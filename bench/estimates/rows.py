@@ -13,7 +13,13 @@ from torchtpu._trial.inside.pricing import ROUND_TRIP_SECONDS
 Row = dict[str, Any]
 
 _HERE = Path(__file__).parent
-_GROUPS = {"grouped_matmul": "grouped", "collective": "collective", "train": "step", "serve": "decoding", "memory": "memory"}
+_GROUPS = {
+    "grouped_matmul": "grouped",
+    "collective": "collective",
+    "train": "step",
+    "serve": "decoding",
+    "memory": "memory",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +38,11 @@ class Comparison:
 
     @property
     def group(self) -> str:
-        return "step" if self.row.get("direction") == "train_step" else _GROUPS.get(self.row["kind"], "kernel")
+        return (
+            "step"
+            if self.row.get("direction") == "train_step"
+            else _GROUPS.get(self.row["kind"], "kernel")
+        )
 
 
 @functools.cache
@@ -43,14 +53,20 @@ def published() -> dict[int, Row]:
 def _target_of(row: Row) -> str:
     """The smallest slice of its chip that has its devices."""
     slices = row.get("slices", 1)
-    enough = (x for x in _core.targets() if x.chip == row["chip"] and x.devices * slices >= row["devices"])
+    enough = (
+        x for x in _core.targets() if x.chip == row["chip"] and x.devices * slices >= row["devices"]
+    )
     return f"{slices}x{next(enough).name}"
 
 
 def _script_of(row: Row) -> str:
     if row.get("direction") == "train_step":
         return "flux"
-    return "experts" if row.get("moe") else {"train": "training", "serve": "decoding"}.get(row["kind"], "kernel")
+    return (
+        "experts"
+        if row.get("moe")
+        else {"train": "training", "serve": "decoding"}.get(row["kind"], "kernel")
+    )
 
 
 @functools.cache

@@ -103,7 +103,6 @@ def test_a_wrong_answer_fails():
         ops._compare(lambda x, y: x * (1.001 if x.is_tpu else 1), torch.float32)
 
 
-@pytest.mark.libtpu
 def test_a_tpus_step_stands_beside_its_estimate(monkeypatch):
     monkeypatch.setattr(torch.tpu, "get_device_name", lambda: "TPU v6 lite")
     finding = speed._training_step(lambda: (torch.nn.Linear(4, 4), torch.ones(2, 4)), "fused")

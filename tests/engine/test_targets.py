@@ -82,6 +82,7 @@ def test_small_benchmark_programs_compile_for_tpus(name):
 
 
 @pytest.mark.not_strict
+@pytest.mark.not_posed
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes", "cycles", "mebibytes"),
@@ -94,14 +95,33 @@ def test_small_benchmark_programs_compile_for_tpus(name):
 @pytest.mark.libtpu
 def test_the_tpu_compilers_figures_do_not_regress(name, sizes, cycles, mebibytes, no_garbage):
     """They repeat exactly for the pinned libtpu. Lower them here when a change improves them."""
-    torch.set_float32_matmul_precision("medium")
-    try:
-        score = bench_tpu.score(bench_tpu.launches_of(name, "fused", "v6e-1", **sizes), "v6e-1")
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    check_score(bench_tpu.by_compiler, name, sizes, cycles, mebibytes)
+
+
+@pytest.mark.not_strict
+@pytest.mark.not_posed
+@pytest.mark.needs("rewrites")
+@pytest.mark.parametrize(
+    ("name", "sizes", "cycles", "mebibytes"),
+    [
+        ("mlp", {}, 1, 1),
+        ("chain", {"size": 1024}, 1, 1),
+        ("transformer", {"layers": 1, "batch": 2}, 1, 1),
+        ("cnn", {}, 1, 1),
+    ],
+)
+def test_the_cost_models_figures_do_not_regress(name, sizes, cycles, mebibytes, no_garbage):
+    """Lower them here when a change improves them."""
+    check_score(bench_tpu.by_cost_model, name, sizes, cycles, mebibytes)
+
+
+def check_score(estimate, name, sizes, cycles, mebibytes):
+    with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+        launches = bench_tpu.launches_of(name, "fused", **sizes)
+    score = bench_tpu.score(launches, estimate(launches, "v6e-1"))
     assert (score["launches"], score["unpriced"]) == (1, 0)
     assert score["cycles"] <= 1.02 * cycles, score
-    assert score["peak_bytes"] <= 1.02 * mebibytes * 2**20
+    assert score["peak_bytes"] <= 1.02 * mebibytes * 2**20, score
 
 
 @pytest.mark.long

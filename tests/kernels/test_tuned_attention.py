@@ -119,6 +119,7 @@ def test_masks_are_data(interpret, disable):
         ("v5e", {"queries": 1300, "keys": 1030}, {"is_causal": True}),
         ("v5p", {"queries": 1024, "keys": 2048, "heads": (4, 2)}, {"scale": 0.2}),
         ("v6e", {"keys": 4700, "batch": 1, "depths": (192, 128)}, {}),  # dq has its own kernel
+        ("v6e", {"queries": 512, "keys": 600, "heads": (32, 8), "batch": 2}, {"is_causal": True}),
         ("tpu7x", {"queries": 2048, "keys": 2048, "depths": (64, 64)}, {"is_causal": True}),
     ],
 )

@@ -20,7 +20,7 @@ from torch_tpu._startup import _platform
 from torch_tpu.tpu import programs
 from torchtpu import _precompile
 from torchtpu._selftest import kernels as selftest
-from torchtpu._trial.inside import pricing
+from torchtpu._trial.inside import compiler
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("kernels")]
 
@@ -90,13 +90,15 @@ def test_training_steps_hold_the_kernels_on_each_chip(run_script, tmp_path):
             verify_program(part)
 
 
-def attention_text(
-    length=1024, depth=64, dtype=torch.bfloat16, text_of=_core.program_text, **given
-):
-    x = torch.zeros(1, 1, length, depth, dtype=dtype).to("tpu")
+def attention_programs(length=1024, depth=64, dtype=torch.bfloat16, heads=1, **given):
+    x = torch.zeros(1, heads, length, depth, dtype=dtype).to("tpu")
     with torch.tpu.capture() as captured:
         _held = functional.scaled_dot_product_attention(x, x, x, **given)
-    return "".join(text_of(program._handle, "v6e-8") for program in captured)
+    return captured
+
+
+def attention_text(**given):
+    return "".join(program.stablehlo("v6e-8") for program in attention_programs(**given))
 
 
 @pytest.mark.not_posed
@@ -111,7 +113,15 @@ def test_only_where_it_is_known_to_win_and_at_the_precision_asked_for(disable):
     for precision in ("HIGHEST", "HIGH", "DEFAULT"):
         with torch.tpu.precision(torch.tpu.Precision[precision]):
             assert bool(calls_in(attention_text(**wide))) == (precision == "DEFAULT")
-    assert calls_in(attention_text(**wide, text_of=_core.program_text_in_bfloat16))
+    *_, program = attention_programs(**wide)
+    lower = _core.program_costs(program._handle, "v6e-8", in_bfloat16=True)
+    assert (
+        lower.seconds_by_kind["attention"]
+        > 0
+        == program.estimate("v6e-8").seconds_by_kind["attention"]
+    )
+    assert calls_in(attention_text(length=512, heads=128)) == ["attention"]  # too many for one tile
+    assert not calls_in(attention_text(length=511, heads=128))
     assert counts() == (0, 0)  # the open device has none
     disable("kernels")
     assert not calls_in(attention_text())
@@ -210,8 +220,7 @@ def tuned_program(monkeypatch):
     x = torch.zeros(1, 1, 1024, 64, dtype=torch.bfloat16).to("tpu")
     with torch.tpu.capture() as captured:
         _held = functional.scaled_dot_product_attention(x, x, x)
-    yield captured[0]
-    pricing.compile_text.cache_clear()
+    return captured[0]
 
 
 @pytest.mark.not_posed
@@ -226,15 +235,17 @@ def test_time_comes_from_the_plain_form(tuned_program, monkeypatch, capsys, plai
         return dict.fromkeys(names, 7)
 
     monkeypatch.setattr(_core, "compile_for", figures)
-    monkeypatch.setattr(_core, "itemize_for", lambda *given: (figures(*given), []))
     estimate = tuned_program.compile_for("v6e-8")
     assert (estimate.peak_bytes, estimate.estimated_seconds) == (1, 7 if plain_fits else None)
     assert (programs.TIMED_PLAIN in capsys.readouterr().err) == plain_fits
     launch = types.SimpleNamespace(program=tuned_program._handle, other_bytes=0)
     target = types.SimpleNamespace(name="v6e-8", memory_bytes=2)
-    price = pricing.price_of([launch] * 2, target, lambda _: None)
-    assert (price.peak_bytes, price.fits, price.seconds) == (1, True, 14 if plain_fits else 2)
-    assert (price.is_timed_plain, price.is_lower_bound) == (plain_fits, not plain_fits)
+    opinion = compiler.opinion_of([launch] * 2, target, lambda _: None)
+    assert (opinion.peak_bytes, opinion.fits) == (1, True)
+    assert (opinion.step_seconds, opinion.step_is_timed_plain) == (
+        14 if plain_fits else 2,
+        plain_fits,
+    )
 
 
 @pytest.mark.not_posed

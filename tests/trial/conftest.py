@@ -29,8 +29,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "trial":
             item.add_marker(pytest.mark.slow)
-        if "trial" in item.fixturenames:
-            item.add_marker(pytest.mark.libtpu)
 
 
 @dataclasses.dataclass
@@ -57,7 +55,6 @@ def trial(tmp_path):
         files = ["--json", report, "--html", "report.html", "train.py", *arguments]
         command = [sys.executable, "-m", "torchtpu", *words.split(), *files]
         ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1500)
-        assert "pip install libtpu" not in ended.stderr, ended.stderr
         found = json.loads(report.read_text()) if report.exists() else None
         return Outcome(ended.returncode, ended.stdout, ended.stderr, found, source)
 

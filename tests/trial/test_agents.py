@@ -10,6 +10,7 @@ import pytest
 from mcp.types import ElicitResult
 
 from tests.trial.conftest import MLP
+from torch_tpu._startup import _platform
 from torchtpu._agents import confined, subjects
 
 SUBJECTS = """
@@ -57,7 +58,6 @@ def converse(root, answer, talk, mode="auto"):
 YES = ElicitResult(action="accept", content={"approve": True})
 
 
-@pytest.mark.libtpu
 def test_a_client_drives_every_tool(tmp_path):
     (tmp_path / "train.py").write_text("import sys\nopen(sys.argv[-1] + '.ran', 'w')\n" + MLP)
     (tmp_path / "subjects.py").write_text(SUBJECTS)
@@ -87,7 +87,8 @@ def test_a_client_drives_every_tool(tmp_path):
         )
         assert (tuned["best"]["batch"], tuned["buckets"]) == (16, [8, 32])
         kernel = await call("check_kernel", file="subjects.py")
-        assert kernel["matches"] and kernel["compiles"] and kernel["is_mosaic"]
+        assert kernel["matches"] and kernel["is_mosaic"] and kernel["is_lower_bound"]
+        assert kernel["compiles"] is (True if _platform.find_libtpu() else None)
         assert not (await call("check_kernel", file="subjects.py", reference="wrong"))["matches"]
         assert called == {tool.name for tool in (await client.list_tools()).tools}
         (message,) = (await client.get_prompt("torchtpu-kernels")).messages
@@ -123,7 +124,6 @@ def test_without_approval_nothing_runs(answer, mode, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.libtpu
 def test_it_stays_in_its_folder(tmp_path):
     (root := tmp_path / "project").mkdir()
     (tmp_path / "other.py").write_text("open('ran', 'w')")

@@ -1,6 +1,7 @@
 """What `torchtpu check` finds in scripts, and what it says of those that it cannot check."""
 
 import re
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.trial.conftest import MLP
+from torchtpu._trial import check
 
 CHECK = "check --shapes-only --target v6e-1"
 ATTENTION = """
@@ -69,6 +71,11 @@ def test_a_clean_script_gets_no_advice(trial):
     assert report["peak_bytes"] >= 2 * 256 * 768 * 2  # the weight and its gradient
     assert 0 < report["matrix_unit_use"] < 1 and report["step_seconds"] > 0
     assert (report["launches_per_step"], report["batch_size"], report["ops"]["mm"]) == (1, 2, 2)
+    least, most = report["step_seconds_range"]
+    assert least < report["step_seconds"] < most
+    on_device = {kind: x for kind, x in report["seconds_by_kind"].items() if kind != "host"}
+    assert sum(on_device.values()) == pytest.approx(report["step_seconds"])
+    assert on_device["attention"] > 0 == on_device["links"] and on_device["products"] > 0
     assert {"Block", "Block.qkv"} <= {layer["name"] for layer in report["layers"]}
     (read,) = report["host_reads"]
     assert read["location"].endswith(f"train.py:{outcome.line_of('item()')}") and read["count"] == 2
@@ -122,11 +129,11 @@ with torch.no_grad():
 
 
 @pytest.mark.parametrize(("mebibytes", "fits"), [(8050, True), (8072, False)])
-def test_the_verdict_turns_where_the_compilers_does(mebibytes, fits, trial):
+def test_the_verdict_turns_at_the_devices_limit(mebibytes, fits, trial):
     source = NEAR_THE_LIMIT.replace("4096, 1 << 18", "1")
     outcome = trial("check --shapes-only --target v5e-1", source, str(mebibytes))
     report = outcome.report
-    assert (outcome.status, report["fits"], report["peak_is_compiled"]) == (not fits, fits, True)
+    assert (outcome.status, report["fits"]) == (not fits, fits)
     assert report["peak_bytes"] == pytest.approx(2 * mebibytes * 2**20, rel=2e-3)
     assert (report["peak_bytes"] <= report["memory_bytes"]) == fits
 
@@ -167,7 +174,7 @@ def test_llama_8b_fits_the_slice_that_is_named(trial):
     named = trial("check --shapes-only --target v5e-1", LLAMA.read_text()).report["smallest_slice"]
     outcome = trial(f"check --shapes-only --target {named}", LLAMA.read_text())
     assert outcome.status == 0, outcome.output + outcome.errors
-    assert outcome.report["fits"]  # only without the options that overlap collectives
+    assert outcome.report["fits"]
 
 
 @pytest.mark.parametrize(
@@ -184,7 +191,11 @@ def test_a_distributed_script_is_one_rank_of_the_slice(wrapped, trial):
     outcome = trial("check --shapes-only --target v6e-8", MLP.replace("optimizer =", start))
     assert outcome.status == 0, outcome.errors
     assert outcome.report["world_size"] == 8 and outcome.report["collectives"] > 0
-    assert outcome.report["step_is_lower_bound"]
+    assert outcome.report["seconds_by_kind"]["links"] > 0
+    assert outcome.report["examples_per_second"] == pytest.approx(
+        8 * 32 / outcome.report["step_seconds"]
+    )
+    assert not outcome.report["step_is_lower_bound"]
 
 
 @pytest.mark.parametrize(
@@ -201,8 +212,9 @@ def test_a_distributed_script_is_one_rank_of_the_slice(wrapped, trial):
         (f"{CHECK} --timeout 3", "while True: pass", "did not end within the timeout of 3 s"),
         (CHECK, MLP.replace('"cuda"', '"cpu"'), "never used the device"),
         ("check --target h100", MLP, "unknown TPU target 'h100'.*v6e-8"),
+        ("check --target v6e --price v6e=cheap", MLP, "--price takes .* not 'v6e=cheap'"),
     ],
-    ids=["crash", "exit", "abort", "CUDA", "endless", "CPU", "target"],
+    ids=["crash", "exit", "abort", "CUDA", "endless", "CPU", "target", "price"],
 )
 def test_what_cannot_be_checked_says_why(words, source, message, trial):
     outcome = trial(words, source)
@@ -210,13 +222,100 @@ def test_what_cannot_be_checked_says_why(words, source, message, trial):
     assert re.search(message, outcome.errors), outcome.errors
 
 
-def test_a_missing_libtpu_is_named(tmp_path, monkeypatch):
-    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)  # importing libtpu sets it
-    (tmp_path / "train.py").write_text("open('ran', 'w')")
-    without = (
-        "import sys; sys.modules['libtpu'] = None; from torchtpu.__main__ import main; exit(main())"
-    )
-    command = [sys.executable, "-c", without, "check", "--target", "v6e-1", "train.py"]
-    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert ended.returncode == 2 and "pip install libtpu" in ended.stderr
-    assert not (tmp_path / "ran").exists()
+def test_three_billion_weights_are_refused_for_a_v5e_and_accepted_for_a_v5p(trial):
+    source = """
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192) for _ in range(48))).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        while True:
+            model(torch.randn(8, 8192).cuda()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """
+    outcome = trial("check --no-compiler --shapes-only --target v5e-1,v5p-8", source)
+    assert outcome.status == 1, outcome.errors
+    assert [each["fits"] for each in outcome.report["targets"]] == [False, True]
+    assert outcome.report["estimators"] == {"memory": "cost model", "time": "cost model"}
+    assert outcome.report["state_bytes"] == pytest.approx(48 * 8192**2 * 12, rel=1e-2)
+
+
+# The script runs in the process that would load libtpu, so it can put a stand-in there.
+WITH_A_COMPILER = """
+import dataclasses, pathlib, sys, torch
+from torch_tpu import _core
+from torch_tpu._startup import _platform
+from torch_tpu.tpu import programs
+
+def compile_for(*_):
+    if sys.argv[1] == "refuses":
+        raise torch.OutOfMemoryError("Used 40.00G of 31.25G hbm")
+    names = [field.name for field in dataclasses.fields(programs.Estimate)[1:]]
+    return dict.fromkeys(names) | {"peak_bytes": 1 << 30, "least_seconds": 0.5}
+
+_platform.find_libtpu, _core.compile_for = lambda: pathlib.Path("none"), compile_for
+"""
+
+
+def test_the_compiler_is_a_second_opinion_and_decides_what_fits(trial):
+    outcome = trial(CHECK, WITH_A_COMPILER + MLP, "compiles")
+    report, opinions = outcome.report, outcome.report["opinions"]
+    assert report["estimators"] == {"memory": "compiler", "time": "cost model"}
+    assert report["peak_bytes"] >= 1 << 30 > opinions["cost model"]["peak_bytes"]
+    assert opinions["compiler"]["step_seconds"] == 0.5 > report["step_seconds"]
+    assert "The compiler needs 1.00 GiB, and the cost model expects" in outcome.output
+    assert "the compiler expects 500 ms a step, and the cost model" in outcome.output
+    assert re.search(r"peak memory, by the compiler +1.00 GiB", outcome.output)
+
+    refused = trial(CHECK, WITH_A_COMPILER + MLP, "refuses")
+    assert (refused.status, refused.report["opinions"]["cost model"]["fits"]) == (1, True)
+    unasked = trial(f"{CHECK} --no-compiler", WITH_A_COMPILER + MLP, "refuses")
+    assert (unasked.status, list(unasked.report["opinions"])) == (0, ["cost model"])
+
+
+@pytest.mark.parametrize(
+    ("texts", "prices"),
+    [
+        (["v6e=2.70"], {"v6e": 2.7}),
+        ([" V6E = $2.7, v5litepod:1.2;", "tpu7x=12"], {"v5e": 1.2, "v6e": 2.7, "tpu7x": 12}),
+        (["3", "v4=.5"], {"v4": 0.5, "v5e": 3, "v5p": 3, "v6e": 3, "tpu7x": 3}),
+    ],
+)
+def test_prices_as_people_type_them(texts, prices):
+    assert check._prices(texts) == prices
+
+
+@pytest.mark.parametrize("text", ["2,70", "v6e=0", "h100=3", "-1", "nan"])
+def test_a_price_that_is_unclear_is_refused(text):
+    with pytest.raises(check.TrialError, match="--price takes"):
+        check._prices([text])
+
+
+def show(*words):
+    command = [sys.executable, "-m", "torchtpu", "show", *words]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_report_of_the_first_release_still_opens(tmp_path):
+    released = Path(__file__).with_name("released_check.json")
+    ended = show("--html", tmp_path / "page.html", released)
+    assert ended.returncode == 0, ended.stderr
+    assert "It fits v6e-1" in ended.stdout and "step time, by the compiler" in ended.stdout
+    assert "It fits v6e-1" in (tmp_path / "page.html").read_text()
+
+
+def test_a_new_report_has_every_released_field(trial, tmp_path):
+    released = json.loads(Path(__file__).with_name("released_check.json").read_text())
+    outcome = trial("check --target v6e-1,v5e", MLP)
+    assert outcome.report.keys() >= released.keys()
+    assert all(x.keys() >= released["targets"][0].keys() for x in outcome.report["targets"])
+    assert show(tmp_path / "report.json").stdout == outcome.output
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("[1]", "not a report"), ('{"format": 2}', "format 2"), ("", "not a report")],
+)
+def test_what_is_no_report_is_named(text, message, tmp_path):
+    (file := tmp_path / "report.json").write_text(text)
+    ended = show(file)
+    assert ended.returncode == 2 and message in ended.stderr

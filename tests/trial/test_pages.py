@@ -46,4 +46,19 @@ def test_both_pages_show_their_plots_and_keep_names_as_text(browser, trial, tmp_
     assert browser.title == f"Check of {NAME}"
     assert "It fits v6e-1" in text and f"{NAME}.0" in text
     _, *widths = (bar.rect["width"] for bar in browser.find_elements(By.CLASS_NAME, "bar"))
+    widths = widths[: len(report["check"]["layers"])]
     assert widths == sorted(widths, reverse=True) and widths[0] > 100
+
+
+def test_the_sizes_of_several_chips_are_plotted(browser, trial, tmp_path):
+    outcome = trial("check --shapes-only --target v5e,v6e --price 2", NAMED)
+    text = open_page(browser, tmp_path / "report.html")
+    assert "On v5e it costs least on" in text and f"{NAME}.0" in text
+    points = browser.find_elements(By.TAG_NAME, "circle")
+    assert len(points) == 2 * len(outcome.report["targets"]) == 2 * 16  # the rate, and the cost
+    plot = browser.find_element(By.TAG_NAME, "svg").rect
+    places = [point.rect["x"] for point in points[:8]]
+    assert (
+        places == sorted(set(places))
+        and plot["x"] < places[0] < places[-1] < plot["x"] + plot["width"]
+    )

@@ -37,8 +37,14 @@ class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.first_norm, self.second_norm = nn.RMSNorm(width), nn.RMSNorm(width)
-        self.qkv, self.out = Linear(width, (heads + 2 * key_heads) * depth), Linear(heads * depth, width)
-        self.inward, self.down = Linear(width, 2 * row["ffn"] // ranks), Linear(row["ffn"] // ranks, width)
+        self.qkv, self.out = (
+            Linear(width, (heads + 2 * key_heads) * depth),
+            Linear(heads * depth, width),
+        )
+        self.inward, self.down = (
+            Linear(width, 2 * row["ffn"] // ranks),
+            Linear(row["ffn"] // ranks, width),
+        )
         self.cache = [torch.empty(batch, key_heads, context, depth, dtype=stored) for _ in range(2)]
 
     def forward(self, x: Tensor, position: Tensor) -> Tensor:

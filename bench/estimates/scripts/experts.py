@@ -21,11 +21,11 @@ config = transformers.DeepseekV2Config(
     n_shared_experts=2,
     num_experts_per_tok=6,
     use_cache=False,
-    experts_implementation="grouped_mm",
 )
 torch.distributed.init_process_group("tpu_dist")
 with torch.device("meta"):
     model = transformers.DeepseekV2ForCausalLM(config)
+model.set_experts_implementation("grouped_mm")
 model.gradient_checkpointing_enable()
 for part in (*model.model.layers, model):
     fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16))

@@ -28,8 +28,8 @@ class Stream(nn.Module):
     def after(self, x: Tensor, mixed: Tensor, controls: tuple[Tensor, ...]) -> Tensor:
         gate, shift, scale, second_gate = controls
         x = x + gate * self.out(mixed)
-        result: Tensor = self.mlp(functional.layer_norm(x, (width,)) * (1 + scale) + shift)
-        return x + second_gate * result
+        result = self.mlp(functional.layer_norm(x, (width,)) * (1 + scale) + shift)
+        return torch.addcmul(x, second_gate, result)
 
 
 def rotated(x: Tensor, angles: Tensor) -> Tensor:

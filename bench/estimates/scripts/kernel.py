@@ -48,12 +48,14 @@ def unfused_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool
         positions = torch.arange(length, device=query.device)
         hidden = positions[:, None] < positions
         scores = scores.unflatten(1, (-1, length)).masked_fill(hidden, -math.inf).flatten(1, 2)
-    return (scores.softmax(-1).to(value.dtype) @ value.flatten(0, 1)).view(query.shape)
+    return torch.bmm(scores.softmax(-1).to(value.dtype), value.flatten(0, 1)).view(query.shape)
 
 
 def attention(row: Row) -> Callable[[], object]:
     heads = row["heads"], row["kv_heads"], row["kv_heads"]
-    query, key, value = inputs = [ready(row["batch"], x, row["seq"], row["head_dim"]) for x in heads]
+    query, key, value = inputs = [
+        ready(row["batch"], x, row["seq"], row["head_dim"]) for x in heads
+    ]
     if row["impl"] == "xla":
         return lambda: unfused_attention(query, key, value, row["causal"])
 
@@ -73,7 +75,7 @@ def attention(row: Row) -> Callable[[], object]:
 def collective(row: Row) -> Callable[[], object]:
     dist.init_process_group("tpu_dist")
     size, dtype = row["group_size"], DTYPES[row["dtype"]]
-    # The groups of a tpu7x row take one core of each chip, and those between slices one chip of each.
+    # A tpu7x row's groups take one core of each chip, and one between slices a chip of each.
     ranks = torch.arange(row["devices"])
     is_spread = row["chip"] == "tpu7x" or "slices" in row
     members = ranks.view(size, -1).T if is_spread else ranks.view(-1, size)

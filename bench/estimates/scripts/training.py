@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from kernel import DTYPES, unfused_attention
+from kernel import DTYPES, unfused_attention  # type: ignore[import-not-found]
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -29,7 +29,9 @@ def in_float8(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def float8_product(left: tuple[Tensor, Tensor], right: Tensor, scale: Tensor) -> Tensor:
-    return torch._scaled_mm(left[0], right.T.contiguous().T, left[1], scale, None, None, torch.bfloat16)
+    return torch._scaled_mm(
+        left[0], right.T.contiguous().T, left[1], scale, None, None, torch.bfloat16
+    )
 
 
 class Float8Product(torch.autograd.Function):
@@ -68,10 +70,13 @@ def rotated(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    mixed: Tensor
     if row["attention"] == "xla":
         mixed = unfused_attention(query, key, value, is_causal=True)
     else:
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=True
+        )
     return mixed.transpose(1, 2).flatten(2)
 
 
@@ -81,7 +86,10 @@ class LlamaLayer(nn.Module):
         self.first_norm, self.second_norm = nn.RMSNorm(width), nn.RMSNorm(width)
         norm = nn.RMSNorm if row["model"].startswith("qwen3") else nn.Identity
         self.query_norm, self.key_norm = norm(depth), norm(depth)
-        self.query, self.out = Linear(width, row["heads"] * depth), Linear(row["heads"] * depth, width)
+        self.query, self.out = (
+            Linear(width, row["heads"] * depth),
+            Linear(row["heads"] * depth, width),
+        )
         self.key, self.value = (Linear(width, row["kv_heads"] * depth) for _ in range(2))
         self.gate, self.up = (Linear(width, row["ffn"]) for _ in range(2))
         self.down = Linear(row["ffn"], width)
@@ -166,7 +174,9 @@ class Decoder(nn.Module):
         return self.head(x, tokens)
 
 
-mesh = init_device_mesh("tpu", (row["devices"] // tensor_ranks, tensor_ranks), mesh_dim_names=("data", "tensor"))
+mesh = init_device_mesh(
+    "tpu", (row["devices"] // tensor_ranks, tensor_ranks), mesh_dim_names=("data", "tensor")
+)
 with torch.device("meta"):
     model = Decoder().to(DTYPES[row["param_dtype"]])
 for layer in model.layers if tensor_ranks > 1 else ():
@@ -178,7 +188,12 @@ for layer in model.layers if tensor_ranks > 1 else ():
 policy = MixedPrecisionPolicy(torch.bfloat16, DTYPES[row.get("reduce_dtype", "bf16")])
 ends = () if row["tied_embeddings"] else (model.embedding, model.head)
 for part in (*model.layers, *ends, model):
-    fully_shard(part, mesh=mesh["data"], mp_policy=policy, reshard_after_forward=row["parallelism"] != "zero2")
+    fully_shard(
+        part,
+        mesh=mesh["data"],
+        mp_policy=policy,
+        reshard_after_forward=row["parallelism"] != "zero2",
+    )
 if width >= 16384:  # a v6e has no room to gather the next layer as well
     for each in model.layers:
         each.set_modules_to_backward_prefetch([each])  # type: ignore[operator]

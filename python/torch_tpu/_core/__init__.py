@@ -365,7 +365,14 @@ def _figures(estimate: header.TtEstimate) -> dict[str, Any]:
 
 
 def _target(raw: header.TtTarget) -> Target:
-    return Target(_decode(raw.name), _decode(raw.chip), raw.device_count, raw.memory_bytes, raw.chip_count, raw.host_bytes_per_second)
+    return Target(
+        _decode(raw.name),
+        _decode(raw.chip),
+        raw.device_count,
+        raw.memory_bytes,
+        raw.chip_count,
+        raw.host_bytes_per_second,
+    )
 
 
 def describe_target(name: str) -> Target:

@@ -1,4 +1,4 @@
-"""How far the cost model is from published measurements. `make bench-estimates` checks this table."""
+"""How far the cost model is from published measurements. `make bench-estimates` checks it."""
 
 from collections.abc import Mapping, Sequence
 

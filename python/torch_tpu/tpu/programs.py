@@ -32,7 +32,7 @@ _OF_WORK = (
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """The cost model's or the compiler's figures for one device: never measurements. None is unknown."""
+    """An estimator's figures for one device: never measurements. None is unknown."""
 
     target: str
     peak_bytes: int | None

@@ -27,7 +27,7 @@ _READS = ToolAnnotations(read_only_hint=True)
 _INSTRUCTIONS = (
     'Tools for running PyTorch on TPUs with torchtpu, whose device is "tpu". None needs '
     "a TPU. Their "
-    "TPU figures are the compiler's estimates: never present them as measurements."
+    "TPU figures are estimates: never present them as measurements."
 )
 _server = MCPServer("torchtpu", instructions=_INSTRUCTIONS, log_level="WARNING")
 _root = Path()
@@ -110,14 +110,17 @@ async def check_script(
     targets: list[str],
     arguments: Sequence[str] = (),
     shapes_only: bool = False,
+    prices: Sequence[str] = (),
     timeout_seconds: PositiveFloat = 600,
 ) -> Report:
-    """Runs a few steps of an unchanged script, also one for CUDA, and compiles them for TPUs such
+    """Runs a few steps of an unchanged script, also one for CUDA, and estimates them for TPUs such
     as "v6e-8". Reports fit, step time, costly layers, fallbacks, recompiles, host reads and advice,
-    with their lines. `shapes_only` runs without data, for a model larger than this machine."""
+    with their lines. A chip such as "v6e" ranks its sizes, with `prices` such as "v6e=2.7" for a
+    chip and an hour. `shapes_only` runs without data, for a model larger than this machine."""
     options = [
         f"--target={','.join(targets)}",
         f"--timeout={timeout_seconds}",
+        *(f"--price={price}" for price in prices),
         *["--shapes-only"] * shapes_only,
     ]
     return await _run(

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tpu import _core, tpu
+from torch_tpu._startup import _platform
 
 Report = dict[str, Any]
 
@@ -34,22 +35,29 @@ def _on_device(values: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def _figures(programs: Sequence[tpu.Program], target: str) -> Report:
+    estimates = [program.estimate(target) for program in programs]
+    peak = max((estimate.peak_bytes or 0 for estimate in estimates), default=0)
+    return {
+        "estimator": "cost model",
+        "fits": peak <= _core.describe_target(target).memory_bytes,
+        "peak_bytes": peak,
+        "estimated_seconds": sum(estimate.least_seconds or 0 for estimate in estimates),
+        "is_lower_bound": any(estimate.estimated_seconds is None for estimate in estimates),
+    }
+
+
+def _compilers_verdict(programs: Sequence[tpu.Program], target: str) -> Report:
+    """Without libtpu it is unknown whether they compile."""
+    if not _platform.find_libtpu():
+        return {"compiles": None}
     try:
-        estimates = [program.compile_for(target) for program in programs]
+        seconds = [program.compile_for(target).least_seconds for program in programs]
     except RuntimeError as error:
         is_too_large = isinstance(error, torch.OutOfMemoryError)
-        return {
-            "compiles": is_too_large,
-            "fits": False,
-            "failure": str(error),
-            "estimated_seconds": None,
-        }
-    seconds = [estimate.least_seconds for estimate in estimates]
+        return {"compiles": is_too_large, "fits": False, "failure": str(error)}
     return {
         "compiles": True,
-        "fits": True,
-        "peak_bytes": max((estimate.peak_bytes or 0 for estimate in estimates), default=0),
-        "estimated_seconds": None if None in seconds else sum(filter(None, seconds)),
+        "compiler_seconds": None if None in seconds else sum(filter(None, seconds)),
     }
 
 
@@ -71,7 +79,12 @@ def check_kernel(file: str, kernel: str, reference: str, inputs: str, target: st
         difference = str(error)
     is_mosaic = any("tpu_custom_call" in program.stablehlo(target) for program in programs)
     found = {"matches": not difference, "difference": difference, "is_mosaic": is_mosaic}
-    return found | {"target": target} | _figures(programs, target)
+    return (
+        found
+        | {"target": target}
+        | _figures(programs, target)
+        | _compilers_verdict(programs, target)
+    )
 
 
 def buckets_for(lengths: Sequence[int], most: int) -> list[int]:
@@ -125,7 +138,7 @@ def tune_inference(
             trials.append(
                 {"dtype": name, "batch": batch, "estimated_examples_per_second": rate} | found
             )
-    timed = (x for x in trials if x["estimated_seconds"])
+    timed = (x for x in trials if x["estimated_seconds"] and x["fits"])
     allowed = [x for x in timed if not most_seconds or x["estimated_seconds"] <= most_seconds]
     padded = sum(min(x for x in buckets if x and x >= length) for length in lengths)
     return {
@@ -134,9 +147,7 @@ def tune_inference(
         "trials": trials,
         "buckets": buckets if lengths else [],
         "padding_share": 1 - sum(lengths) / padded if lengths else 0,
-        "note": (
-            "The compiler's estimates at the longest bucket. Check bfloat16's accuracy with pilot."
-        ),
+        "note": ("Estimates at the longest bucket. Check bfloat16's accuracy with pilot."),
     }
 
 

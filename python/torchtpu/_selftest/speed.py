@@ -1,4 +1,4 @@
-"""Measured times. On a TPU each step's stands beside the compiler's estimate, which `torchtpu
+"""Measured times. On a TPU each step's stands beside the cost model's estimate, which `torchtpu
 check` relies on."""
 
 import functools
@@ -92,7 +92,7 @@ def _training_step(build: Callable[[], tuple[nn.Module, Tensor]], mode: str) -> 
             step()
     finding["launches"] = len(programs)
     if mode == "fused" and (target := _TARGETS.get(tpu.get_device_name())):
-        finding["estimated_seconds"] = [each.compile_for(target).least_seconds for each in programs]
+        finding["estimated_seconds"] = [each.estimate(target).least_seconds for each in programs]
     return finding
 
 

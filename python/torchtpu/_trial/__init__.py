@@ -76,7 +76,9 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     _add_shared(check, "check", steps=None)
 
     show = commands.add_parser("show", help="show a saved report of check or pilot")
-    show.add_argument("--html", type=Path, metavar="FILE", dest="html_file", help="write it as a page")
+    show.add_argument(
+        "--html", type=Path, metavar="FILE", dest="html_file", help="write it as a page"
+    )
     show.add_argument("file", metavar="REPORT", type=Path, help="a file that --json wrote")
     show.set_defaults(run=_show)
 
@@ -127,7 +129,9 @@ def _show(file: Path, html_file: Path | None) -> int:
         _require_writable(html_file)
         report = json.loads(file.read_bytes())
         if report["format"] != FORMAT:
-            raise TrialError(f"{file} has format {report['format']}, and this release reads {FORMAT}")
+            raise TrialError(
+                f"{file} has format {report['format']}, and this release reads {FORMAT}"
+            )
         return _present("pilot" if "verdict" in report else "check", report, html_file)
     except (TrialError, OSError) as error:
         say(str(error))

@@ -56,7 +56,11 @@ def _prices(texts: Sequence[str]) -> dict[str, float]:
 
 
 def _watch(
-    script: jobs.Script, devices: int, targets: Sequence[str], chips: Sequence[str], **settings: bool
+    script: jobs.Script,
+    devices: int,
+    targets: Sequence[str],
+    chips: Sequence[str],
+    **settings: bool,
 ) -> Report:
     say(f"running {script.path} for {', '.join([*targets, *chips])}")
     ranked = [x.name for x in _core.targets() if x.chip in chips and x.devices == devices]

@@ -74,15 +74,20 @@ def _figures(report: Report) -> list[list[str]]:
             "estimated for": found["target"],
             "fits": {True: "yes", False: "no", None: "unknown"}[found["fits"]],
             f"peak memory, by the {estimators['memory']}": words.size(found["peak_bytes"]),
-            "peak memory, by the cost model ": words.size(modelled["peak_bytes"]) if compiled else "",
-            f"step time, by the {estimators['time']}": at_least + words.duration(found["step_seconds"]),
+            "peak memory, by the cost model ": words.size(modelled["peak_bytes"])
+            if compiled
+            else "",
+            f"step time, by the {estimators['time']}": at_least
+            + words.duration(found["step_seconds"]),
             "  likely range": words.span(found["step_seconds_range"]) if by_kind else "",
             **{
                 f"  {title}": words.duration(by_kind[kind]) if by_kind else ""
                 for kind, title in _KINDS.items()
                 if kind != "host"
             },
-            "step time without links, by the compiler": words.duration(compiled["step_seconds"]) if compiled else "",
+            "step time without links, by the compiler": words.duration(compiled["step_seconds"])
+            if compiled
+            else "",
             "host time, here": words.duration(found["host_seconds"]),
             "  of which the device waits": words.duration(by_kind["host"]) if by_kind else "",
             f"{unit} a second": shown(f"{unit}_per_second"),
@@ -186,9 +191,14 @@ def _plot(report: Report, figure: str, title: str) -> str:
     for found in sorted(_sizes(report), key=lambda each: each["chips"]):
         if value := found.get(figure):
             seconds, (least, most) = found["step_seconds"], found["step_seconds_range"]
-            ends = [value * (x / seconds if figure.startswith("cost") else seconds / x) for x in (least, most)]
+            ends = [
+                value * (x / seconds if figure.startswith("cost") else seconds / x)
+                for x in (least, most)
+            ]
             label = f"{found['target']}: {words.number(value)}"
-            series.setdefault(found["chip"], []).append(pages.Point(found["chips"], value, *sorted(ends), label))
+            series.setdefault(found["chip"], []).append(
+                pages.Point(found["chips"], value, min(ends), max(ends), label)
+            )
     return pages.section(title, pages.logarithmic_plot(series, "chips", title))
 
 
@@ -225,7 +235,10 @@ def page(report: Report) -> str:
     ]
     ops = ", ".join(f"{name} ({count})" for name, count in report["ops"].items())
     parts = [
-        *(pages.tag("p", x, f"verdict {'good' if does else 'bad'}") for x, does in _verdicts(report)),
+        *(
+            pages.tag("p", x, f"verdict {'good' if does else 'bad'}")
+            for x, does in _verdicts(report)
+        ),
         pages.table(_figures(report)),
         pages.section("The best way to run it on each slice", pages.table(_plans(report))),
         _plot(report, f"{unit}_per_second", f"{unit.capitalize()} a second"),

@@ -116,7 +116,12 @@ class _LogAxis:
 
     def __init__(self, values: Sequence[float], start: float, end: float) -> None:
         low, high = math.floor(math.log2(min(values))), math.ceil(math.log2(max(values)))
-        self._low, self._span, self._start, self._length = low, max(1, high - low), start, end - start
+        self._low, self._span, self._start, self._length = (
+            low,
+            max(1, high - low),
+            start,
+            end - start,
+        )
         self.marks = [2.0**x for x in range(low, low + self._span + 1, math.ceil(self._span / 6))]
 
     def __call__(self, value: float) -> float:

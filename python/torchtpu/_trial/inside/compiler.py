@@ -78,5 +78,6 @@ def disagreements(model: Report, opinion: Opinion, link_seconds: float) -> Itera
         yield (
             f"Leaving out the links, the compiler expects {words.duration(opinion.step_seconds)} "
             f"a step, and the cost model {words.duration(computing)}."
-            + f" {programs.TIMED_PLAIN}" * opinion.step_is_timed_plain
+            + f" {programs.TIMED_PLAIN}"
+            * opinion.step_is_timed_plain
         )

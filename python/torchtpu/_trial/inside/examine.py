@@ -29,7 +29,9 @@ _MAX_LAYERS, _MIN_SHARE = 15, 0.002
 MODEL, COMPILER = "cost model", "compiler"
 
 
-def run(job: Job, targets: list[str], ranked: list[str], shapes_only: bool, may_compile: bool) -> Report:
+def run(
+    job: Job, targets: list[str], ranked: list[str], shapes_only: bool, may_compile: bool
+) -> Report:
     """Gives a report for each target, and under "ranked" those for all sizes of their chips."""
     described = [*map(_core.describe_target, dict.fromkeys(targets + ranked))]
     rehearsal = Rehearsal(described[0].devices)
@@ -140,7 +142,9 @@ def _sized(target: _core.Target, peak_bytes: int | None) -> Report:
 
 
 def _described(watch: Watch, plan: Plan | None) -> Report | None:
-    return plan and {  # type: ignore[return-value]
+    if plan is None:
+        return None
+    return {
         "batch": plan.batch if watch.steady.batch_size else None,
         "shards": plan.shards,
         "recomputes": plan.recomputes,
@@ -216,7 +220,7 @@ def _projected(planner: Planner, target: _core.Target, watched: Report) -> Repor
     figures = "step_seconds", "step_seconds_range", "examples_per_second", "tokens_per_second"
     unknown = "peak_bytes_range", "seconds_by_kind", "matrix_unit_use", "bound_by", "largest_batch"
     return {
-        **_sized(target, plan and plan["peak_bytes"]),
+        **_sized(target, plan["peak_bytes"] if plan else None),
         **{name: plan and plan[name] for name in figures},
         **dict.fromkeys((*unknown, "failure", "smallest_slice", "compile_seconds")),
         "fits": plan is not None,
@@ -232,10 +236,11 @@ def _projected(planner: Planner, target: _core.Target, watched: Report) -> Repor
 
 
 def _notes(found: Report) -> Iterator[str]:
+    is_compiled = found["peak_is_compiled"]
     yield (
-        "These are estimates for one device, not measurements. Times are from the cost model, and "
-        f"memory is from the {found['estimators']['memory']}. A range is as wide as the cost "
-        "model's errors on published measurements."
+        "These are the cost model's estimates for one device, not measurements"
+        f"{', but the memory is that of the TPU compiler' * is_compiled}. A range is as wide as "
+        "the model's errors on published measurements."
     )
     yield from (f"On {found['target']}: {each}" for each in found["disagreements"])
     if found["step_is_lower_bound"]:
@@ -250,6 +255,7 @@ def _notes(found: Report) -> Iterator[str]:
             "Change the script as its best plan says, and check that target."
         )
     elif devices > found["world_size"]:
-        yield f"The script would use {found['world_size']} of the {devices} devices of {found['target']}."
+        used = found["world_size"]
+        yield f"The script would use {used} of the {devices} devices of {found['target']}."
     if found["steps"] < 3:
         yield "The script made too few steps to settle, so its last stands for a steady one."

@@ -25,7 +25,12 @@ def _fsdp_meshes(model: nn.Module) -> tuple[int, int] | None:
     """The ranks that get different examples, and how many of them share one set of weights."""
     for module in model.modules():
         state: Any = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
-        if state and (groups := getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])[0]:
+        if (
+            state
+            and (groups := getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])[
+                0
+            ]
+        ):
             mesh = groups[0].mesh_info
             return mesh.mesh.size(), mesh.shard_mesh_size
         if hasattr(module, "_flat_param") and hasattr(module, "world_size"):  # the first FSDP

@@ -43,7 +43,9 @@ class Planner:
         self._batch = self.watch.steady.batch_size or 1
         weights = {id(x): x for model in self.watch.models for x in model.parameters()}.values()
         self._sizes = [parallelism.bytes_on_a_device(x, self.written) for x in weights]
-        self._trained = [size for size, x in zip(self._sizes, weights, strict=True) if x.requires_grad]
+        self._trained = [
+            size for size, x in zip(self._sizes, weights, strict=True) if x.requires_grad
+        ]
 
     def _peak_bytes(self, step: scaling.Scaling, batch: int, shards: int) -> int:
         share, growth = self.written.shards / shards, batch / self._batch
@@ -78,7 +80,9 @@ class Planner:
         copies = target.devices // self.written.ranks_of_a_copy
         parts = copies if shards else 1
         on_links, last = self._link_seconds(target, self._weight_collectives(step, shards))
-        exposed = min(1, self.price.seconds_by_kind["links"] / (self._scalings[0].model_link_seconds or 1))
+        exposed = min(
+            1, self.price.seconds_by_kind["links"] / (self._scalings[0].model_link_seconds or 1)
+        )
         largest = self._largest_batch(step, parts, _USABLE_SHARE * target.memory_bytes)
         plans = []
         for batch in _batches_up_to(largest) if self.watch.steady.batch_size else [1][:largest]:
@@ -109,8 +113,10 @@ class Planner:
         if spare or not self.price.launches:
             return None
         is_sharded = self.written.shards > 1
-        ways = itertools.product([is_sharded, not is_sharded][: copies], self._scalings)
-        plans = [x for shards, step in ways for x in self._plans(target, step, shards and copies > 1)]
+        ways = itertools.product([is_sharded, not is_sharded][:copies], self._scalings)
+        plans = [
+            x for shards, step in ways for x in self._plans(target, step, shards and copies > 1)
+        ]
         fastest = max((plan.steps_per_second for plan in plans), default=0)
         return next((x for x in plans if x.steps_per_second >= _GOOD_ENOUGH * fastest), None)
 
@@ -119,7 +125,9 @@ class Planner:
         last."""
         own = target.memory_bytes, target.devices
         roomier = (x for x in _core.targets() if (x.memory_bytes, x.devices) > own)
-        for each in sorted(roomier, key=lambda x: (x.chip != target.chip, x.chip == "v4", x.memory_bytes)):
+        for each in sorted(
+            roomier, key=lambda x: (x.chip != target.chip, x.chip == "v4", x.memory_bytes)
+        ):
             shards = each.devices // self.written.ranks_of_a_copy
             peak = self._peak_bytes(self._scalings[0], self._batch, shards) if shards else math.inf
             if peak <= _USABLE_SHARE * each.memory_bytes:

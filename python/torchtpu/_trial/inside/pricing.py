@@ -73,4 +73,6 @@ def waiting_for_host(step: Step, target: _core.Target, on_host: float, on_device
     if reads:
         uploading = step.uploaded_bytes / target.host_bytes_per_second
         return on_host + uploading + reads * ROUND_TRIP_SECONDS
-    return max(0, on_host - on_device, step.uploaded_bytes / target.host_bytes_per_second - on_device)
+    return max(
+        0, on_host - on_device, step.uploaded_bytes / target.host_bytes_per_second - on_device
+    )

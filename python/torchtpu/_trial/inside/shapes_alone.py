@@ -76,7 +76,9 @@ def write_weights(model: nn.Module) -> None:
     """One that was left empty would be a constant of zeros in each program, and cost nothing."""
     for weight in model.parameters():
         local = getattr(weight, "_local_tensor", weight).data
-        is_held = type(local) is Tensor and local.device.type == "tpu" and local.untyped_storage().size()
+        is_held = (
+            type(local) is Tensor and local.device.type == "tpu" and local.untyped_storage().size()
+        )
         if is_held and local.numel() >= _MIN_ELEMENTS:
             local.zero_()
     tpu.synchronize()
