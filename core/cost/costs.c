@@ -24,7 +24,8 @@ const Costs *costs_for(const char *platform, const char *kind) {
   return &on_chips[chip ? chip - chip_of(0) : TPU_V6E];
 }
 
-TtStatus running_cost(const Costs *costs, const Graph *graph, const Outline *outline, double *out_cost) {
+TtStatus running_cost(const Costs *costs, const Graph *graph, const Outline *outline,
+                      double *out_cost) {
   if (costs->is_cpu) {
     *out_cost = outline->work * work_on_cpu;
     return NULL;

@@ -22,8 +22,10 @@ typedef struct Costs {
 /* By PJRT's names for the platform and the device. One whose figures we lack counts as a v6e. */
 const Costs *costs_for(const char *platform, const char *kind);
 
-/* Of one op's work, without its launch. On a chip it is the estimate that `torchtpu check` makes. */
-TtStatus running_cost(const Costs *costs, const Graph *graph, const Outline *outline, double *out_cost);
+/* Of one op's work, without its launch. On a chip it is the estimate that `torchtpu check` makes.
+ */
+TtStatus running_cost(const Costs *costs, const Graph *graph, const Outline *outline,
+                      double *out_cost);
 
 /* Of passing so many elements through memory, from one op to the next. */
 double unfused_cost(const Costs *costs, double elements);

@@ -17,12 +17,12 @@ static const double kernel_start_seconds = 1.5e-6;
 static const double window_bytes = 32 << 20;
 
 typedef struct Notes {
-  Value visitor;  /* the last kernel that has looked at it */
-  Value end;      /* the last node at which its buffer is in use */
-  double ready;   /* the earliest time at which it can be had */
-  bool has_data;  /* it follows from a product or a gather, and not from weights alone */
+  Value visitor;    /* the last kernel that has looked at it */
+  Value end;        /* the last node at which its buffer is in use */
+  double ready;     /* the earliest time at which it can be had */
+  bool has_data;    /* it follows from a product or a gather, and not from weights alone */
   bool is_in_place; /* it has been given the buffer of an operand */
-  int item_count; /* of the kernels up to this node */
+  int item_count;   /* of the kernels up to this node */
 } Notes;
 
 typedef struct Link {
@@ -149,7 +149,8 @@ static void add_work(const Run *run, Load *load, Value at) {
   load->work.scratch_bytes += work.scratch_bytes;
   if (work.matrix_seconds > 0) load->main = at;
   const Node *node = &run->nodes[at];
-  load->has_vectors |= node_numel(node->prim == PRIM_REDUCE ? &run->nodes[node->operands[0]] : node) > 1;
+  load->has_vectors |=
+      node_numel(node->prim == PRIM_REDUCE ? &run->nodes[node->operands[0]] : node) > 1;
 }
 
 /* Walks from the kernel's results through all that is fused into it, to the buffers that it reads.
@@ -206,7 +207,8 @@ static TtKernelCost cost_on_cores(const Run *run, const Load *load) {
   bool is_of_data = run->notes[load->main].has_data;
   TtKernelCost cost = {.location = location_of(run, load->main),
                        .kind = is_attention_kernel(main) ? TT_WORK_ATTENTION : TT_WORK_PRODUCTS,
-                       .is_tuned = main->prim == PRIM_KERNEL, .seconds = runs * seconds,
+                       .is_tuned = main->prim == PRIM_KERNEL,
+                       .seconds = runs * seconds,
                        .matrix_seconds = runs * load->work.matrix_seconds,
                        .data_seconds = is_of_data * runs * fmax(computing, load->data_bytes / rate),
                        .weight_seconds = runs * load->weight_bytes / rate};
@@ -229,8 +231,9 @@ static DeviceGroup group_of(const Node *collective) {
   int64_t count = 0;
   const int64_t *members = collective_members(collective, &count);
   int64_t gap = count > 1 ? imaxabs(members[1] - members[0]) : 1;
-  return (DeviceGroup){collective->prim == PRIM_PERMUTE ? 2 : node_number(collective, COLLECTIVE_SIZE),
-                       gap ? gap : 1};
+  return (DeviceGroup){
+      collective->prim == PRIM_PERMUTE ? 2 : node_number(collective, COLLECTIVE_SIZE),
+      gap ? gap : 1};
 }
 
 /* Groups along different axes of a mesh have different links. NULL when memory is short. */
@@ -269,7 +272,8 @@ static TtStatus run_kernel(Run *run, Value kernel) {
   } else if (moves_data(node) && load.has_vectors) {
     TtKernelCost cost = cost_on_cores(run, &load);
     if (!VECTOR_PUSH(&run->kernels, cost)) return status_no_memory();
-    TtBufferUse scratch = {cost.location, (int64_t)load.work.scratch_bytes, run->kernels.count - 1, run->kernels.count, .has_data = true};
+    TtBufferUse scratch = {cost.location, (int64_t)load.work.scratch_bytes, run->kernels.count - 1,
+                           run->kernels.count, .has_data = true};
     if (scratch.bytes && !VECTOR_PUSH(&run->buffers, scratch)) return status_no_memory();
     bool waits = cost.kind != TT_WORK_MEMORY || node->scope || node->prim == PRIM_CALL;
     run->now = (waits ? fmax(run->now, ready) : run->now) + cost.seconds;
@@ -316,7 +320,7 @@ static TtStatus list_buffers(Run *run) {
 }
 
 static TtStatus find_peak(const Run *run, Arena *arena) {
-  int64_t(*changes)[2] = arena_allocate(arena, (size_t)(run->kernels.count + 2) * sizeof *changes);
+  int64_t (*changes)[2] = arena_allocate(arena, (size_t)(run->kernels.count + 2) * sizeof *changes);
   if (!changes) return status_no_memory();
   for (int i = 0; i < run->buffers.count; i++) {
     const TtBufferUse *use = &run->buffers.items[i];
@@ -359,7 +363,8 @@ static void sum_up(const Run *run) {
   waiting = fmin(fmax(0, waiting), on_links);
   costs->seconds_by_kind[TT_WORK_LINKS] = waiting;
   if (on_links > 0)
-    figures->overlapped_collectives = llround((1 - waiting / on_links) * (double)figures->collectives);
+    figures->overlapped_collectives =
+        llround((1 - waiting / on_links) * (double)figures->collectives);
   figures->memory_bytes = chip->usable_mebibytes << 20;
   figures->least_seconds = run->finish;
   figures->seconds = run->is_lower_bound ? -1 : run->finish;

@@ -1,6 +1,5 @@
 #include "cost/fusion.h"
 
-
 enum { MAX_INPUTS = 8 };
 
 /* What is gathered about a source while its fate is decided. */
@@ -103,8 +102,8 @@ static void count_uses(const Pass *pass, Value at) {
     const Node *operand = &pass->nodes[source];
     pass->facts[source].use_count++;
     /* Fused, these would compute their operand many times over, or mostly in vain. */
-    bool repeats_it = node->prim == PRIM_BROADCAST || (reads_a_part(node) && !i) ||
-                      operand->scope != node->scope;
+    bool repeats_it =
+        node->prim == PRIM_BROADCAST || (reads_a_part(node) && !i) || operand->scope != node->scope;
     bool is_generated = operand->prim == PRIM_IOTA || operand->prim == PRIM_BROADCAST;
     if (!takes_fused_operand(node, i) || (repeats_it && !is_generated))
       pass->fused[source].is_stored = true;
@@ -139,8 +138,7 @@ static void find_inputs(const Pass *pass, Value at) {
     bool is_stored = pass->fused[source].is_stored;
     if (node_numel(&pass->nodes[source]) <= 1) continue;
     facts->ends_product |= operand->ends_product && operand->use_count == 1 && !is_stored;
-    if (is_stored || is_product(&pass->nodes[source]) ||
-        (operand->use_count > 1 && !is_cheap_to_repeat(pass, source))) {
+    if (is_stored || is_product(&pass->nodes[source]) || !is_cheap_to_repeat(pass, source)) {
       add_input(facts, source);
       continue;
     }

@@ -65,11 +65,12 @@ static double window_operations(const Node *node) {
   return operations;
 }
 
-/* Each slice that is gathered or scattered takes at least a whole vector register, one at a time. */
+/* Each slice that is gathered or scattered takes at least a whole vector register, one at a time.
+ */
 static double indexing_operations(const Node *nodes, const Node *node, const Node *moved) {
   enum { OPERATIONS_IN_A_CYCLE = 4 * SUBLANES * LANES, CYCLES_FOR_A_SLICE = 8 };
-  double slices = numel(&nodes[node->operands[1]]) /
-                  fmax(1, (double)node_list(node, INDEXING_INDEXED).count);
+  double slices =
+      numel(&nodes[node->operands[1]]) / fmax(1, (double)node_list(node, INDEXING_INDEXED).count);
   return numel(moved) + slices * CYCLES_FOR_A_SLICE * OPERATIONS_IN_A_CYCLE;
 }
 
@@ -183,17 +184,20 @@ static Work attention_work(const Chip *chip, const Node *nodes, const Node *kern
    * once for each block of keys. */
   double scratch = heads * queries * LANES * sizeof(float);
   if (node_number(kernel, KERNEL_NAME) == TUNED_ATTENTION_BACKWARD) {
-    if (keys <= MOST_KEYS_FOR_ONE_KERNEL) scratch = stored_bytes(query) * ceil(keys / block_for(queries, keys));
+    if (keys <= MOST_KEYS_FOR_ONE_KERNEL)
+      scratch = stored_bytes(query) * ceil(keys / block_for(queries, keys));
     with_keys = 3 + (keys > MOST_KEYS_FOR_ONE_KERNEL);
     with_values = with_keys - 1;
   }
   double scores = heads * scores_visited(nodes, kernel, queries, keys), side = chip->matrix_side;
   double padded = with_keys * round_up(depth, side) + with_values * round_up(value_depth, side);
   double widths = with_keys * depth + with_values * value_depth, products = with_keys + with_values;
-  /* For each product, an operation on each score, and the start and end of each query's row, overlap
-   * with nothing. The latter take half a cycle, and one more for each register of the row. */
+  /* For each product, an operation on each score, and the start and end of each query's row,
+   * overlap with nothing. The latter take half a cycle, and one more for each register of the row.
+   */
   return (Work){2 * scores * widths,
-                2 * scores * padded / chip_matrix_rate(chip) + scores * products / chip_vector_rate(chip) +
+                2 * scores * padded / chip_matrix_rate(chip) +
+                    scores * products / chip_vector_rate(chip) +
                     heads * queries * (products / 2 + widths / LANES) / chip_cycle_rate(chip),
                 .scratch_bytes = scratch};
 }
@@ -204,7 +208,8 @@ static Work grouped_work(const Chip *chip, const Node *nodes, const Node *kernel
   const Node *left = &nodes[kernel->operands[0]], *result = &nodes[kernel->operands[3]];
   double flops = 2 * numel(left) * (double)result->sizes[result->rank - 1];
   double rate = chip->sustained_share * chip->flops_per_second / chip->cores;
-  double bytes = stored_bytes(left) + stored_bytes(&nodes[kernel->operands[1]]) + stored_bytes(result);
+  double bytes =
+      stored_bytes(left) + stored_bytes(&nodes[kernel->operands[1]]) + stored_bytes(result);
   return (Work){flops, (flops + 2 * LANES * numel(result)) / rate + bytes / chip_memory_rate(chip)};
 }
 

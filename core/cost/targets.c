@@ -62,7 +62,8 @@ static void set_sides(Target *target, const char *shape) {
     target->sides[count++] = (int)strtol(shape, &end, 10);
   for (int i = 0; i < SLICE_AXES; i++) {
     if (i >= count) target->sides[i] = 1;
-    target->wraps[i] = count == SLICE_AXES ? target->sides[0] >= CUBE_SIDE : target->sides[i] == POD_SIDE;
+    target->wraps[i] =
+        count == SLICE_AXES ? target->sides[0] >= CUBE_SIDE : target->sides[i] == POD_SIDE;
   }
 }
 
@@ -97,8 +98,10 @@ static TtStatus unknown_target(const char *name) {
     text_format(&names, "%s%s", i ? ", " : "", each.name);
   char *list;
   TRY(text_finish(&names, &list));
-  TtStatus status =
-      status_create(TT_VALUE_ERROR, "unknown TPU target '%s'; the targets are %s, and several slices are written as 2xv6e-256", name, list);
+  TtStatus status = status_create(
+      TT_VALUE_ERROR,
+      "unknown TPU target '%s'; the targets are %s, and several slices are written as 2xv6e-256",
+      name, list);
   memory_free(list);
   return status;
 }
@@ -119,7 +122,8 @@ TtStatus target_parse(const char *name, Target *out_target) {
     if (!has_count || slices == 1) return NULL;
     out_target->slice_count = (int)slices;
     out_target->device_count *= (int)slices;
-    (void)snprintf(out_target->name, sizeof out_target->name, "%dx%s-%d", (int)slices, chip->name, count);
+    (void)snprintf(out_target->name, sizeof out_target->name, "%dx%s-%d", (int)slices, chip->name,
+                   count);
     return NULL;
   }
   return unknown_target(name);
@@ -132,8 +136,12 @@ TtStatus tt_check_target(const char *name) {
 
 static TtTarget described(const Target *target) {
   const Chip *chip = target->chip;
-  TtTarget result = {"", chip->name, target->device_count, chip->usable_mebibytes << 20,
-                     target->device_count / chip->devices, chip->host_bytes_per_second / chip->devices};
+  TtTarget result = {"",
+                     chip->name,
+                     target->device_count,
+                     chip->usable_mebibytes << 20,
+                     target->device_count / chip->devices,
+                     chip->host_bytes_per_second / chip->devices};
   memcpy(result.name, target->name, sizeof result.name);
   return result;
 }

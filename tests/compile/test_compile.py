@@ -477,8 +477,10 @@ def test_checkpointing_with_dropout_gives_eagers_gradients():
 
 @pytest.mark.slow
 @pytest.mark.not_strict
-@pytest.mark.libtpu
-def test_checkpointing_saves_memory_in_the_tpu_compilers_estimate():
+@pytest.mark.parametrize(
+    "estimator", ["estimate", pytest.param("compile_for", marks=pytest.mark.libtpu)]
+)
+def test_checkpointing_saves_memory_on_a_tpu(estimator):
     def region(x, weight):
         for _ in range(3):
             x = torch.tanh(x @ weight)
@@ -496,7 +498,7 @@ def test_checkpointing_saves_memory_in_the_tpu_compilers_estimate():
         with torch.tpu.precision("medium"), torch.tpu.capture() as programs:
             _results = gradients(model, *arguments)
         (program,) = programs
-        return program.compile_for("v6e-1").peak_bytes
+        return getattr(program, estimator)("v6e-1").peak_bytes
 
     recomputing = peak_bytes(functools.partial(checkpoint, use_reentrant=False))
     assert recomputing < 0.7 * peak_bytes(lambda function, *arguments: function(*arguments))

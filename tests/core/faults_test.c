@@ -8,6 +8,7 @@
 #include "runtime/runtime.h"
 #include "scratch.h"
 #include "strict_plugin.h"
+#include "torchtpu_check.h"
 
 typedef struct Fault {
   const char *name; /* of a kind of PJRT call, if there is no trigger */
@@ -132,6 +133,9 @@ static TtStatus compute_more(void) {
   char *text = NULL;
   if (program) status = tt_program_text(program, "v6e-1", &text);
   tt_text_free(text);
+  TtCosts costs = {0};
+  if (!status) status = tt_program_costs(program, "v6e-1", true, &costs);
+  tt_costs_release(&costs);
   tt_program_release(program);
   tt_capture_release(capture);
   return status_first(status, tt_synchronize());

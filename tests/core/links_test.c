@@ -15,7 +15,9 @@ static double link_times(const char *name, Prim prim, int size, int stride) {
   DeviceGroup group = {size, stride}, two_chips = {(int64_t)2 * target.chip->devices, 1};
   double half = collective_seconds(&pair, PRIM_ALL_GATHER, two_chips, GIGABYTE) -
                 collective_seconds(&pair, PRIM_ALL_GATHER, two_chips, 0);
-  return (collective_seconds(&target, prim, group, GIGABYTE) - collective_seconds(&target, prim, group, 0)) / (2 * half);
+  return (collective_seconds(&target, prim, group, GIGABYTE) -
+          collective_seconds(&target, prim, group, 0)) /
+         (2 * half);
 }
 
 static bool is_near(double value, double expected) { return fabs(value / expected - 1) < 1e-9; }
@@ -33,7 +35,8 @@ static void test_lines_rings_and_several_axes(void) {
 
 static void test_groups_share_links(void) {
   CHECK(is_near(link_times("v5e-16", PRIM_ALL_GATHER, 2, 2), 2 * 0.5));
-  CHECK(is_near(link_times("tpu7x-8", PRIM_ALL_GATHER, 4, 2), 2 * link_times("tpu7x-8", PRIM_ALL_GATHER, 8, 1)));
+  CHECK(is_near(link_times("tpu7x-8", PRIM_ALL_GATHER, 4, 2),
+                2 * link_times("tpu7x-8", PRIM_ALL_GATHER, 8, 1)));
   CHECK(link_times("tpu7x-8", PRIM_ALL_GATHER, 2, 1) < 0.1);
   CHECK(link_times("2xv6e-256", PRIM_ALL_GATHER, 2, 256) > 5);
 }
@@ -41,5 +44,5 @@ static void test_groups_share_links(void) {
 int main(void) {
   test_lines_rings_and_several_axes();
   test_groups_share_links();
-  return 0;
+  return check_summary();
 }

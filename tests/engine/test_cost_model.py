@@ -13,6 +13,11 @@ pytestmark = [pytest.mark.not_strict, pytest.mark.usefixtures("no_garbage")]
 MIB = 1 << 20
 
 
+@pytest.fixture(autouse=True)
+def exact_sizes(set_bounds):
+    set_bounds("off")
+
+
 def zeros(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype).to("tpu")
 
@@ -96,7 +101,7 @@ def test_elementwise_ops_fuse_with_each_other_and_with_a_product():
     chain = program_of(lambda: (x.sin() * x).tanh() + x)
     assert (kernel_count(chain), chain.estimate("v6e-1").bytes_accessed) == (1, 2 * x.nbytes)
     layer = program_of(lambda: functional.gelu(x @ weight) + x)
-    assert (kernel_count(layer), layer.estimate("v6e-1").temporary_bytes) == (1, 0)
+    assert (kernel_count(layer), layer.estimate("v6e-1").bytes_accessed) == (1, 3 * x.nbytes)
 
 
 def test_memory_counts_tiles_and_donation():
@@ -110,6 +115,17 @@ def test_memory_counts_tiles_and_donation():
 def test_an_update_in_place_needs_no_second_buffer():
     x = zeros(1024, 1024)
     assert program_of(x.neg_).estimate("v6e-1").peak_bytes == x.nbytes
+
+
+def test_what_is_cheap_to_compute_again_is_not_kept_for_backward():
+    x, weights = zeros(2048, 128), [zeros(128, 1024).requires_grad_() for _ in range(8)]
+
+    def step():
+        products = [functional.silu(x @ each) @ each.T for each in weights]
+        torch.stack(products).square().sum().backward()
+
+    wide = 2048 * 1024 * 2
+    assert 8 * wide < program_of(step).estimate("v6e-1").temporary_bytes < 12 * wide
 
 
 def test_checkpointing_saves_memory_and_costs_time():

@@ -1,7 +1,7 @@
 /* The names of TPU targets, and the line of a program that places it on a slice. */
+#include "cost/targets.h"
 #include "fuzzer.h"
 #include "runtime/compile/options.h"
-#include "cost/targets.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   char *text = copy_of(data, size, 1);

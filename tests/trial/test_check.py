@@ -1,7 +1,7 @@
 """What `torchtpu check` finds in scripts, and what it says of those that it cannot check."""
 
-import re
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -290,21 +290,24 @@ def test_a_price_that_is_unclear_is_refused(text):
         check._prices([text])
 
 
+# The first release wrote it, with a stand-in for the compiler.
+RELEASED = Path(__file__).parents[1] / "data" / "check_report1.json"
+
+
 def show(*words):
     command = [sys.executable, "-m", "torchtpu", "show", *words]
     return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_a_report_of_the_first_release_still_opens(tmp_path):
-    released = Path(__file__).with_name("released_check.json")
-    ended = show("--html", tmp_path / "page.html", released)
+    ended = show("--html", tmp_path / "page.html", RELEASED)
     assert ended.returncode == 0, ended.stderr
     assert "It fits v6e-1" in ended.stdout and "step time, by the compiler" in ended.stdout
     assert "It fits v6e-1" in (tmp_path / "page.html").read_text()
 
 
 def test_a_new_report_has_every_released_field(trial, tmp_path):
-    released = json.loads(Path(__file__).with_name("released_check.json").read_text())
+    released = json.loads(RELEASED.read_text())
     outcome = trial("check --target v6e-1,v5e", MLP)
     assert outcome.report.keys() >= released.keys()
     assert all(x.keys() >= released["targets"][0].keys() for x in outcome.report["targets"])

@@ -24,10 +24,12 @@ if "recompute" in features:
     model.gradient_checkpointing_enable()
 if "shard" in features:
     ranks = 2 if "tensors" in features else 1
-    mesh = torch.distributed.init_device_mesh("cuda", (int(os.environ["WORLD_SIZE"]) // ranks, ranks), mesh_dim_names=("data", "tensor"))
+    shape, names = (int(os.environ["WORLD_SIZE"]) // ranks, ranks), ("data", "tensor")
+    mesh = torch.distributed.init_device_mesh("cuda", shape, mesh_dim_names=names)
     for layer in model.model.layers if ranks > 1 else ():
         styles = dict.fromkeys(("gate_proj", "up_proj"), parallel.ColwiseParallel())
-        parallel.parallelize_module(layer.mlp, mesh["tensor"], styles | {"down_proj": parallel.RowwiseParallel()})
+        styles["down_proj"] = parallel.RowwiseParallel()
+        parallel.parallelize_module(layer.mlp, mesh["tensor"], styles)
     for part in (*model.model.layers, model):
         fully_shard(part, mesh=mesh["data"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
 model.to_empty(device="cuda")
@@ -110,7 +112,8 @@ def test_experts_cost_what_the_active_ones_do(checked):
         "v6e-8", 4, "shard", "experts", source=TRAINING.replace("experts=8", "experts=32")
     )
     assert many["state_bytes"] > 2.5 * few["state_bytes"] and not many["step_is_lower_bound"]
-    assert many["seconds_by_kind"]["products"] < 1.2 * few["seconds_by_kind"]["products"]
+    at_peak = [each["matrix_unit_use"] * each["step_seconds"] for each in (few, many)]
+    assert at_peak[1] == pytest.approx(at_peak[0], rel=0.02)
 
 
 LOADING = """

@@ -167,7 +167,7 @@ class Decoder(nn.Module):
         x = self.embedding(tokens)
         # save_on_cpu waits for each copy, where the recipes do not, so it is kept for when the
         # layers' inputs would take much of the device.
-        is_large = row["layers"] * x.nbytes > 16 << 30 and "offloaded" in row
+        is_large = row["layers"] * x.nbytes > 11 << 30 and "offloaded" in row
         with torch.autograd.graph.save_on_cpu() if is_large else contextlib.nullcontext():
             for layer in self.layers:
                 x = layer(x, *rotation)

@@ -1,6 +1,5 @@
 #include "cost/targets.h"
 #include "engine/api/cutting.h"
-#include "torchtpu_check.h"
 #include "engine/policy/marks.h"
 #include "torchtpu_check.h"
 

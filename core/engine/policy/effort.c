@@ -5,8 +5,7 @@
 #include "base/optimizations.h"
 
 double runs_during_compile(const Costs *costs, const Batch *batch, double loss) {
-  double run =
-      loss + costs->launch + batch->end.record * costs->call + batch->outline.running_cost;
+  double run = loss + costs->launch + batch->end.record * costs->call + batch->outline.running_cost;
   return compile_cost(costs, batch->outline.weight) / run;
 }
 

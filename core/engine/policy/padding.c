@@ -37,7 +37,8 @@ static double count_repadded(const Batch *batch, const Bounds *bounds, bool only
 
 static double waste_of(const Costs *costs, const Batch *batch, const Bounds *bounds) {
   double exact = count_elements(batch, NULL, batch->outline.numbers.items);
-  double work = batch->outline.running_cost * (count_elements(batch, bounds, NULL) - exact) / (exact + 1);
+  double work =
+      batch->outline.running_cost * (count_elements(batch, bounds, NULL) - exact) / (exact + 1);
   return work +
          (count_repadded(batch, bounds, false) + MIN_CHARGED_ELEMENTS) * costs->repadded_element;
 }

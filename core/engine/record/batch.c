@@ -99,7 +99,8 @@ static TtStatus outline_record(Batch *batch, const Costs *costs, Cursor at) {
     outline->structure.items[outline->structure.count++] = origin;
     outline->wiring = hash_combine(outline->wiring, origin);
   }
-  if (fragment->priced_by != costs) TRY(running_cost(costs, fragment->graph, own, &fragment->running_cost));
+  if (fragment->priced_by != costs)
+    TRY(running_cost(costs, fragment->graph, own, &fragment->running_cost));
   fragment->priced_by = costs;
   outline->running_cost += fragment->running_cost;
   outline->weight += fragment_weight(fragment);

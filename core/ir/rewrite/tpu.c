@@ -135,7 +135,8 @@ static Value before_widening(Builder *b, Value x) {
 /* The products are the same, and a tpu7x makes them twice as fast. */
 static Value place_dot(Builder *b, Node node) {
   Value narrow[] = {before_widening(b, node.operands[0]), before_widening(b, node.operands[1])};
-  if (narrow[0] && narrow[1] && node.dtype == TT_F32 && rewrites_for_speed()) node.operands = narrow;
+  if (narrow[0] && narrow[1] && node.dtype == TT_F32 && rewrites_for_speed())
+    node.operands = narrow;
   return place_anywhere(b, node);
 }
 

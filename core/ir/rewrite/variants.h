@@ -13,7 +13,8 @@ TtStatus graph_known_part(const Graph *graph, bool (*is_wanted)(DType, int64_t e
 /* Every product that the matmul precision setting governs gets this one. */
 TtStatus graph_at_precision(const Graph *graph, TtPrecision precision, Graph **out_graph);
 
-/* In the forms that a TPU gets, for pricing. Tuned kernels are still nodes, so it cannot be printed.
+/* In the forms that a TPU gets, for pricing. Tuned kernels are still nodes, so it cannot be
+ * printed.
  */
 TtStatus graph_as_on_tpu(const Graph *graph, bool has_tuned_kernels, Graph **out_graph);
 

@@ -17,7 +17,13 @@ static bool scale_suits(const Splash *splash) {
 
 /* The sources of these limits are in docs/kernels.md. */
 bool splash_suits(const Splash *splash) {
-  enum { MIN_LENGTH = 1024, MIN_TILED_LENGTH = 512, MIN_DEPTH = 64, MAX_DEPTH = 256, MAX_MASKED_KEYS = 1 << 16 };
+  enum {
+    MIN_LENGTH = 1024,
+    MIN_TILED_LENGTH = 512,
+    MIN_DEPTH = 64,
+    MAX_DEPTH = 256,
+    MAX_MASKED_KEYS = 1 << 16
+  };
   const Builder *b = splash->b;
   DType dtype = dtype_of(b, splash->queries);
   if ((dtype != TT_BF16 && dtype != TT_F32) || !numel_of(b, splash->queries)) return false;
@@ -25,8 +31,7 @@ bool splash_suits(const Splash *splash) {
   Value parts[] = {splash->queries, splash->values};
   for (int i = 0; i < COUNT_OF(parts); i++) {
     int64_t depth = size_of(b, parts[i], -1);
-    if (size_of(b, parts[i], -2) < least || depth < MIN_DEPTH || depth > MAX_DEPTH)
-      return false;
+    if (size_of(b, parts[i], -2) < least || depth < MIN_DEPTH || depth > MAX_DEPTH) return false;
   }
   if (!scale_suits(splash)) return false;
   if (!splash->bias) return true;

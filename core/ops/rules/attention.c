@@ -134,8 +134,14 @@ static void read_attention(Op *op, Attention *attention, bool mask_needs_gradien
 }
 
 static Splash splash_of(const Attention *attention) {
-  return (Splash){attention->b,    attention->queries, attention->keys,           attention->values,
-                  attention->bias, attention->scale,   attention->tiles.is_causal, tiles_are_many(&attention->tiles)};
+  return (Splash){attention->b,
+                  attention->queries,
+                  attention->keys,
+                  attention->values,
+                  attention->bias,
+                  attention->scale,
+                  attention->tiles.is_causal,
+                  tiles_are_many(&attention->tiles)};
 }
 
 /* ---- One tile ---- */

@@ -75,7 +75,7 @@ typedef struct HloInstruction {
   double product_flops;   /* of a convolution, which is also how a TPU multiplies matrices */
   int64_t number;         /* a parameter's, a tuple element's, or an integer constant's value */
   Bytes label;            /* a comparison's direction, or a custom call's target */
-  int turn; /* in the entry computation's schedule */
+  int turn;               /* in the entry computation's schedule */
   int operand_count, callee_count;
   const struct HloInstruction **operands;
   const HloComputation **callees; /* for a loop, its body and then its condition */

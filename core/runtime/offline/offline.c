@@ -6,11 +6,11 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "cost/targets.h"
 #include "runtime/cache/cache.h"
 #include "runtime/cache/identity.h"
 #include "runtime/compile/compiler.h"
 #include "runtime/offline/estimate.h"
-#include "cost/targets.h"
 #include "runtime/pjrt/plugin.h"
 
 extern char **environ;
@@ -201,8 +201,7 @@ static TtStatus read_work(const Topology *topology, PJRT_Executable *executable,
   if (!module) return status_no_memory();
   TtStatus status = PJRT_CALL(topology->api, Executable_OptimizedProgram, &args);
   if (!status)
-    status =
-        estimate_work((Bytes){module, program.code_size}, topology->target.chip, estimate);
+    status = estimate_work((Bytes){module, program.code_size}, topology->target.chip, estimate);
   memory_free(module);
   return status;
 }
@@ -211,7 +210,9 @@ static TtStatus prepare(const char *target_name, const char *libtpu_path, Topolo
   Target target;
   TRY(target_parse(target_name, &target));
   if (target.slice_count > 1)
-    return status_create(TT_NOT_IMPLEMENTED, "libtpu is asked to compile for one slice only, and %s has %d", target.name, target.slice_count);
+    return status_create(TT_NOT_IMPLEMENTED,
+                         "libtpu is asked to compile for one slice only, and %s has %d",
+                         target.name, target.slice_count);
   /* A child has none of libtpu's threads, and would wait for them for ever. */
   if (offline.process && offline.process != getpid())
     return status_create(TT_RUNTIME_ERROR,
@@ -225,7 +226,7 @@ static TtStatus prepare(const char *target_name, const char *libtpu_path, Topolo
 }
 
 TtStatus tt_compile_for(const char *text, const char *target_name, const char *libtpu_path,
-                             TtEstimate *out_estimate) {
+                        TtEstimate *out_estimate) {
   Topology topology;
   TRY(prepare(target_name, libtpu_path, &topology));
   PJRT_Executable *executable;

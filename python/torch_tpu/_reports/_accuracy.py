@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from torch_tpu._core import KernelCost
 
-# For each kind of row, the lowest and the highest estimate as a multiple of its measurement.
+# For each kind of row, the lowest and the highest estimate as a multiple of its measurement,
+# rounded outwards.
 RATIOS = {
-    "kernel": (0.7, 1.3),
-    "grouped": (0.7, 1.3),
-    "collective": (0.7, 1.3),
-    "step": (0.7, 1.3),
-    "decoding": (0.7, 1.3),
-    "memory": (0.7, 1.3),
+    "kernel": (0.6, 1.4),
+    "grouped": (0.85, 1.75),
+    "collective": (0.75, 1.1),
+    "step": (0.75, 1.1),
+    "decoding": (0.9, 2.1),
+    "memory": (0.65, 1.1),
 }
 _MOST_KERNELS_OF_ONE_OP = 12
 

@@ -91,7 +91,9 @@ class _Launch:
     def __init__(self, watch: Watch, costs: _core.Costs) -> None:
         self._watch, self.costs = watch, costs
         self.ops = [self._op_at(kernel.location) for kernel in costs.kernels]
-        places = [(_block_of(op), op.phase, i) for i, op in enumerate(self.ops)]
+        # Other kernels, such as FSDP's, may run ahead of their block.
+        products = (i for i, kernel in enumerate(costs.kernels) if kernel.matrix_seconds)
+        places = [(_block_of(self.ops[i]), self.ops[i].phase, i) for i in products]
         self._forward_end = {block: i for block, phase, i in places if phase == "forward"}
         self._backward_start = {block: i for block, phase, i in places[::-1] if phase == "backward"}
 
