@@ -182,15 +182,16 @@ def test_long_sums(shape, axes):
 @pytest.mark.not_strict
 @pytest.mark.not_posed
 @pytest.mark.needs("rewrites", "donation")
-def test_a_step_updates_its_weights_with_no_copy(run_script, tmp_path):
-    script = """
+@pytest.mark.parametrize(("dtype", "name"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_a_step_updates_its_weights_with_no_copy(dtype, name, run_script, tmp_path):
+    script = f"""
         import torch
 
         def train(device):
             torch.manual_seed(0)
-            model = torch.nn.Sequential(*(torch.nn.Linear(200, 200, False) for _ in range(3)))
-            optimizer = torch.optim.SGD(model.to(device).parameters(), 0.1)
-            model(torch.ones(8, 200).to(device)).square().mean().backward()
+            model = torch.nn.Sequential(*(torch.nn.Linear(300, 300, False) for _ in range(3)))
+            optimizer = torch.optim.SGD(model.to(device, torch.{dtype}).parameters(), 0.125)
+            model(torch.ones(8, 300).to(device, torch.{dtype})).square().mean().backward()
             optimizer.step()
             return [weight.cpu() for weight in model.parameters()]
 
@@ -199,4 +200,50 @@ def test_a_step_updates_its_weights_with_no_copy(run_script, tmp_path):
     """
     run_script(script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TORCH_TPU_CACHE_DIR="off")
     (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
-    assert "input_output_alias" in text and not re.search(r"f32\[200,200\]\S* copy\(%Arg", text)
+    assert "input_output_alias" in text and not re.search(rf"{name}\[300,300\]\S* copy\(%Arg", text)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, weight: x[:1] @ weight,
+        lambda x, weight: x[0] @ weight,
+        lambda x, weight: x[:1] @ weight.T.contiguous().T,
+        lambda x, weight: weight.T @ x[0],
+        lambda x, weight: weight.T.contiguous() @ x[:1].T,
+        lambda x, weight: x[None, :1] @ weight[None],
+        lambda x, weight: x.T.contiguous().T @ weight,
+        lambda x, weight: x.view(3, 333, 85).mT @ weight.expand(3, -1, -1),
+    ],
+)
+def test_narrow_products_with_a_vector_or_a_transposed_left_operand(function, dtype):
+    x, weight = whole_numbers(255, 333), whole_numbers(333, 301)
+    weight[1, 2] = torch.inf  # a row of zeros makes NaN of it, which must not show
+    ours = function(2 * x.to("tpu", dtype), weight.to("tpu", dtype))
+    expected = function(2 * x.double(), weight.double()).to(dtype)
+    torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_large_bfloat16_linear_layer():
+    shapes = (301, 259), (263, 259), (263,)
+    tensors = [whole_numbers(*shape).sign().bfloat16() for shape in shapes]
+    assert_same_with_gradients(torch.nn.functional.linear, *tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.not_strict
+@pytest.mark.not_posed
+@pytest.mark.needs("rewrites")
+def test_a_vector_is_not_made_again_for_each_row_of_a_bfloat16_matrix(run_script, tmp_path):
+    script = """
+        import torch
+
+        x, weight = (torch.ones(rows, 256).bfloat16().to("tpu") for rows in (1, 512))
+        with torch.tpu.full_compiles():
+            (x.tanh() @ weight.T).cpu()
+    """
+    run_script(script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TORCH_TPU_CACHE_DIR="off")
+    (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
+    loops = [part for part in text.split("\n\n") if " dot(" in part and "ENTRY" not in part]
+    assert " tanh(" in text and not any(" tanh(" in loop for loop in loops)

@@ -223,6 +223,8 @@ static Value exact_rsqrt(Builder *b, Value x) {
 
 Value place_on_cpu(Builder *b, Node node) {
   if (is_widened(node.dtype) && only_moves_elements(b, &node)) return move_as_bits(b, node);
+  Value rounded = bfloat16_in_wide_loop(b, node);
+  if (rounded) return rounded;
   if (node.prim == PRIM_RESULT) return place_result(b, node);
   if (node.prim == PRIM_DYNAMIC_UPDATE || node.prim == PRIM_SCATTER) return update_safely(b, node);
   if (node.prim == PRIM_LOG1P && (node.dtype == TT_F32 || node.dtype == TT_F64))

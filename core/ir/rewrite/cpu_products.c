@@ -39,14 +39,19 @@ static Value with_spread_result(Builder *b, Node node) {
   return ir_narrow(b, kept_apart(b, wider), 1, 0, columns);
 }
 
-/* The same product, once its right operand has been copied to [k, n]. */
-static Value after_transposing_right(Builder *b, Node node) {
+static Value dot_with(Builder *b, Node node, Value left, Value right, Dims left_contracted,
+                      Dims right_contracted) {
   Dims lists[DOT_LIST_COUNT];
   for (int i = 0; i < DOT_LIST_COUNT; i++) lists[i] = node_list(&node, i);
-  lists[DOT_RIGHT_CONTRACTED] = DIMS(0);
-  Value operands[] = {node.operands[0],
-                      stored_in_order(b, ir_swap_axes(b, node.operands[1], 0, 1))};
-  Value plain = emit(b, (NodeSpec){PRIM_DOT, operands, 2, lists, DOT_LIST_COUNT, node.dtype});
+  lists[DOT_LEFT_CONTRACTED] = left_contracted;
+  lists[DOT_RIGHT_CONTRACTED] = right_contracted;
+  return emit(b, (NodeSpec){PRIM_DOT, OPERANDS(left, right), lists, DOT_LIST_COUNT, node.dtype});
+}
+
+/* The same product, once its right operand has been copied to [k, n]. */
+static Value after_transposing_right(Builder *b, Node node) {
+  Value right = stored_in_order(b, ir_swap_axes(b, node.operands[1], 0, 1));
+  Value plain = dot_with(b, node, node.operands[0], right, DIMS(1), DIMS(0));
   return plain ? with_spread_result(b, node_at(b, plain)) : 0;
 }
 
@@ -91,13 +96,71 @@ static bool processor_multiplies_bfloat16(void) {
 #endif
 }
 
-/* The library then takes about half the time, unless the left operand is transposed. */
-static bool suits_bfloat16_kernels(const Builder *b, const Node *node) {
-  Value left = node->operands[0], right = node->operands[1];
-  return dtype_of(b, left) == TT_BF16 && dtype_of(b, right) == TT_BF16 &&
-         (numel_of(b, left) >= MIN_ELEMENTS || numel_of(b, right) >= MIN_ELEMENTS) &&
-         dims_equal(node_list(node, DOT_LEFT_CONTRACTED), DIMS(rank_of(b, left) - 1)) &&
-         processor_multiplies_bfloat16();
+static bool is_large(const Builder *b, const Node *node) {
+  return numel_of(b, node->operands[0]) >= MIN_ELEMENTS ||
+         numel_of(b, node->operands[1]) >= MIN_ELEMENTS;
+}
+
+/* The library's bfloat16 kernels take half the time, but only a left operand of [..., m, k]. Zero
+ * where they do not suit. */
+static Value by_bfloat16_kernels(Builder *b, Node node) {
+  enum { MIN_COLUMNS_TO_TRANSPOSE = 128 };
+  Value left = node.operands[0], right = node.operands[1];
+  if (dtype_of(b, left) != TT_BF16 || dtype_of(b, right) != TT_BF16 || !is_large(b, &node) ||
+      !processor_multiplies_bfloat16())
+    return 0;
+  int last = rank_of(b, left) - 1;
+  Dims contracted = node_list(&node, DOT_LEFT_CONTRACTED);
+  if (dims_equal(contracted, DIMS(last))) return emit_node(b, node);
+  if (last < 1 || !dims_equal(contracted, DIMS(last - 1)) || node.rank != last + 1 ||
+      !dims_equal(node_list(&node, DOT_LEFT_BATCH), dims_range(0, last - 1)) ||
+      node.sizes[last] < MIN_COLUMNS_TO_TRANSPOSE)
+    return 0;
+  Value bits = stored_in_order(b, ir_bitcast(b, left, TT_U16));
+  left = ir_bitcast(b, stored_in_order(b, ir_swap_axes(b, bits, last - 1, last)), TT_BF16);
+  return dot_with(b, node, left, right, DIMS(last), node_list(&node, DOT_RIGHT_CONTRACTED));
+}
+
+static Value summed_in_float32(Builder *b, Node node) {
+  Value sums = by_bfloat16_kernels(b, node);
+  if (sums) return sums;
+  Value operands[] = {ir_convert(b, node.operands[0], TT_F32),
+                      ir_convert(b, node.operands[1], TT_F32)};
+  node.operands = operands;
+  return place_float_dot(b, node);
+}
+
+/* A product of a vector with a matrix that must first be widened is fused into one loop, together
+ * with whatever makes the vector, which is then made again for each result. So the vector is
+ * stored. That loop is fast only along the matrix's rows. Across them the vector gets a second row,
+ * of zeros, which sends the product to a library. Zero for any other product. */
+static Value by_narrow_matrix(Builder *b, Node node) {
+  Dims axes[] = {node_list(&node, DOT_LEFT_CONTRACTED), node_list(&node, DOT_RIGHT_CONTRACTED)};
+  int side = numel_of(b, node.operands[1]) < numel_of(b, node.operands[0]);
+  Value vector = node.operands[side], matrix = node.operands[!side];
+  if (axes[0].count != 1 || dtype_of(b, matrix) == TT_F32 ||
+      numel_of(b, matrix) < MIN_ELEMENTS_TO_TUNE)
+    return 0;
+  int axis = (int)axes[!side].at[0];
+  int64_t depth = size_of(b, matrix, axis), results = node_numel(&node);
+  bool is_last = dims_product(dims_slice(shape_of(b, matrix), axis, rank_of(b, matrix))) == depth;
+  bool is_first = dims_product(dims_slice(shape_of(b, matrix), 0, axis)) == 1;
+  if (numel_of(b, vector) != depth || depth == 1 || results == 1 || (!is_last && !is_first))
+    return 0;
+  if (is_last) {
+    Value operands[2];
+    operands[side] = materialized(b, ir_convert(b, vector, TT_F32));
+    operands[!side] = ir_convert(b, matrix, TT_F32);
+    return emit_on(b, node, operands);
+  }
+  Value row = ir_reshape(b, vector, DIMS(1, depth));
+  Value rows = kept_apart(b, ir_pad_axis(b, row, ir_like(b, row, 0), 0, 0, 1));
+  DotAxes plain = {.left_contracted = DIMS(1), .right_contracted = DIMS(0)};
+  Node both =
+      node_at(b, ir_dot(b, rows, ir_reshape(b, matrix, DIMS(depth, results)), &plain, TT_F32));
+  if (both.prim != PRIM_DOT) return 0;
+  Value first = ir_narrow(b, kept_apart(b, summed_in_float32(b, both)), 0, 0, 1);
+  return ir_reshape(b, first, node_shape(&node));
 }
 
 enum { BLOCK_TERMS = 512 };
@@ -143,10 +206,8 @@ Value place_dot_on_cpu(Builder *b, Node node) {
   DType dtype = node.dtype, wide = dtype_opmath(dtype); /* its kernels accumulate in this */
   if (wide != TT_F32 || !rewrites_for_speed()) return compute_in(b, node, wide);
   node.dtype = wide;
-  if (suits_bfloat16_kernels(b, &node)) return ir_convert(b, emit_node(b, node), dtype);
-  Value operands[] = {ir_convert(b, node.operands[0], wide), ir_convert(b, node.operands[1], wide)};
-  node.operands = operands;
-  return ir_convert(b, place_float_dot(b, node), dtype);
+  Value sums = by_narrow_matrix(b, node);
+  return narrowed_on_cpu(b, sums ? sums : summed_in_float32(b, node), dtype);
 }
 
 /* The library adds in sequence, so a long sum goes in blocks, to keep its accuracy. */

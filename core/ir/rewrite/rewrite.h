@@ -15,6 +15,11 @@ Place place_convolution_on_cpu, place_dot_on_cpu;
  * with ones. Gives the flat sums, or zero where the form does not suit. */
 Value leading_sum_by_product(Builder *b, Value x, Dims axes);
 
+/* As ir_convert, and a large bfloat16 result in a form that keeps the CPU's loops wide. The second
+ * gives zero where that form does not suit. */
+Value narrowed_on_cpu(Builder *b, Value x, DType dtype);
+Value bfloat16_in_wide_loop(Builder *b, Node node);
+
 /* A sum that takes at most one element of each row, in a cheaper form. Zero if it has none. */
 Value sum_as_pick(Builder *b, Value x, Dims axes);
 
@@ -32,7 +37,8 @@ Value stored_in_order(Builder *b, Value x);
  * Before a longer sum it stores them all, and then adds them without vectors. */
 int64_t fused_sum_length(int64_t size);
 
-/* The same graph, in which weights are updated in place with no copy made first. */
+/* The same graph, in which weights are updated in place with no copy made first. It leaves
+ * `out_graph` as it was if there are none. */
 TtStatus order_updates_on_cpu(const Graph *graph, const int *donations, Graph **out_graph);
 
 /* The same graph, in which the compiler cannot merge two ops into one that rounds otherwise. */
