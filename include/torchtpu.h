@@ -183,6 +183,7 @@ typedef enum TtOptimization {
   TT_OPTIMIZE_MEMORY_POOL,
   TT_OPTIMIZE_PROMOTIONS,
   TT_OPTIMIZE_KERNELS,
+  TT_OPTIMIZE_LATE_STEP_CUTS,
 } TtOptimization;
 
 /* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */
@@ -217,6 +218,12 @@ TT_API TtStatus tt_end_step(void);       /* launches pending work; cheap when th
 TT_API TtStatus tt_synchronize(void);    /* launches, waits, and reports failed device checks */
 TT_API TtStatus tt_poll(bool *out_idle); /* launches, and tells whether all has finished */
 
+/* In place of tt_end_step, if the caller is about to drop tensors that the step need not then
+ * return. False if the step must end at once. Otherwise it ends at tt_resume_step, or else before
+ * the next call, upload or cut, which then gives its errors. Resuming does nothing after those. */
+TT_API bool tt_put_off_step(void);
+TT_API TtStatus tt_resume_step(void);
+
 /* Launches pending work only if, run op by op, it would have run out of memory. If it then does,
  * the error comes before the caller has built on the gradients. Does nothing before tt_open. */
 TT_API TtStatus tt_end_backward(void);
@@ -230,7 +237,7 @@ typedef struct TtGraph {
 /* Says that such a graph begins or ends here, which may call for a cut. */
 TT_API TtStatus tt_pass_graph_edge(const TtGraph *graph);
 
-/* Whether this thread's last tt_end_step ran out of memory, and so put back the values that the
+/* Whether this thread's last step ran out of memory, and so put back the values that the
  * optimizer had updated. */
 TT_API bool tt_step_was_undone(void);
 

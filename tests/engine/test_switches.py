@@ -116,6 +116,14 @@ def first_step():
     sum(weights).cpu()
 
 
+def dropping_gradients():
+    weight = torch.ones(3).to("tpu").requires_grad_()
+    optimizer = torch.optim.SGD([weight], 0.1)
+    weight.sin().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def many_layers():
     x = torch.ones(4).to("tpu")
     for weight in [torch.ones(4).to("tpu") for _ in range(100)]:
@@ -129,6 +137,10 @@ def cuts_for(reason):
 
 def text_has(pattern):
     return lambda programs: any(re.search(pattern, each.stablehlo()) for each in programs)
+
+
+def returns_one_tensor(programs):
+    return programs[-1].stablehlo().rpartition("return")[2].count("tensor<") == 1
 
 
 def is_provisional(programs):
@@ -148,6 +160,7 @@ def launches_over(count):
         ("backward_cuts", jobs.JOBS["accumulation"], cuts_for("backward")),
         ("loop_cuts", jobs.long_loop, cuts_for("loop")),
         ("ahead_cuts", jobs.deep_inference, cuts_for("ahead")),
+        ("late_step_cuts", dropping_gradients, returns_one_tensor),
         ("setup_splits", first_step, launches_over(1)),
         pytest.param(
             "obstacle_splits",

@@ -170,6 +170,32 @@ def test_loops_that_are_written_in_other_ways_go_on_too(run_script):
     run_script(TRAINING + script, **posing_as("v6e"), PYTHONPATH=ROOT)
 
 
+@pytest.mark.needs("late_step_cuts")
+def test_a_step_that_waits_for_zero_grad_is_undone_whole(run_script):
+    script = """
+    def step(self, rows, is_short=False, drops=True):
+        self.model(torch.ones(rows, 8).to(self.device)).square().mean().backward()
+        self.optimizer.step()
+        if is_short:  # the memory is taken once the step has been put off
+            used = controls().strict_plugin_bytes_in_use()
+            controls().strict_plugin_set_memory_limit(ctypes.c_int64(used + 2**20))
+        if drops:
+            self.optimizer.zero_grad()
+        self.rows_seen += rows
+
+    for drops in (True, False):
+        ours, theirs = (Trainer(device, adamw, 1024) for device in ("tpu", "cpu"))
+        for trainer in (ours, theirs):
+            step(trainer, 8)
+        with room_for(99), pytest.raises(torch.OutOfMemoryError):
+            step(ours, 1024, True, drops)
+        for trainer in (ours, theirs):
+            step(trainer, 8)
+        assert_close(ours.state(), theirs.state(), check_device=False)
+    """
+    run_script(TRAINING + script, **posing_as("v6e"), PYTHONPATH=ROOT)
+
+
 def test_only_the_updates_after_the_op_that_does_not_fit_are_undone(run_script):
     script = """
     x, wide = torch.ones(4).to("tpu"), torch.ones(1024, 1).to("tpu")

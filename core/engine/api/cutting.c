@@ -1,6 +1,7 @@
 #include "engine/api/cutting.h"
 
 #include "base/log.h"
+#include "base/optimizations.h"
 #include "base/timeline.h"
 #include "engine/launch/recovery.h"
 #include "engine/policy/setup.h"
@@ -37,6 +38,7 @@ static TtStatus cut_once(Engine *engine, const Cut *cut) {
   if (!cut->count) return NULL;
   assert(cut->count <= engine->pending.records.count);
   History *history = &engine->situation.history;
+  bool ends_step = history->step_has_ended;
   Recovery recovery = {&engine->pending, cut->count,
                        cut->kind == TT_CUT_STEP ? cut->count - history->backward_end : 0,
                        launch_agreed, &engine->agreement};
@@ -67,7 +69,7 @@ static TtStatus cut_once(Engine *engine, const Cut *cut) {
   if (engine->pending.records.count > later_count)
     recovery.count = engine->pending.records.count - later_count;
   status = recovery_salvage(&recovery, status);
-  this_thread()->was_step_undone |= recovery.has_undone_updates;
+  this_thread()->was_step_undone |= ends_step && recovery.has_undone_updates;
   return status;
 }
 
@@ -84,6 +86,12 @@ static TtStatus wait_for_all(Engine *engine) {
 
 TtStatus make_cut(Engine *engine, Cut cut) {
   TtStatus status = NULL;
+  if (engine->situation.history.step_has_ended) {
+    Cut step = cut_for_step(&engine->pending);
+    TRY(cut_once(engine, &step));
+    TRY(in_flight_wait(engine_in_flight(engine), MAX_STEPS_IN_FLIGHT));
+    cut.count = cut.again = 0;
+  }
   do {
     status = cut_once(engine, &cut);
     if (!status && cut.count && cut.pace == PACE_STEPS)
@@ -126,13 +134,46 @@ TtStatus tt_pass_graph_edge(const TtGraph *graph) {
 
 bool tt_step_was_undone(void) { return this_thread()->was_step_undone; }
 
+static void note_step_end(Engine *engine) {
+  this_thread()->was_step_undone = false;
+  engine->situation.history.step_has_ended = engine->pending.records.count > 0;
+}
+
+static TtStatus launch_step(Engine *engine) {
+  TRY(make_cut(engine, cut_for_step(&engine->pending)));
+  return queue_run(&engine->launcher.queue);
+}
+
 TtStatus tt_end_step(void) {
   Engine *engine = tt_is_tracing() ? NULL : engine_lock_if_usable();
   if (!engine) return NULL;
-  this_thread()->was_step_undone = false;
-  TtStatus status = make_cut(
-      engine, (Cut){"a step has ended", TT_CUT_STEP, engine->pending.records.count, PACE_STEPS});
-  return engine_leave(engine, status ? status : queue_run(&engine->launcher.queue));
+  note_step_end(engine);
+  return engine_leave(engine, launch_step(engine));
+}
+
+/* A step that may run out of memory should say so itself, and peers should not be kept waiting. */
+static bool may_put_off_step(const Engine *engine) {
+  const Heap *heap = &engine->heap;
+  int64_t held = heap->memory.buffer_bytes.current, bytes = heap->eager_peak_bytes - held;
+  return is_enabled(TT_OPTIMIZE_LATE_STEP_CUTS) && engine->situation.history.backward_end &&
+         !collectives_end(&engine->agreement) &&
+         (heap->drops_data || bytes <= 0 || device_has_room(heap->device, held, bytes));
+}
+
+bool tt_put_off_step(void) {
+  Engine *engine = tt_is_tracing() ? NULL : engine_lock_if_usable();
+  if (!engine) return false;
+  bool may = may_put_off_step(engine);
+  if (may) note_step_end(engine);
+  engine_unlock(engine);
+  return may;
+}
+
+TtStatus tt_resume_step(void) {
+  Engine *engine = tt_is_tracing() ? NULL : engine_lock_if_usable();
+  if (!engine) return NULL;
+  bool is_due = engine->situation.history.step_has_ended;
+  return engine_leave(engine, is_due ? launch_step(engine) : NULL);
 }
 
 TtStatus tt_synchronize(void) {

@@ -5,6 +5,14 @@
 
 #define NO_CUT ((Cut){0})
 
+Cut cut_for_step(const Recording *pending) {
+  return (Cut){"a step has ended", TT_CUT_STEP, pending->records.count, PACE_STEPS};
+}
+
+static Cut after_a_step(const Situation *situation, const CutQuestion *question) {
+  return situation->history.step_has_ended ? cut_for_step(question->pending) : NO_CUT;
+}
+
 /* Cutting back at the end of the first pass makes each pass the same program. */
 static Cut at_second_backward(const Situation *situation, const CutQuestion *question) {
   const History *history = &situation->history;
@@ -132,6 +140,7 @@ static const struct {
   Moment moment;
   Cut (*decide)(const Situation *situation, const CutQuestion *question);
 } policies[] = {
+    {BEFORE_CALL, after_a_step},
     {BEFORE_CALL, at_second_backward},
     {BEFORE_CALL, ahead_of_a_read},
     {AFTER_CALL, for_a_waiting_peer},
@@ -140,6 +149,7 @@ static const struct {
 
     {AFTER_CALL, in_a_loop},
     {AFTER_CALL, at_too_many_ops},
+    {AFTER_UPLOAD, after_a_step},
     {AFTER_UPLOAD, at_too_many_uploads},
     {AT_GRAPH_EDGE, around_a_decoding_step},
 };
@@ -176,5 +186,6 @@ void history_note_cut(History *history, TtCut kind, int count, const Recording *
   history->is_training &= count < pending->records.count;
   history->backward_end = history->backward_end > count ? history->backward_end - count : 0;
   history->uploaded_bytes = 0;
+  history->step_has_ended = false;
   history->last_cut = kind;
 }

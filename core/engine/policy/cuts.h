@@ -34,6 +34,7 @@ typedef struct Cut {
 } Cut;
 
 Cut cuts_decide(const Situation *situation, const CutQuestion *question);
+Cut cut_for_step(const Recording *pending);
 
 /* The first comes after any cut that precedes the call, and the last before the records leave. */
 void history_note_call(History *history, const TtCall *call, const Recording *pending);

@@ -43,6 +43,7 @@ typedef struct History {
   int backward_end; /* how many records precede the end of the last backward pass */
   int head_starts;  /* cuts of that kind in this step */
   bool is_in_backward, is_training;
+  bool step_has_ended; /* with the last record, so the next cut is that step's */
   int64_t uploaded_bytes;
 
   /* For each dtype, a bit for each rank of which an upload had to be read back for padding. */

@@ -119,6 +119,7 @@ class TtOptimization(enum.IntEnum):
     MEMORY_POOL = 10
     PROMOTIONS = 11
     KERNELS = 12
+    LATE_STEP_CUTS = 13
 
 
 class TtCut(enum.IntEnum):
@@ -478,6 +479,8 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_end_step": [TtStatus],
     "tt_synchronize": [TtStatus],
     "tt_poll": [TtStatus, c.POINTER(c.c_bool)],
+    "tt_put_off_step": [c.c_bool],
+    "tt_resume_step": [TtStatus],
     "tt_end_backward": [TtStatus],
     "tt_pass_graph_edge": [TtStatus, c.POINTER(TtGraph)],
     "tt_step_was_undone": [c.c_bool],

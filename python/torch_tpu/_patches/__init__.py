@@ -28,4 +28,5 @@ def apply() -> None:
 def apply_once_open() -> None:
     """These would slow a program that never uses the device."""
     _optimizers.watch_steps()
+    _optimizers.launch_after_zero_grad()
     _late_errors.watch()

@@ -3,8 +3,10 @@
 import functools
 import importlib
 import itertools
+import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from torch_tpu import _C, _core
+from torch_tpu._patches import _lookahead
 
 _library = torch.library.Library("torchtpu", "FRAGMENT")
 _library.define(
@@ -106,13 +109,53 @@ def start_momentum_at_zero() -> None:
     module.sgd = sgd
 
 
+class _Update(NamedTuple):
+    """What a step has changed on the host."""
+
+    optimizer: Optimizer
+    state_count: int  # of the parameters that had state before it
+    parameters: list[tuple[Tensor, dict[str, Any]]]  # each with its group
+
+
 def watch_steps() -> None:
     register_optimizer_step_pre_hook(_begin_step)
     register_optimizer_step_post_hook(_end_step)
 
 
+def launch_after_zero_grad() -> None:
+    """A step that is launched once its gradients are dropped need not store them."""
+    owners: list[Any] = [Optimizer, torch.nn.Module]
+    for owner in owners:
+        owner.zero_grad = _then_resuming(owner.zero_grad)
+
+
+def _then_resuming(zero_grad: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(zero_grad)
+    def drop_and_resume(*args: Any, **kwargs: Any) -> None:
+        try:
+            zero_grad(*args, **kwargs)
+        finally:
+            if not torch.compiler.is_compiling():
+                _resume_step(drops_gradients=True)
+
+    return drop_and_resume
+
+
+def _resume_step(drops_gradients: bool = False) -> None:
+    """After a wrong guess some other call has launched it, and the gradients may be newer."""
+    update = _current.__dict__.pop("put_off", None)
+    if update is None:
+        return
+    try:
+        _core.check("tt_resume_step")
+    finally:
+        if _core.call("tt_step_was_undone"):
+            _undo_on_host(update, drops_gradients)
+
+
 def _begin_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
     if not torch.compiler.is_compiling():
+        _resume_step()
         _current.start = id(optimizer), len(optimizer.state)
 
 
@@ -123,25 +166,41 @@ def _end_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     if not any(parameter.device.type == "tpu" for parameter in parameters):
         return
+    _resume_step()  # of an optimizer that this one wraps
+    caller = sys._getframe(1).f_back  # of the function that runs the hooks
+    if _lookahead.comes_next("zero_grad", caller) and _core.call("tt_put_off_step"):
+        _current.put_off = _update_of(optimizer)
+        return
     try:
         _core.check("tt_end_step")
     except torch.OutOfMemoryError:
         if _core.call("tt_step_was_undone"):
-            _undo_on_host(optimizer)
+            _undo_on_host(_update_of(optimizer), drops_gradients=True)
         raise
 
 
-def _undo_on_host(optimizer: Optimizer) -> None:
-    """The core has put the tensors back. Copying the rest at every step would slow small models."""
+def _update_of(optimizer: Optimizer) -> _Update:
     owner, state_count = getattr(_current, "start", (None, 0))
-    if owner == id(optimizer):
-        for parameter in list(itertools.islice(optimizer.state, state_count, None)):
-            if parameter.device.type == "tpu":
-                del optimizer.state[parameter]
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.device.type == "tpu" and parameter.grad is not None:
-                _uncount_step(optimizer.state.get(parameter, {}), group)
+    parameters = [
+        (parameter, group)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter.grad is not None
+    ]
+    is_known = owner == id(optimizer)
+    return _Update(optimizer, state_count if is_known else len(optimizer.state), parameters)
+
+
+def _undo_on_host(update: _Update, drops_gradients: bool) -> None:
+    """The core has put the tensors back. Copying the rest at every step would slow small models."""
+    state = update.optimizer.state
+    for parameter in list(itertools.islice(state, update.state_count, None)):
+        if parameter.device.type == "tpu":
+            del state[parameter]
+    for parameter, group in update.parameters:
+        if parameter.device.type == "tpu":
+            _uncount_step(state.get(parameter, {}), group)
+            if drops_gradients:
                 parameter.grad = None
 
 
