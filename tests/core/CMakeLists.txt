@@ -24,9 +24,10 @@ add_library(false_libtpu SHARED false_libtpu.c)
 add_executable(run_exported ${PROJECT_SOURCE_DIR}/examples/run_exported.c)
 target_link_libraries(run_exported PRIVATE torchtpu)
 
-# The benchmark builds it when it needs it. This tells the linter its flags.
-add_library(peer_adapter OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/peer/adapter.c)
-target_link_libraries(peer_adapter PRIVATE torchtpu_objects)
+# The benchmarks build these when they need them. This tells the linter their flags.
+add_library(bench_helpers OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/peer/adapter.c
+                                                  ${PROJECT_SOURCE_DIR}/bench/idle_core.c)
+target_link_libraries(bench_helpers PRIVATE torchtpu_objects)
 
 # Empty without libtpu, and the test that needs it is then skipped.
 execute_process(
