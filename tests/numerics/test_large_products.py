@@ -122,6 +122,46 @@ def test_transposed_convolutions(kernel, stride, padding, extra, groups):
     assert torch.equal(ours.isfinite(), convolve(x.double(), weight.double()).isfinite())
 
 
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "padding", "dilation"),
+    [
+        ((2, 3), (3, 3), 1, 1, 1),
+        ((1, 1), (3, 3), 1, 1, 1),
+        ((7, 6), (3, 2), 2, 0, 1),
+        ((4, 5), (3, 3), 2, 1, 1),
+        ((3, 2), (2, 3), 3, 4, 3),
+        ((1, 2), (1, 7), 1, 3, 1),
+        ((9,), (5,), 2, 2, 1),
+        ((2, 3, 2), (2, 2, 2), 2, 1, 1),
+    ],
+)
+def test_input_gradients_of_images_smaller_than_their_kernels(
+    image, kernel, stride, padding, dilation
+):
+    function = getattr(torch, f"conv{len(image)}d")
+    assert_same_with_gradients(
+        lambda x, weight: function(x, weight, None, stride, padding, dilation),
+        whole_numbers(2, 40, *image),
+        whole_numbers(160, 40, *kernel),
+    )
+
+
+@pytest.mark.not_posed
+@pytest.mark.needs("rewrites")
+def test_a_small_images_gradient_takes_the_kernel_as_it_is_stored():
+    x, weight = whole_numbers(2, 40, 2, 2).to("tpu"), whole_numbers(160, 40, 3, 3).to("tpu")
+    with torch.tpu.capture() as programs:
+        torch.conv2d(x.requires_grad_(), weight, padding=1).square().sum().backward()
+    assert not re.search("stablehlo.reverse|40x160x3x3", programs[0].stablehlo())
+
+
+def test_pooling_keeps_its_indices_narrow_where_only_backward_reads_them():
+    x = whole_numbers(2, 3, 9, 9).to("tpu").requires_grad_()
+    with torch.tpu.capture() as programs:
+        torch.max_pool2d(x, 3, 2, 1).square().sum().backward()
+    assert not re.search("5x5xi64|stablehlo.scatter", programs[0].stablehlo())
+
+
 @pytest.mark.not_posed  # a TPU's compiler skips the zeros by itself
 @pytest.mark.needs("rewrites")
 def test_a_strided_convolutions_gradient_multiplies_no_inserted_zeros():

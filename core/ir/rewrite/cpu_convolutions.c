@@ -178,8 +178,10 @@ static Value by_phases(Builder *b, const Plain *plain) {
 
 static Value fastest_form(Builder *b, const Plain *plain) {
   static Value (*const forms[])(Builder *, const Plain *) = {
-      depthwise_by_taps, depthwise_by_outputs, by_patches, by_patches_of_outputs, by_planes,
-      by_single_groups,  by_feature_groups,    by_phases,  by_shifted_products};
+      depthwise_by_taps,  depthwise_by_outputs,  by_overlapping_products,
+      by_patches,         by_patches_of_outputs, by_planes,
+      by_single_groups,   by_feature_groups,     by_phases,
+      by_shifted_products};
   Value y = 0;
   for (int i = 0; i < COUNT_OF(forms) && !y && !builder_failed(b); i++) y = forms[i](b, plain);
   return y ? y : by_library(b, plain);

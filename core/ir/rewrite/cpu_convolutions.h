@@ -18,6 +18,7 @@ static inline Dims spatial_sizes(Dims shape) { return dims_slice(shape, 2, shape
 Value depthwise_by_taps(Builder *b, const Plain *plain);
 Value depthwise_by_outputs(Builder *b, const Plain *plain);
 Value by_shifted_products(Builder *b, const Plain *plain);
+Value by_overlapping_products(Builder *b, const Plain *plain);
 Value by_patches(Builder *b, const Plain *plain);
 Value by_patches_of_outputs(Builder *b, const Plain *plain);
 

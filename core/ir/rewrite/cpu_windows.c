@@ -136,6 +136,55 @@ Value by_shifted_products(Builder *b, const Plain *plain) {
   return stored_in_order(b, ir_swap_axes(b, total, 0, 1));
 }
 
+/* Moves one tap's products, [N, spatial axes..., features], to the outputs that they belong to. */
+static Value shifted_by_tap(Builder *b, const Plain *plain, Value products, int64_t tap) {
+  const Convolution *settings = &plain->settings;
+  Dims low = dims_filled(rank_of(b, products), 0), high = low, interior = low;
+  for (int i = low.count - 3; i >= 0; i--) {
+    int64_t size = size_of(b, plain->kernel, 2 + i), period = settings->input_dilation.at[i];
+    interior.at[1 + i] = period - 1;
+    low.at[1 + i] = settings->pad_low.at[i] - tap % size * settings->kernel_dilation.at[i];
+    high.at[1 + i] = plain->output_shape.at[2 + i] - low.at[1 + i] -
+                     ((size_of(b, products, 1 + i) - 1) * period + 1);
+    /* The tap may miss every output. */
+    if (low.at[1 + i] >= plain->output_shape.at[2 + i] ||
+        high.at[1 + i] >= plain->output_shape.at[2 + i])
+      return ir_like(b, products, 0);
+    tap /= size;
+  }
+  return ir_pad(b, products, ir_like(b, products, 0), low, high, interior);
+}
+
+/* An input's gradient takes the kernel transposed and flipped, and for a small image that copy
+ * costs more than the products. Here the image multiplies the kernel as it is stored. */
+Value by_overlapping_products(Builder *b, const Plain *plain) {
+  enum { MAX_SHIFTS = 9, KERNEL_TO_PRODUCTS = 2 };
+  const Convolution *settings = &plain->settings;
+  Dims kernel = shape_of(b, plain->kernel), image = dims_remove(shape_of(b, plain->input), 1);
+  int64_t taps = area_of(kernel), places = dims_product(image);
+  if (node_at(b, plain->kernel).prim != PRIM_TRANSPOSE || taps == 1 || taps > MAX_SHIFTS ||
+      settings->feature_groups * settings->batch_groups * dims_product(settings->strides) > 1 ||
+      dims_product(kernel) < MIN_KERNEL_ELEMENTS || KERNEL_TO_PRODUCTS * places > kernel.at[1] ||
+      !places || kernel.count >= TT_MAX_RANK)
+    return 0;
+  Value flipped = ir_swap_axes(b, plain->kernel, 0, 1), total = 0;
+  if (node_at(b, flipped).prim != PRIM_REVERSE) return 0;
+  Value weights = ir_reverse(b, flipped, dims_range(2, kernel.count));
+  Value rows = stored_in_order(b, ir_move_axis(b, plain->input, 1, kernel.count - 1));
+  Value products =
+      product(b, ir_reshape(b, rows, DIMS(1, places, kernel.at[1])),
+              ir_reshape(b, weights, DIMS(1, kernel.at[1], kernel.at[0] * taps)), false);
+  products = ir_reshape(b, products, dims_concat(image, DIMS(kernel.at[0], taps)));
+  for (int64_t tap = 0; tap < taps; tap++) {
+    Value own =
+        ir_squeeze(b, ir_narrow(b, products, kernel.count, taps - 1 - tap, 1), kernel.count);
+    Value term = shifted_by_tap(b, plain, own, tap);
+    total = tap ? ir_add(b, total, term) : term;
+  }
+  total = ir_expand(b, total, dims_append(dims_remove(plain->output_shape, 1), kernel.at[0]));
+  return stored_in_order(b, ir_move_axis(b, stored_in_order(b, total), kernel.count - 1, 1));
+}
+
 /* One product of the kernel, as it is stored, with every window's elements. It suits a window of
  * one element, and patches that are smaller than the kernel, which the compiler would transpose. */
 Value by_patches(Builder *b, const Plain *plain) {
