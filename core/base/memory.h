@@ -9,6 +9,15 @@ void *memory_allocate(size_t bytes);
 void *memory_zeroed(size_t bytes);
 void memory_free(void *memory);
 
+/* Between two calls PyTorch empties the processor's caches, so recording mostly waits for memory.
+ */
+enum { PREFETCH_DISTANCE = 8 }; /* how many items ahead a walk asks for */
+static inline void memory_prefetch(const void *memory, size_t bytes) {
+  enum { CACHE_LINE = 64 };
+  for (size_t at = 0; at < bytes; at += CACHE_LINE)
+    __builtin_prefetch((const char *)memory + at, 1);
+}
+
 /* How much this thread was last refused, or zero. */
 size_t memory_refused_bytes(void);
 
@@ -27,6 +36,10 @@ size_t memory_refused_bytes(void);
 #define VECTOR_PUSH(vector, ...)                  \
   (VECTOR_RESERVE(vector, (vector)->count + 1) && \
    ((vector)->items[(vector)->count] = (__VA_ARGS__), (vector)->count += 1, true))
+#define VECTOR_PREFETCH_END(vector) /* so that later pushes do not wait */                         \
+  ((vector)->count + PREFETCH_DISTANCE < (vector)->capacity                                        \
+       ? memory_prefetch((const void *)((vector)->items + (vector)->count + PREFETCH_DISTANCE), 1) \
+       : (void)0)
 #define VECTOR_FREE(vector)                                      \
   (memory_free((void *)(vector)->items), (vector)->items = NULL, \
    (vector)->count = (vector)->capacity = 0)

@@ -138,6 +138,35 @@ static void test_drawing_weights_is_setup_work_unless_it_recurs(void) {
   CHECK(setup_of_model(MIN_SETUP_TENSORS) == MIN_SETUP_TENSORS);
 }
 
+/* Weights that are drawn anew each time, and then an optimizer's one op. */
+static Setup setup_of_step(bool makes_state) {
+  next_step();
+  Tensor weight = {0};
+  for (int i = 0; i < MIN_SETUP_TENSORS; i++) {
+    weight = vector(4, false);
+    record(UNIFORM_IN_PLACE, (TtArg[]){tensor(&weight), number(0), number(1)});
+  }
+  Tensor x = vector(4, !makes_state);
+  if (makes_state)
+    record(UNIFORM_IN_PLACE, (TtArg[]){tensor(&x), number(0), number(1)});
+  else
+    record(ADD, (TtArg[]){tensor(&x), tensor(&weight), number(1)});
+  History *history = &scene.situation.history;
+  Setup setup = setup_decide(history, &scene.pending, MIN_SETUP_TENSORS + 1, MIN_SETUP_TENSORS);
+  history_note_setup(history, &setup);
+  memory_free(setup.is_chosen);
+  return setup;
+}
+
+static void test_a_steady_step_is_searched_for_setup_work_only_once(void) {
+  CHECK(setup_of_step(false).count == MIN_SETUP_TENSORS);
+  CHECK(setup_of_step(false).is_chosen != NULL);
+  for (int i = 0; i < 2 * RECENT_STEPS; i++) CHECK(setup_of_step(false).is_chosen == NULL);
+  CHECK(setup_of_step(true).count == 1);
+  scene.situation.history.step += RECENT_STEPS;
+  CHECK(setup_of_step(false).count == MIN_SETUP_TENSORS);
+}
+
 int main(void) {
   void (*const tests[])(void) = {
       test_a_second_backward_pass_cuts_at_the_end_of_the_first,
@@ -148,6 +177,7 @@ int main(void) {
       test_a_loop_is_cut_and_layers_are_not,
       test_pending_work_is_bounded,
       test_drawing_weights_is_setup_work_unless_it_recurs,
+      test_a_steady_step_is_searched_for_setup_work_only_once,
   };
   return run_scenes(tests, LENGTH_OF(tests));
 }

@@ -37,8 +37,8 @@ static TtStatus record(Engine *engine, Thread *thread, Fragment *fragment) {
   if (!fragment->outputs.count && !fragment->checks.count) return NULL;
   Recording *recording = recording_of(engine, thread->trace);
   TRY(recording_append(recording, fragment, operands, random, engine->situation.history.step));
-  recording->records.items[recording->records.count - 1].scope =
-      scope_for(engine, thread, fragment);
+  uint32_t scope = scope_for(engine, thread, fragment);
+  if (scope) recording->records.items[recording->records.count - 1].scope = scope;
   return NULL;
 }
 

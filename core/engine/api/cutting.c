@@ -16,8 +16,8 @@ static int bring_setup_forward(Engine *engine, TtCut kind, Recovery *cut) {
   bool has_optimizer = kind == TT_CUT_STEP && history->backward_end;
   Setup setup = setup_decide(history, &engine->pending, cut->count,
                              has_optimizer ? history->backward_end : cut->count);
+  if (setup.is_chosen || setup.plain_calls) history_note_setup(history, &setup);
   if (!setup.is_chosen) return 0;
-  history_note_setup(history, &setup);
   if (setup.count && !recording_bring_forward(&engine->pending, setup.is_chosen)) setup.count = 0;
   for (int i = cut->count - cut->update_count; setup.count && i < cut->count; i++)
     cut->update_count -= setup.is_chosen[i];

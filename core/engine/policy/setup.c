@@ -4,7 +4,7 @@
 
 #include "base/optimizations.h"
 
-static const char topic[] = "models";
+static const char topic[] = "models", verdicts[] = "steps with no set-up work";
 
 /* Of a pending value. It is initial if it ends a short chain of one-input ops that starts from
  * nothing, or from converting a tensor that is then dropped. */
@@ -132,7 +132,22 @@ static bool has_recurred(const History *history, uint64_t model) {
   return step && step + RECENT_STEPS >= history->step;
 }
 
+/* Of some calls in which no set-up work was found, so that a steady step is searched only once. */
+typedef struct Verdict {
+  uint64_t model;
+} Verdict;
+
+static uint64_t hash_calls(const Recording *pending, int count, int optimizer_start) {
+  uint64_t hash = (uint64_t)optimizer_start;
+  for (int i = 0; i < count; i++) hash = hash_combine(hash, pending->records.items[i].fragment->id);
+  return hash | 1;
+}
+
 void history_note_setup(History *history, const Setup *setup) {
+  Verdict *verdict = setup->plain_calls
+                         ? history_write(history, verdicts, setup->plain_calls, sizeof *verdict)
+                         : NULL;
+  if (verdict) verdict->model = setup->model;
   Sightings *seen = setup->model ? history_write(history, topic, setup->model, sizeof *seen) : NULL;
   if (seen && seen->last < history->step) *seen = (Sightings){history->step, seen->last};
   history_trim(history);
@@ -156,6 +171,10 @@ Setup setup_decide(const History *history, const Recording *pending, int count,
   if (count < 2 || !is_enabled(TT_OPTIMIZE_SETUP_SPLITS) ||
       !is_promising(pending, count, optimizer_start))
     return (Setup){0};
+  uint64_t calls = hash_calls(pending, count, optimizer_start);
+  const Verdict *verdict = history_read(history, verdicts, calls, sizeof *verdict);
+  if (verdict && (!verdict->model || has_recurred(history, verdict->model)))
+    return (Setup){.model = verdict->model, .plain_calls = calls};
   size_t records = (size_t)pending->records.count;
   Search search = {pending, count, optimizer_start,
                    memory_zeroed((size_t)pending->outputs.count * sizeof(Facts)),
@@ -167,6 +186,7 @@ Setup setup_decide(const History *history, const Recording *pending, int count,
     setup.model = hash_model(&search);
     bool is_new_model = setup.model && !has_recurred(history, setup.model);
     choose(&search, is_new_model ? 0 : optimizer_start, &setup);
+    if (!setup.count && optimizer_start < count) setup.plain_calls = calls;
   }
   memory_free(search.facts);
   memory_free(search.cursors);

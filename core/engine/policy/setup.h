@@ -12,8 +12,9 @@
 
 typedef struct Setup {
   int count;
-  bool *is_chosen; /* for each pending record, or NULL. The caller frees it */
-  uint64_t model;  /* a hash of the work that looked like making a model, or zero */
+  bool *is_chosen;      /* for each pending record, or NULL. The caller frees it */
+  uint64_t model;       /* a hash of the work that looked like making a model, or zero */
+  uint64_t plain_calls; /* a hash of the calls, if they are a step that has none, or zero */
 } Setup;
 
 /* Looks among the first `count` records. Those from `optimizer_start` on are an optimizer's. */

@@ -13,6 +13,10 @@ static uint32_t gather_input(Batch *batch, Cell *cell) {
   return cell->recording ? (uint32_t)cell->position : ~(uint32_t)cell->number;
 }
 
+static void prefetch_after(Cell *const *cells, int count, int at) {
+  if (at + PREFETCH_DISTANCE < count) memory_prefetch(cells[at + PREFETCH_DISTANCE], sizeof(Cell));
+}
+
 static void gather_record(Batch *batch) {
   const Recording *recording = batch->recording;
   const Fragment *fragment = cursor_fragment(recording, batch->end);
@@ -23,6 +27,7 @@ static void gather_record(Batch *batch) {
   for (int i = 0; i < fragment->sources.count; i++) {
     const Source *source = &fragment->sources.items[i];
     if (source->kind == SOURCE_STORAGE) {
+      prefetch_after(recording->inputs.items, recording->inputs.count, at->input);
       batch->key.items[batch->key.count++] =
           gather_input(batch, recording->inputs.items[at->input++]);
       continue;
@@ -34,6 +39,7 @@ static void gather_record(Batch *batch) {
       batch->words.items[batch->words.count++] = (uint32_t)bits;
   }
   for (int i = 0; i < fragment->outputs.count; i++) {
+    prefetch_after(recording->outputs.items, recording->outputs.count, at->output);
     Cell *cell = recording->outputs.items[at->output++];
     cell->stamp = cell->heap->stamp;
     cell->uses = 1;

@@ -62,6 +62,9 @@ TtStatus recording_append(Recording *recording, Fragment *fragment, const Operan
     }
   }
   fragment->references++;
+  VECTOR_PREFETCH_END(&recording->records);
+  VECTOR_PREFETCH_END(&recording->inputs);
+  VECTOR_PREFETCH_END(&recording->outputs);
   recording->records.items[recording->records.count++] =
       (Record){fragment, (uint32_t)pattern, operands->call->is_recomputing};
   recording->op_count += record_op_count(&recording->records.items[recording->records.count - 1]);

@@ -78,6 +78,19 @@ static bool describe_one(Signature *signature, uint64_t stamp, const TtArg *argu
   return VECTOR_PUSH(&signature->words, pack(argument->kind, details));
 }
 
+static const TtStorage *storage_in(const TtArg *list, int at) {
+  bool has_one = at < list->count && list->items[at].kind == TT_ARG_TENSOR;
+  return has_one ? list->items[at].tensor.storage : NULL;
+}
+
+/* A storage must have arrived before its cell can be asked for. */
+static void prefetch_after(const TtArg *list, int at) {
+  const TtStorage *far = storage_in(list, at + PREFETCH_DISTANCE);
+  const TtStorage *near = storage_in(list, at + PREFETCH_DISTANCE / 2);
+  if (far) memory_prefetch(far, sizeof *far);
+  if (near && near->cell) memory_prefetch(near->cell, sizeof(Cell) + sizeof(int64_t));
+}
+
 TtStatus signature_describe(Signature *signature, Heap *heap, const TtCall *call, bool check_nans) {
   Operands *operands = &signature->operands;
   signature->words.count = operands->tensors.count = operands->scalars.count = 0;
@@ -90,8 +103,10 @@ TtStatus signature_describe(Signature *signature, Heap *heap, const TtCall *call
   for (int i = 0; ok && i < call->op->schema.parameter_count; i++) {
     const TtArg *argument = &call->args[i];
     ok = describe_one(signature, stamp, argument);
-    for (int j = 0; ok && argument->kind == TT_ARG_LIST && j < argument->count; j++)
+    for (int j = 0; ok && argument->kind == TT_ARG_LIST && j < argument->count; j++) {
+      prefetch_after(argument, j);
       ok = describe_one(signature, stamp, &argument->items[j]);
+    }
   }
   return ok ? NULL : status_no_memory();
 }

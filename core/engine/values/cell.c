@@ -2,10 +2,41 @@
 
 #include "torchtpu_distributed.h"
 
+/* A launch frees a step's cells all at once, which malloc is slow to take back and hand out again.
+ * So they are kept for the next step, except where a sanitizer should see them freed. */
+enum { SPARE_RANK = 5 };
+#ifdef NDEBUG
+enum { MAX_SPARE_CELLS = 1 << 15 };
+#else
+enum { MAX_SPARE_CELLS = 0 };
+#endif
+
+static Cell *allocate(Heap *heap, int rank) {
+  Cell *cell = heap->spare_cells;
+  size_t room = rank > SPARE_RANK ? (size_t)rank : SPARE_RANK;
+  if (!cell || rank > SPARE_RANK) return memory_allocate(sizeof *cell + room * sizeof *cell->sizes);
+  heap->spare_cells = cell->next_spare;
+  heap->spare_count--;
+  if (heap->spare_cells)
+    memory_prefetch(heap->spare_cells, sizeof *cell + room * sizeof *cell->sizes);
+  return cell;
+}
+
+static void give_back(Cell *cell) {
+  Heap *heap = cell->heap;
+  if (heap->spare_count == MAX_SPARE_CELLS) {
+    memory_free(cell);
+    return;
+  }
+  cell->next_spare = heap->spare_cells;
+  heap->spare_cells = cell;
+  heap->spare_count++;
+}
+
 Cell *cell_create(Heap *heap, ValueType type) {
-  Cell *cell = memory_allocate(sizeof *cell + (size_t)type.rank * sizeof *cell->sizes);
+  Cell *cell = allocate(heap, type.rank);
   if (!cell) return NULL;
-  *cell = (Cell){heap, .references = 1, .type = {type.dtype, type.rank, cell->sizes}};
+  *cell = (Cell){.heap = heap, .references = 1, .type = {type.dtype, type.rank, cell->sizes}};
   cell->bytes = dtype_bytes(type.dtype);
   for (int i = 0; i < type.rank; i++) {
     cell->sizes[i] = type.sizes[i];
@@ -64,7 +95,7 @@ void cell_release(Cell *cell) {
   assert(!cell || cell->references > cell->weak_references);
   if (!cell || --cell->references) return;
   cell_empty(cell);
-  memory_free(cell);
+  give_back(cell);
 }
 
 void cell_lose(Cell *cell, TtStatus cause) {

@@ -15,11 +15,16 @@ typedef struct Heap {
   int64_t eager_peak_bytes; /* the most that storages have come to since the last cut */
   TtStorage *newest_storage;
   uint64_t used_addresses;
+  struct Cell *spare_cells;
+  int spare_count;
   uint64_t stamp; /* a new one marks the objects that a walk has seen */
 } Heap;
 
 typedef struct Cell {
-  Heap *heap;
+  union {
+    Heap *heap;
+    struct Cell *next_spare;
+  };
   int references;
   int weak_references; /* those of them that do not stand in the way of donation */
 
