@@ -265,6 +265,17 @@ def test_narrow_products_with_a_vector_or_a_transposed_left_operand(function, dt
     torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("rows", [64, 65])
+def test_a_batch_of_one_matrix_times_a_vector(rows, dtype):
+    def products(x, short, long):
+        return x @ short, short.mT @ x.mT, long.mT @ x, x.mT @ long
+
+    inputs = [whole_numbers(1, *shape).to(dtype) for shape in ((rows, 50), (50, 1), (rows, 1))]
+    ours = products(*(x.to("tpu") for x in inputs))
+    torch.testing.assert_close(ours, products(*inputs), rtol=0, atol=0, check_device=False)
+
+
 def test_a_large_bfloat16_linear_layer():
     shapes = (301, 259), (263, 259), (263,)
     tensors = [whole_numbers(*shape).sign().bfloat16() for shape in shapes]

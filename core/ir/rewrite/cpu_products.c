@@ -201,9 +201,35 @@ static Value dot_by_blocks(Builder *b, Node node) {
   return ir_convert(b, ir_reduce(b, PRIM_ADD, kept_apart(b, sums), DIMS(0)), node.dtype);
 }
 
+/* A batch of one matrix and one vector is fused into a plain loop, several times slower than the
+ * library that a longer batch gets. So it goes as a batch of the matrix's two halves. */
+static Value in_halves(Builder *b, Node node) {
+  enum { MIN_ELEMENTS_TO_HALVE = 1 << 11 };
+  int side = numel_of(b, node.operands[1]) > numel_of(b, node.operands[0]);
+  Value matrix = node.operands[side], vector = node.operands[!side], halves[2];
+  Dims shape = shape_of(b, matrix), contracted = node_list(&node, DOT_LEFT_CONTRACTED + side);
+  if (node.rank != 3 || shape.count != 3 || contracted.count != 1 || shape.at[0] != 1 ||
+      !dims_equal(node_list(&node, DOT_LEFT_BATCH), DIMS(0)) ||
+      !dims_equal(node_list(&node, DOT_RIGHT_BATCH), DIMS(0)) || shape.at[1] % 2 ||
+      numel_of(b, vector) != shape.at[contracted.at[0]] || dtype_of(b, matrix) != node.dtype ||
+      numel_of(b, matrix) < MIN_ELEMENTS_TO_HALVE)
+    return 0;
+  bool splits_sums = contracted.at[0] == 1;
+  Dims both = dims_replace(shape_of(b, vector), 0, 2);
+  if (splits_sums) both.at[node_number(&node, DOT_LEFT_CONTRACTED + !side)] /= 2;
+  halves[side] = ir_reshape(b, matrix, DIMS(2, shape.at[1] / 2, shape.at[2]));
+  halves[!side] = splits_sums ? ir_reshape(b, vector, both) : ir_expand(b, vector, both);
+  Value parts = emit_on(b, node, halves);
+  if (!splits_sums) return ir_reshape(b, parts, node_shape(&node));
+  return ir_add(b, ir_narrow(b, parts, 0, 0, 1), ir_narrow(b, parts, 0, 1, 1));
+}
+
 Value place_dot_on_cpu(Builder *b, Node node) {
   if (adds_long_sequence(b, &node)) return dot_by_blocks(b, node);
   DType dtype = node.dtype, wide = dtype_opmath(dtype); /* its kernels accumulate in this */
+  bool may_halve = dtype == wide && dtype_is(dtype, KIND_INEXACT) && rewrites_for_speed();
+  Value halved = may_halve ? in_halves(b, node) : 0;
+  if (halved) return halved;
   if (wide != TT_F32 || !rewrites_for_speed()) return compute_in(b, node, wide);
   node.dtype = wide;
   Value sums = by_narrow_matrix(b, node);

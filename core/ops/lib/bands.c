@@ -11,24 +11,24 @@ typedef struct Deferred {
 
 static Value current_row(Builder *b, Deferred x, Value j) {
   return ir_sub(b, row_at(b, x.matrix, j),
-                row_times(b, transpose_of(b, column_at(b, x.left, j)), x.right));
+                ir_matmul_exact(b, transpose_of(b, column_at(b, x.left, j)), x.right));
 }
 
 /* This and the next give a column as a row. */
 static Value current_column(Builder *b, Deferred x, Value j) {
   return ir_sub(b, transpose_of(b, column_at(b, x.matrix, j)),
-                row_times(b, transpose_of(b, column_at(b, x.right, j)), x.left));
+                ir_matmul_exact(b, transpose_of(b, column_at(b, x.right, j)), x.left));
 }
 
 static Value current_times_column(Builder *b, Deferred x, Value column) {
-  return ir_sub(b, transpose_of(b, times_column(b, x.matrix, column)),
-                row_times(b, transpose_of(b, times_column(b, x.right, column)), x.left));
+  return ir_sub(b, transpose_of(b, ir_matmul_exact(b, x.matrix, column)),
+                ir_matmul_exact(b, transpose_of(b, ir_matmul_exact(b, x.right, column)), x.left));
 }
 
 static Value row_times_current(Builder *b, Value row, Deferred x) {
-  return ir_sub(
-      b, row_times(b, row, x.matrix),
-      row_times(b, transpose_of(b, times_column(b, x.left, transpose_of(b, row))), x.right));
+  return ir_sub(b, ir_matmul_exact(b, row, x.matrix),
+                ir_matmul_exact(
+                    b, transpose_of(b, ir_matmul_exact(b, x.left, transpose_of(b, row))), x.right));
 }
 
 static void defer(Builder *b, Deferred *x, Value slot, Value left, Value right) {

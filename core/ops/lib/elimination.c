@@ -51,7 +51,8 @@ static Value cholesky_panel(Builder *b, Value panel, Value start, Value first, V
   Loop loop = ir_for(b, width, state, COUNT_OF(state));
   Value j = ir_add(b, start, loop.step), columns = column_numbers(b, panel);
   Value original = row_at(b, panel, loop.step);
-  Value row = ir_sub(b, original, row_times(b, adjoint_of(b, column_at(b, state[0], j)), state[0]));
+  Value row =
+      ir_sub(b, original, ir_matmul_exact(b, adjoint_of(b, column_at(b, state[0], j)), state[0]));
   Value pivot = ir_real(b, column_at(b, row, j)), root = ir_sqrt(b, pivot);
   Value is_positive = is_above(b, pivot, 0), is_running = is_equal_to(b, state[1], 0);
   Value beyond = ir_select(b, is_positive, divided_by(b, row, root), original);

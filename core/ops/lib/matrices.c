@@ -134,31 +134,6 @@ Value hermitian_from_lower(Builder *b, Value x) {
 Value column_sums(Builder *b, Value x) { return ir_reduce_keepdim(b, PRIM_ADD, x, DIMS(ROW_AXIS)); }
 Value row_sums(Builder *b, Value x) { return ir_reduce_keepdim(b, PRIM_ADD, x, DIMS(COLUMN_AXIS)); }
 
-/* XLA's CPU compiler fuses a lone product with a vector into a plain loop, several times slower
- * than the library that it calls for a batch. So one matrix goes as a batch of its two halves. */
-static bool goes_in_halves(const Builder *b, Value x) {
-  enum { MIN_ELEMENTS = 1 << 11 };
-  return size_of(b, x, BATCH_AXIS) == 1 && row_count(b, x) % 2 == 0 &&
-         numel_of(b, x) >= MIN_ELEMENTS;
-}
-
-static Value halves_of(Builder *b, Value x) {
-  return ir_reshape(b, x, DIMS(2, row_count(b, x) / 2, column_count(b, x)));
-}
-
-Value times_column(Builder *b, Value x, Value column) {
-  if (!goes_in_halves(b, x)) return ir_matmul_exact(b, x, column);
-  Value twice = ir_expand(b, column, DIMS(2, row_count(b, column), 1));
-  return ir_reshape(b, ir_matmul_exact(b, halves_of(b, x), twice), DIMS(1, row_count(b, x), 1));
-}
-
-Value row_times(Builder *b, Value row, Value x) {
-  if (!goes_in_halves(b, x)) return ir_matmul_exact(b, row, x);
-  Value parts =
-      ir_matmul_exact(b, transpose_of(b, halves_of(b, transpose_of(b, row))), halves_of(b, x));
-  return ir_add(b, ir_narrow(b, parts, BATCH_AXIS, 0, 1), ir_narrow(b, parts, BATCH_AXIS, 1, 1));
-}
-
 static Value on_each_part(Builder *b, Prim prim, Value x, Value real) {
   if (!has_kind(b, x, KIND_COMPLEX)) return ir_binary(b, prim, x, real);
   return ir_complex(b, ir_binary(b, prim, ir_real(b, x), real),

@@ -72,10 +72,6 @@ Value hermitian_from_lower(Builder *b, Value x);
 Value column_sums(Builder *b, Value x); /* a row */
 Value row_sums(Builder *b, Value x);    /* a column */
 
-/* A matrix times a column, and a row times a matrix. */
-Value times_column(Builder *b, Value x, Value column);
-Value row_times(Builder *b, Value row, Value x);
-
 /* x times or over a real value. */
 Value scaled_by(Builder *b, Value x, Value factor);
 Value divided_by(Builder *b, Value x, Value divisor);

@@ -78,7 +78,7 @@ static Qr qr_panel(Builder *b, Value panel, Value start, int64_t steps, int64_t 
   Reflector by = reflector_for(b, transpose_of(b, column), j, &head);
   Value vector = transpose_of(b, by.vector);
   Value shares =
-      ir_mul(b, conjugate_of(b, by.scale), times_column(b, x, conjugate_of(b, by.vector)));
+      ir_mul(b, conjugate_of(b, by.scale), ir_matmul_exact(b, x, conjugate_of(b, by.vector)));
   Value stored = ir_select(b, ir_eq(b, places, j), head, vector);
   Value changed =
       ir_select(b, ir_eq(b, lines, loop.step), stored, ir_sub(b, x, ir_mul(b, shares, vector)));
