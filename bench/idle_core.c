@@ -12,10 +12,13 @@ enum { PASS, LISTEN, IDLE };
 enum { MAX_ANSWERS = 1 << 16 };
 
 #define REAL(name) ((__typeof__(name) *)real_##name)
-#define CALLS(X)                                                                    \
-  X(tt_call)                                                                        \
-  X(tt_storage_create) X(tt_storage_release) X(tt_storage_share) X(tt_storage_read) \
-      X(tt_storage_bytes)
+#define CALLS(X)        \
+  X(tt_call)            \
+  X(tt_storage_create)  \
+  X(tt_storage_release) \
+  X(tt_storage_share)   \
+  X(tt_storage_read)    \
+  X(tt_storage_bytes)
 #define DECLARE(name) static void (*real_##name)(void);
 CALLS(DECLARE)
 
