@@ -122,6 +122,46 @@ def test_transposed_convolutions(kernel, stride, padding, extra, groups):
     assert torch.equal(ours.isfinite(), convolve(x.double(), weight.double()).isfinite())
 
 
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "padding", "dilation"),
+    [
+        ((2, 3), (3, 3), 1, 1, 1),
+        ((1, 1), (3, 3), 1, 1, 1),
+        ((7, 6), (3, 2), 2, 0, 1),
+        ((4, 5), (3, 3), 2, 1, 1),
+        ((3, 2), (2, 3), 3, 4, 3),
+        ((1, 2), (1, 7), 1, 3, 1),
+        ((9,), (5,), 2, 2, 1),
+        ((2, 3, 2), (2, 2, 2), 2, 1, 1),
+    ],
+)
+def test_input_gradients_of_images_smaller_than_their_kernels(
+    image, kernel, stride, padding, dilation
+):
+    function = getattr(torch, f"conv{len(image)}d")
+    assert_same_with_gradients(
+        lambda x, weight: function(x, weight, None, stride, padding, dilation),
+        whole_numbers(2, 40, *image),
+        whole_numbers(160, 40, *kernel),
+    )
+
+
+@pytest.mark.not_posed
+@pytest.mark.needs("rewrites")
+def test_a_small_images_gradient_takes_the_kernel_as_it_is_stored():
+    x, weight = whole_numbers(2, 40, 2, 2).to("tpu"), whole_numbers(160, 40, 3, 3).to("tpu")
+    with torch.tpu.capture() as programs:
+        torch.conv2d(x.requires_grad_(), weight, padding=1).square().sum().backward()
+    assert not re.search("stablehlo.reverse|40x160x3x3", programs[0].stablehlo())
+
+
+def test_pooling_keeps_its_indices_narrow_where_only_backward_reads_them():
+    x = whole_numbers(2, 3, 9, 9).to("tpu").requires_grad_()
+    with torch.tpu.capture() as programs:
+        torch.max_pool2d(x, 3, 2, 1).square().sum().backward()
+    assert not re.search("5x5xi64|stablehlo.scatter", programs[0].stablehlo())
+
+
 @pytest.mark.not_posed  # a TPU's compiler skips the zeros by itself
 @pytest.mark.needs("rewrites")
 def test_a_strided_convolutions_gradient_multiplies_no_inserted_zeros():
@@ -182,15 +222,16 @@ def test_long_sums(shape, axes):
 @pytest.mark.not_strict
 @pytest.mark.not_posed
 @pytest.mark.needs("rewrites", "donation")
-def test_a_step_updates_its_weights_with_no_copy(run_script, tmp_path):
-    script = """
+@pytest.mark.parametrize(("dtype", "name"), [("float32", "f32"), ("bfloat16", "bf16")])
+def test_a_step_updates_its_weights_with_no_copy(dtype, name, run_script, tmp_path):
+    script = f"""
         import torch
 
         def train(device):
             torch.manual_seed(0)
-            model = torch.nn.Sequential(*(torch.nn.Linear(200, 200, False) for _ in range(3)))
-            optimizer = torch.optim.SGD(model.to(device).parameters(), 0.1)
-            model(torch.ones(8, 200).to(device)).square().mean().backward()
+            model = torch.nn.Sequential(*(torch.nn.Linear(300, 300, False) for _ in range(3)))
+            optimizer = torch.optim.SGD(model.to(device, torch.{dtype}).parameters(), 0.125)
+            model(torch.ones(8, 300).to(device, torch.{dtype})).square().mean().backward()
             optimizer.step()
             return [weight.cpu() for weight in model.parameters()]
 
@@ -199,4 +240,61 @@ def test_a_step_updates_its_weights_with_no_copy(run_script, tmp_path):
     """
     run_script(script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TORCH_TPU_CACHE_DIR="off")
     (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
-    assert "input_output_alias" in text and not re.search(r"f32\[200,200\]\S* copy\(%Arg", text)
+    assert "input_output_alias" in text and not re.search(rf"{name}\[300,300\]\S* copy\(%Arg", text)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, weight: x[:1] @ weight,
+        lambda x, weight: x[0] @ weight,
+        lambda x, weight: x[:1] @ weight.T.contiguous().T,
+        lambda x, weight: weight.T @ x[0],
+        lambda x, weight: weight.T.contiguous() @ x[:1].T,
+        lambda x, weight: x[None, :1] @ weight[None],
+        lambda x, weight: x.T.contiguous().T @ weight,
+        lambda x, weight: x.view(3, 333, 85).mT @ weight.expand(3, -1, -1),
+    ],
+)
+def test_narrow_products_with_a_vector_or_a_transposed_left_operand(function, dtype):
+    x, weight = whole_numbers(255, 333), whole_numbers(333, 301)
+    weight[1, 2] = torch.inf  # a row of zeros makes NaN of it, which must not show
+    ours = function(2 * x.to("tpu", dtype), weight.to("tpu", dtype))
+    expected = function(2 * x.double(), weight.double()).to(dtype)
+    torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("rows", [64, 65])
+def test_a_batch_of_one_matrix_times_a_vector(rows, dtype):
+    def products(x, short, long):
+        return x @ short, short.mT @ x.mT, long.mT @ x, x.mT @ long
+
+    inputs = [whole_numbers(1, *shape).to(dtype) for shape in ((rows, 50), (50, 1), (rows, 1))]
+    ours = products(*(x.to("tpu") for x in inputs))
+    torch.testing.assert_close(ours, products(*inputs), rtol=0, atol=0, check_device=False)
+
+
+def test_a_large_bfloat16_linear_layer():
+    shapes = (301, 259), (263, 259), (263,)
+    tensors = [whole_numbers(*shape).sign().bfloat16() for shape in shapes]
+    assert_same_with_gradients(torch.nn.functional.linear, *tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.not_strict
+@pytest.mark.not_posed
+@pytest.mark.needs("rewrites")
+def test_a_vector_is_not_made_again_for_each_row_of_a_bfloat16_matrix(run_script, tmp_path):
+    script = """
+        import torch
+
+        x, weight = (torch.ones(rows, 256).bfloat16().to("tpu") for rows in (1, 512))
+        with torch.tpu.full_compiles():
+            (x.tanh() @ weight.T).cpu()
+    """
+    run_script(script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TORCH_TPU_CACHE_DIR="off")
+    (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
+    loops = [part for part in text.split("\n\n") if " dot(" in part and "ENTRY" not in part]
+    assert " tanh(" in text and not any(" tanh(" in loop for loop in loops)
