@@ -162,9 +162,6 @@ typedef enum TtBounding {
 /* Also forgets the sizes that were seen so far, and how often each program has run. */
 TT_API void tt_set_bounding(TtBounding bounding);
 
-/* Chooses bounds as for an accelerator, whatever runs the programs. */
-TT_API void tt_assume_accelerator(void);
-
 /* Says that a size of the coming work varies from step to step, up to `bound`. */
 TT_API void tt_mark_dynamic(int64_t size, int64_t bound);
 

@@ -87,7 +87,7 @@ def test_the_largest_batch_is_where_it_stops_fitting(checked):
 
 
 def test_what_fits_only_with_recomputation_is_told_so(checked):
-    source = TRAINING.replace("2048)).cuda", "32768)).cuda")
+    source = TRAINING.replace("2048)).cuda", "49152)).cuda")
     plan = checked("v5e-8", 1, "shard", source=source)["plan"]
     assert plan["recomputes"] and plan["shards"]
     direct = checked("v5e-8", *followed(plan), source=source)

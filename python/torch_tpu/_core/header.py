@@ -517,7 +517,6 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_mode": [c.c_int],
     "tt_check_nans": [c.c_bool],
     "tt_set_bounding": [None, c.c_int],
-    "tt_assume_accelerator": [None],
     "tt_mark_dynamic": [None, c.c_int64, c.c_int64],
     "tt_disable": [None, c.c_uint],
     "tt_set_kernel_writer": [TtStatus, c.c_char_p, c.c_char_p, c.c_char_p],
