@@ -59,7 +59,7 @@ static double cycles_given(const char *cycles) {
   Text module = module_with_cycles(cycles);
   TtEstimate estimate = {.flops = -1, .bytes_accessed = -1};
   CHECK_OK(estimate_work((Bytes){module.characters.items, (size_t)module.characters.count},
-                         chip_of(TPU_V5E), &estimate, NULL));
+                         chip_of(TPU_V5E), &estimate));
   text_deinitialize(&module);
   return estimate.cycles;
 }
@@ -88,7 +88,7 @@ static TtEstimate estimate_beside_call(const char *target) {
   wrap(&module, "\x0a");
   TtEstimate estimate = {.flops = -1, .bytes_accessed = -1};
   CHECK_OK(estimate_work((Bytes){module.characters.items, (size_t)module.characters.count},
-                         chip_of(TPU_V5E), &estimate, NULL));
+                         chip_of(TPU_V5E), &estimate));
   text_deinitialize(&call);
   text_deinitialize(&module);
   return estimate;
@@ -105,7 +105,7 @@ static void test_a_mosaic_kernel_is_never_negligible(void) {
 static TtStatus estimate_damaged(const Text *module, size_t size, size_t changed) {
   char *copy = memcpy(memory_allocate(size), module->characters.items, size);
   if (changed < size) copy[changed] = (char)~copy[changed];
-  TtStatus status = estimate_work((Bytes){copy, size}, chip_of(TPU_V5E), &(TtEstimate){0}, NULL);
+  TtStatus status = estimate_work((Bytes){copy, size}, chip_of(TPU_V5E), &(TtEstimate){0});
   memory_free(copy);
   return status;
 }
