@@ -1,6 +1,6 @@
 """Trains a model of Llama 3 8B's shape on random tokens, with FSDP2 under torchrun. Try it with
 
-torchtpu check --shapes-only --target v5e-1 examples/llama3_8b.py
+torchtpu check --shapes-only --target v6e examples/llama3_8b.py --length 8192
 """
 
 import argparse
@@ -11,17 +11,19 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--layers", type=int, default=32)
+parser.add_argument("--70b", action="store_true", dest="is_large", help="take that shape instead")
+parser.add_argument("--layers", type=int)
 parser.add_argument("--length", type=int, default=512)
 parser.add_argument("--steps", type=int, default=1000)
 options = parser.parse_args()
+width, layers = (8192, 80) if options.is_large else (4096, 32)
 
 config = transformers.LlamaConfig(
     vocab_size=128256,
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_hidden_layers=options.layers,
-    num_attention_heads=32,
+    hidden_size=width,
+    intermediate_size=width * 7 // 2,
+    num_hidden_layers=options.layers or layers,
+    num_attention_heads=width // 128,
     num_key_value_heads=8,
     use_cache=False,
 )

@@ -53,7 +53,7 @@ def test_both_pages_show_their_plots_and_keep_names_as_text(browser, trial, tmp_
 def test_the_sizes_of_several_chips_are_plotted(browser, trial, tmp_path):
     outcome = trial("check --shapes-only --target v5e,v6e --price 2", NAMED)
     text = open_page(browser, tmp_path / "report.html")
-    assert "On v5e it costs least on" in text and f"{NAME}.0" in text
+    assert "On v5e the best value is" in text and f"{NAME}.0" in text
     points = browser.find_elements(By.TAG_NAME, "circle")
     assert len(points) == 2 * len(outcome.report["targets"]) == 2 * 16  # the rate, and the cost
     plot = browser.find_element(By.TAG_NAME, "svg").rect

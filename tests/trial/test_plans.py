@@ -75,7 +75,7 @@ def test_a_script_that_follows_its_plan_gets_the_plans_figures(checked, written,
         plan["tokens_per_second"], rel=0.15
     )
     costs = [each["cost_per_million_tokens"] for each in report["targets"] if each["fits"]]
-    assert costs[0] <= 1.01 * min(costs) and costs[-1] >= max(costs) / 1.01
+    assert costs[0] <= 1.05 * min(costs) and costs[-1] >= max(costs) / 1.05
     assert projected["cost_per_hour"] == 2 * projected["chips"]
 
 

@@ -14,6 +14,7 @@ __all__ = ["examine", "exit_status", "page", "run", "summary"]
 # A chip's sizes are projected from one run. Every chip has a slice of each of these many devices,
 # and a script that needs more ranks than the first gets the next.
 _WATCHED_SIZES = (8, 16, 32, 64, 128, 256)
+_SAME_COST = 1.05
 _PRICE = re.compile(r"(?:(\w+)\s*[=:]\s*)?[$€£]?\s*(\d+\.?\d*|\.\d+)")
 
 
@@ -94,18 +95,19 @@ def _add_cost(found: Report, prices: Mapping[str, float]) -> None:
 
 
 def _ranked(reports: list[Report]) -> list[Report]:
-    """By what a step costs, in money if all have a price and otherwise in chips. Within 1% the
-    smaller slice comes first."""
-    are_priced = all(each["cost_per_hour"] for each in reports)
-
-    def place(found: Report) -> tuple[float, int]:
-        if not found["fits"]:
-            return math.inf, found["chips"]
-        rate = found["examples_per_second"] or 1 / found["step_seconds"]
-        cost = found["cost_per_hour" if are_priced else "chips"] / rate
-        return round(math.log(cost, 1.01)), found["chips"]
-
-    return sorted(reports, key=place)
+    """By what the work costs, in money if all have a price and otherwise in chips. Of those that
+    cost about the same, the smallest comes first."""
+    unit = "cost_per_hour" if all(each["cost_per_hour"] for each in reports) else "chips"
+    costs = {
+        x["target"]: x[unit] / (x["examples_per_second"] or x["chips"] / x["step_seconds"])
+        for x in reports
+        if x["fits"]
+    }
+    tiers: dict[str, float] = {}
+    cheapest = 0.0
+    for name in sorted(costs, key=costs.__getitem__):
+        cheapest = tiers[name] = cheapest if costs[name] <= _SAME_COST * cheapest else costs[name]
+    return sorted(reports, key=lambda each: (tiers.get(each["target"], math.inf), each["chips"]))
 
 
 def examine(

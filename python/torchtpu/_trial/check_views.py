@@ -45,7 +45,7 @@ def _verdicts(report: Report) -> Iterator[tuple[str, bool]]:
         but = "" if best["runs"] else " But it imports a library that needs CUDA."
         if best["fits"]:
             how = f"{best['target']}, with {words.plan(best['plan'])}"
-            yield f"On {chip} it costs least on {how}.{but}", best["runs"]
+            yield f"On {chip} the best value is {how}.{but}", best["runs"]
         else:
             yield f"It fits no size of {chip}, even with sharding and recomputation.", False
 
@@ -240,9 +240,11 @@ def page(report: Report) -> str:
             for x, does in _verdicts(report)
         ),
         pages.table(_figures(report)),
-        pages.section("The best way to run it on each slice", pages.table(_plans(report))),
         _plot(report, f"{unit}_per_second", f"{unit.capitalize()} a second"),
         _plot(report, f"cost_per_million_{unit}", f"Cost of a million {unit}"),
+        pages.section(
+            "The best way to run it on each slice", pages.table(_plans(report), "figures")
+        ),
         pages.section("Advice", pages.table([("line", "advice", "gain"), *_advice(report)])),
         pages.section("Peak memory", pages.bars(memory)),
         pages.section("Estimated step time", pages.bars(times if times[1:] else [])),

@@ -1,5 +1,6 @@
 """Self-contained HTML. Each function escapes the text that it is given."""
 
+import bisect
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +21,8 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0; min-width: 4.5rem;
   border-bottom: 1px solid var(--line); }
 .wide { overflow-x: auto; } td:first-child { white-space: pre-wrap; }
+table.figures { font-size: 13px; overflow-wrap: normal; }
+table.figures td { white-space: nowrap; min-width: 0; }
 .bars { display: grid; grid-template-columns: minmax(0, 2fr) 3fr auto; gap: .3rem .8rem;
   align-items: center; }
 .track { background: var(--faint); height: .9rem; }
@@ -55,11 +58,11 @@ def items(texts: Sequence[str]) -> str:
     return f"<ul>{''.join(tag('li', text) for text in texts)}</ul>" if texts else ""
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]], classes: str = "") -> str:
     """The first row is the header. Gives nothing if there is no other."""
     cells = (("".join(tag("td" if i else "th", x) for x in row)) for i, row in enumerate(rows))
     content = "".join(f"<tr>{row}</tr>" for row in cells)
-    return f'<div class="wide"><table>{content}</table></div>' if rows[1:] else ""
+    return f'<div class="wide"><table class="{classes}">{content}</table></div>' if rows[1:] else ""
 
 
 def bars(rows: Sequence[tuple[str, float, str]]) -> str:
@@ -112,17 +115,19 @@ class Point(NamedTuple):
 
 
 class _LogAxis:
-    """Runs between whole powers of two, and marks at most seven of them."""
+    """Has a few marks at round numbers, or at powers of two."""
 
-    def __init__(self, values: Sequence[float], start: float, end: float) -> None:
-        low, high = math.floor(math.log2(min(values))), math.ceil(math.log2(max(values)))
-        self._low, self._span, self._start, self._length = (
-            low,
-            max(1, high - low),
-            start,
-            end - start,
+    def __init__(self, values: Sequence[float], start: float, end: float, base: int) -> None:
+        powers = range(
+            math.floor(math.log(min(values), base)), math.ceil(math.log(max(values), base)) + 2
         )
-        self.marks = [2.0**x for x in range(low, low + self._span + 1, math.ceil(self._span / 6))]
+        leads = (1, 2, 5) if base == 10 and len(powers) <= 4 else (1,)
+        marks = [lead * float(base) ** power for power in powers for lead in leads]
+        first = max(0, bisect.bisect(marks, min(values)) - 1)
+        marks = marks[first : max(first + 1, bisect.bisect_left(marks, max(values))) + 1]
+        self.marks = marks[:: math.ceil(len(marks) / 13)]
+        self._low, self._span = math.log2(marks[0]), math.log2(marks[-1] / marks[0])
+        self._start, self._length = start, end - start
 
     def __call__(self, value: float) -> float:
         return round(self._start + self._length * (math.log2(value) - self._low) / self._span, 1)
@@ -132,8 +137,8 @@ def logarithmic_plot(series: Mapping[str, Sequence[Point]], x_title: str, title:
     points = [point for each in series.values() for point in each]
     if not points:
         return ""
-    across = _LogAxis([point.x for point in points], 100, 740)
-    up = _LogAxis([y for point in points for y in (point.lowest, point.highest)], 250, 10)
+    across = _LogAxis([point.x for point in points], 100, 740, base=2)
+    up = _LogAxis([y for point in points for y in (point.lowest, point.highest)], 250, 10, base=10)
     parts = [f'<text x="420" y="288" text-anchor="middle">{html.escape(x_title)}</text>']
     for x in across.marks:
         parts.append(f'<text x="{across(x)}" y="270" text-anchor="middle">{words.number(x)}</text>')

@@ -251,8 +251,8 @@ def _notes(found: Report) -> Iterator[str]:
     devices = _core.describe_target(found["target"]).devices
     if found["is_projected"]:
         yield (
-            f"Other sizes and batches are projected from one step on {found['projected_from']}. "
-            "Change the script as its best plan says, and check that target."
+            "Each size is projected from the one step that was watched. Change the script as its "
+            "plan says, and check that target."
         )
     elif devices > found["world_size"]:
         used = found["world_size"]
