@@ -64,7 +64,7 @@ typedef struct TtKernelCost {
 
 typedef struct TtBufferUse {
   const char *location;
-  int64_t bytes;
+  int64_t bytes, elements;
   int first, end; /* the kernels during which it is held */
   bool has_data;  /* it follows from a product or a gather, and not from weights alone */
   bool is_argument, is_output;

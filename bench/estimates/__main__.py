@@ -44,15 +44,10 @@ def summarize(comparisons: Sequence[Comparison]) -> list[str]:
                 x.ratio for x in comparisons if (x.group, x.row["set_aside"]) == (group, set_aside)
             ]
             if errors := [abs(ratio - 1) for ratio in ratios]:
-                figures = f"{statistics.median(errors):.0%} {max(errors):.0%} {min(ratios):.3f} {max(ratios):.3f}"
-                table.append(
-                    [
-                        title,
-                        "set aside" if set_aside else "fitted",
-                        str(len(errors)),
-                        *figures.split(),
-                    ]
-                )
+                name = "set aside" if set_aside else "fitted"
+                shares = map(words.share, (statistics.median(errors), max(errors)))
+                ends = f"{min(ratios):.2f}", f"{max(ratios):.2f}"
+                table.append([title, name, str(len(errors)), *shares, *ends])
     return words.aligned(table)
 
 

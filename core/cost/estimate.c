@@ -272,8 +272,9 @@ static TtStatus run_kernel(Run *run, Value kernel) {
   } else if (moves_data(node) && load.has_vectors) {
     TtKernelCost cost = cost_on_cores(run, &load);
     if (!VECTOR_PUSH(&run->kernels, cost)) return status_no_memory();
-    TtBufferUse scratch = {cost.location, (int64_t)load.work.scratch_bytes, run->kernels.count - 1,
-                           run->kernels.count, .has_data = true};
+    TtBufferUse scratch = {cost.location, (int64_t)load.work.scratch_bytes,
+                           .first = run->kernels.count - 1, .end = run->kernels.count,
+                           .has_data = true};
     if (scratch.bytes && !VECTOR_PUSH(&run->buffers, scratch)) return status_no_memory();
     bool waits = cost.kind != TT_WORK_MEMORY || node->scope || node->prim == PRIM_CALL;
     run->now = (waits ? fmax(run->now, ready) : run->now) + cost.seconds;
@@ -306,6 +307,7 @@ static TtStatus list_buffers(Run *run) {
     Value kernel = run->fused[at].kernel;
     TtBufferUse use = {.location = location_of(run, at),
                        .bytes = (int64_t)stored_bytes(&run->nodes[at]),
+                       .elements = node_numel(&run->nodes[at]),
                        .first = kernel ? run->notes[kernel - 1].item_count : 0,
                        .end = run->notes[run->notes[at].end].item_count,
                        .has_data = run->notes[at].has_data,

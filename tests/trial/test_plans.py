@@ -35,10 +35,14 @@ if "shard" in features:
 model.to_empty(device="cuda")
 optimizer = torch.optim.AdamW(model.parameters(), foreach="tensors" not in features)
 while True:
-    for _ in range(4 if "accumulate" in features else 1):
+    for part in range(4 if "accumulate" in features else 1):
         tokens = torch.randint(8192, (int(batch), 2048)).cuda()
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss
+        if "read" in features:
+            loss.item()
+        if "unsynced" in features:
+            model.set_requires_gradient_sync(part == 3)
         loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -79,10 +83,15 @@ def test_a_script_that_follows_its_plan_gets_the_plans_figures(checked, written,
     assert projected["cost_per_hour"] == 2 * projected["chips"]
 
 
-def test_the_largest_batch_is_where_it_stops_fitting(checked):
-    largest = checked("v5e-8", 2, "shard")["largest_batch"]
-    assert checked("v5e-8", largest, "shard")["fits"]
-    too_large = checked("v5e-8", largest + 2, "shard")
+@pytest.mark.parametrize(
+    "features",
+    [("shard",), pytest.param(("shard", "tensors", "read"), marks=pytest.mark.long)],
+    ids=["one program", "several"],
+)
+def test_the_largest_batch_is_where_it_stops_fitting(checked, features):
+    largest = checked("v5e-8", 2, *features)["largest_batch"]
+    assert checked("v5e-8", largest, *features)["fits"]
+    too_large = checked("v5e-8", largest + 2, *features)
     assert not too_large["fits"] and too_large["largest_batch"] == pytest.approx(largest, abs=1)
 
 
@@ -93,6 +102,34 @@ def test_what_fits_only_with_recomputation_is_told_so(checked):
     direct = checked("v5e-8", *followed(plan), source=source)
     assert direct["fits"] and direct["peak_bytes"] == pytest.approx(plan["peak_bytes"], rel=0.2)
     assert direct["step_seconds"] == pytest.approx(plan["step_seconds"], rel=0.1)
+
+
+def test_what_passes_between_programs_does_not_shrink_with_more_shards(checked):
+    features = "shard", "read", "accumulate", "unsynced"
+    report = checked("v5e", 1, *features)
+    (plan,) = (each["plan"] for each in report["targets"] if each["target"] == "v5e-64")
+    direct = checked("v5e-64", *followed(plan), *features)
+    assert direct["peak_bytes"] == pytest.approx(plan["peak_bytes"], rel=0.15)
+    assert direct["step_seconds"] == pytest.approx(plan["step_seconds"], rel=0.15)
+
+
+def test_a_prompt_counts_towards_memory_and_a_batch_may_come_second(checked):
+    source = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Embedding(8, 256), torch.nn.Linear(256, 65536)).cuda()
+        with torch.no_grad():
+            for length in (8192, *[1] * 9):
+                model(torch.zeros(16, length, dtype=torch.int64).cuda())
+        """
+    report = checked("v5e-1", source=source)
+    assert not report["fits"] and report["largest_batch"] == 7  # 2 GiB of logits for each
+    source = """
+        import torch
+        model = torch.nn.TransformerEncoderLayer(128, 1).cuda()
+        for _ in range(4):
+            model(torch.zeros(48, 8, 128).cuda())
+        """
+    assert checked("v5e-1", source=source)["batch_size"] == 8
 
 
 def test_tensor_parallelism_and_accumulation(checked):

@@ -85,6 +85,7 @@ class BufferUse(NamedTuple):
 
     location: str
     bytes: int
+    elements: int
     first: int
     end: int
     has_data: bool

@@ -388,6 +388,7 @@ class TtBufferUse(c.Structure):
     _fields_ = (
         ("location", c.c_char_p),
         ("bytes", c.c_int64),
+        ("elements", c.c_int64),
         ("first", c.c_int),
         ("end", c.c_int),
         ("has_data", c.c_bool),

@@ -117,6 +117,6 @@ def redirect(destination: str = "tpu") -> None:
         places.translate_arguments(dist, name, _back_end)
     for owner in (dist, dist.device_mesh):
         places.translate_arguments(owner, "init_device_mesh")
-    places.translate_arguments(dist.DeviceMesh, "__init__")
+    places.translate_arguments(dist.device_mesh.DeviceMesh, "__init__")
     torch.serialization.register_package(19, lambda _: None, _restore)  # just ahead of CUDA's
     _enter_on_new_threads(_DeviceArguments().__enter__())  # type: ignore[no-untyped-call]

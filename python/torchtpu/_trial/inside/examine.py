@@ -55,7 +55,7 @@ def run(
     }
     reports: Report = {"targets": [], "ranked": []}
     for target in described:
-        planner = Planner(watch, pricing.price_of(watch.steady.launches, target), written)
+        planner = Planner(watch, target, written)
         found = shared | _as_written(planner, target, may_compile and target.name in targets)
         if target.name in targets:
             reports["targets"].append(found)
@@ -65,7 +65,7 @@ def run(
     for found in reports["targets"] + reports["ranked"]:
         found["runs"] = found["fits"] is not None and not required
         found["advice"] = required + found["advice"]
-        found["notes"] = [*_notes(found), *[shapes_alone.NOTE] * shapes_only]
+        found["notes"] = [*_notes(watch, found), *[shapes_alone.NOTE] * shapes_only]
     return reports
 
 
@@ -158,7 +158,7 @@ def _described(watch: Watch, plan: Plan | None) -> Report | None:
 def _as_written(planner: Planner, target: _core.Target, may_compile: bool) -> Report:
     watch, price = planner.watch, planner.price
     held = max(x.held_bytes for x in (watch.setup, *watch.steps))
-    peak, seconds = max(price.peak_bytes, held), price.seconds or None
+    peak, seconds = max(planner.peak_bytes, held), price.seconds or None
     by_kind = _seconds_by_kind(watch, price, target)
     on_device = {kind: by_kind[kind] for kind in ("memory", "links")}
     on_device["compute"] = by_kind["products"] + by_kind["attention"]
@@ -202,6 +202,10 @@ def _with_second_opinion(watch: Watch, target: _core.Target, found: Report) -> R
     announce = functools.partial(watch.job.tell, "progress")
     opinion = compiler.opinion_of(watch.steady.launches, target, announce)
     link_seconds = found["seconds_by_kind"]["links"]
+    if opinion.fits and (start := watch.larger_start):
+        early = compiler.opinion_of(start.launches, target, announce)
+        opinion.fits, opinion.failure = early.fits, early.failure
+        opinion.peak_bytes = early.peak_bytes and max(early.peak_bytes, opinion.peak_bytes or 0)
     return _sized(target, opinion.peak_bytes and max(opinion.peak_bytes, found["held_bytes"])) | {
         "fits": opinion.fits,
         "failure": opinion.failure,
@@ -235,7 +239,7 @@ def _projected(planner: Planner, target: _core.Target, watched: Report) -> Repor
     }
 
 
-def _notes(found: Report) -> Iterator[str]:
+def _notes(watch: Watch, found: Report) -> Iterator[str]:
     is_compiled = found["peak_is_compiled"]
     yield (
         "These are the cost model's estimates for one device, not measurements"
@@ -257,5 +261,9 @@ def _notes(found: Report) -> Iterator[str]:
     elif devices > found["world_size"]:
         used = found["world_size"]
         yield f"The script would use {used} of the {devices} devices of {found['target']}."
-    if found["steps"] < 3:
+    if watch.larger_start:
+        yield "Its first call is the largest. The memory covers it, and the time is a later one's."
+    if not watch.models and not watch.optimizers:
+        yield "With no optimizer and no module that has weights, the whole run counts as one step."
+    elif found["steps"] < 3:
         yield "The script made too few steps to settle, so its last stands for a steady one."

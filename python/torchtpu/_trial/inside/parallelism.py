@@ -2,12 +2,11 @@
 
 import dataclasses
 import itertools
-import math
 import traceback
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +46,22 @@ def find(models: list[nn.Module], ranks: int) -> Parallelism:
     return Parallelism(ranks, max(sizes, default=1), 1)
 
 
-def bytes_on_a_device(weight: Tensor, parallelism: Parallelism) -> int:
-    """With FSDP's shards put together."""
-    local: Tensor = getattr(weight, "_local_tensor", weight)
-    return math.prod(local.shape) * local.element_size() * parallelism.shards
+class Weight(NamedTuple):
+    """Its sizes on one device, in elements."""
+
+    shard: int
+    whole: int  # with FSDP's shards put together
+    item_bytes: int
+    is_trained: bool
+
+
+def weights_of(models: list[nn.Module], parallelism: Parallelism) -> list[Weight]:
+    distinct = {id(weight): weight for model in models for weight in model.parameters()}.values()
+    shards = ((getattr(x, "_local_tensor", x).numel(), x) for x in distinct)
+    return [
+        Weight(size, size * parallelism.shards, x.element_size(), x.requires_grad)
+        for size, x in shards
+    ]
 
 
 def is_moving_weights() -> bool:

@@ -5,17 +5,17 @@ The figures are projected from the one step that was watched, so the script runs
 
 import bisect
 import dataclasses
-import functools
 import itertools
 import math
 
 from torch_tpu import _core
 from torchtpu._trial.inside import parallelism, scaling
-from torchtpu._trial.inside.pricing import ROUND_TRIP_SECONDS, Price
+from torchtpu._trial.inside.pricing import ROUND_TRIP_SECONDS, price_of
 from torchtpu._trial.inside.watching import Watch
 
 _USABLE_SHARE = 0.9  # of a device's memory, since a projection is rough
 _GOOD_ENOUGH = 0.95  # of the best rate: a larger batch or a changed script must gain more than this
+_USUAL_SHARE = 0.2  # of their time that hidden collectives cost, mostly as memory traffic
 _MAX_GROWTH = 1 << 12
 # The largest weight is gathered, cast and given a whole gradient, and a head is often as large.
 _COPIES_OF_LARGEST = 5
@@ -28,24 +28,43 @@ class Plan:
     recomputes: bool
     peak_bytes: int
     step_seconds: float
-    link_seconds: float  # the part of them that is spent waiting for the links
     steps_per_second: float  # in steps of the script's batch on one copy
 
 
 @dataclasses.dataclass
 class Planner:
     watch: Watch
-    price: Price
+    watched: _core.Target
     written: parallelism.Parallelism
 
     def __post_init__(self) -> None:
-        self._scalings = scaling.scalings(self.watch, self.price)
-        self._batch = self.watch.steady.batch_size or 1
-        weights = {id(x): x for model in self.watch.models for x in model.parameters()}.values()
-        self._sizes = [parallelism.bytes_on_a_device(x, self.written) for x in weights]
-        self._trained = [
-            size for size, x in zip(self._sizes, weights, strict=True) if x.requires_grad
-        ]
+        watch, weights = self.watch, parallelism.weights_of(self.watch.models, self.written)
+        self.price = price_of(watch.steady.launches, self.watched)
+        self.peak_bytes = self.price.peak_bytes
+        self._scalings = scaling.scalings(watch, self.price, weights)
+        if start := watch.larger_start:
+            first = price_of(start.launches, self.watched)
+            self.peak_bytes = max(self.peak_bytes, first.peak_bytes)
+            for step, early in zip(
+                self._scalings, scaling.scalings(watch, first, weights), strict=True
+            ):
+                step.moments |= early.moments
+        self._batch = watch.steady.batch_size or 1
+        self._sizes = [x.whole * x.item_bytes for x in weights]
+        self._trained = [x.whole * x.item_bytes for x in weights if x.is_trained]
+        self._calibrate()
+
+    def _calibrate(self) -> None:
+        """Finds how much of each kind of collective the watched step waited for, although there was
+        work to hide it. So the plan that changes nothing has the time of that step."""
+        step, waited = self._scalings[0], self.price.seconds_by_kind["links"]
+        self._model_share = min(1, waited / (step.model_link_seconds or 1))
+        on_links = self._link_seconds(self.watched, self.written.copies, step.weight_collectives)
+        of_model = self._model_share * step.model_link_seconds
+        unhidden = max(0, on_links - step.computing_seconds(1) - of_model)
+        self._weight_share = (
+            max(0, waited - of_model - unhidden) / on_links if on_links else _USUAL_SHARE
+        )
 
     def _peak_bytes(self, step: scaling.Scaling, batch: int, shards: int) -> int:
         share, growth = self.written.shards / shards, batch / self._batch
@@ -65,35 +84,32 @@ class Planner:
             return [2 * sum(trained)] * bool(trained)
         return [*self._sizes * (1 + bool(trained)), *trained] * self.watch.steady.calls
 
-    def _link_seconds(self, target: _core.Target, collectives: list[float]) -> tuple[float, float]:
-        """Of them all, and of the largest."""
-        stride = self.written.ranks_of_a_copy
-        gathering = functools.partial(
-            _core.gathering_seconds, target.name, target.devices // stride, stride
-        )
+    def _link_seconds(self, target: _core.Target, copies: int, collectives: list[float]) -> float:
         if not collectives:
-            return 0, 0
-        mean = sum(collectives) / len(collectives)
-        return len(collectives) * gathering(mean), gathering(2 * max(self._sizes, default=0))
+            return 0
+        mean, stride = sum(collectives) / len(collectives), self.written.ranks_of_a_copy
+        return len(collectives) * _core.gathering_seconds(target.name, copies, stride, mean)
+
+    def _shards_of(self, copies: int) -> int:
+        """A script that shards over only some of its ranks, as HSDP does, keeps to that number."""
+        is_partial = 1 < self.written.shards < self.written.copies
+        return min(copies, self.written.shards) if is_partial else copies
 
     def _plans(self, target: _core.Target, step: scaling.Scaling, shards: bool) -> list[Plan]:
         copies = target.devices // self.written.ranks_of_a_copy
-        parts = copies if shards else 1
-        on_links, last = self._link_seconds(target, self._weight_collectives(step, shards))
-        exposed = min(
-            1, self.price.seconds_by_kind["links"] / (self._scalings[0].model_link_seconds or 1)
-        )
+        parts = self._shards_of(copies) if shards else 1
+        on_links = self._link_seconds(target, copies, self._weight_collectives(step, shards))
         largest = self._largest_batch(step, parts, _USABLE_SHARE * target.memory_bytes)
         plans = []
         for batch in _batches_up_to(largest) if self.watch.steady.batch_size else [1][:largest]:
             growth = batch / self._batch
             computing = step.computing_seconds(growth)
-            waiting = growth * exposed * step.model_link_seconds
-            waiting += max(min(last, on_links), on_links - computing - waiting)
+            waiting = growth * self._model_share * step.model_link_seconds
+            waiting += self._weight_share * on_links + max(0, on_links - computing - waiting)
             seconds = computing + waiting + step.update_seconds * self.written.shards / parts
             rate = copies * growth / max(seconds, ROUND_TRIP_SECONDS)
             peak = self._peak_bytes(step, batch, parts)
-            plans.append(Plan(batch, shards, step.recomputes, peak, seconds, waiting, rate))
+            plans.append(Plan(batch, shards, step.recomputes, peak, seconds, rate))
         return plans
 
     def _largest_batch(self, step: scaling.Scaling, shards: int, limit: float) -> int:
@@ -128,7 +144,7 @@ class Planner:
         for each in sorted(
             roomier, key=lambda x: (x.chip != target.chip, x.chip == "v4", x.memory_bytes)
         ):
-            shards = each.devices // self.written.ranks_of_a_copy
+            shards = self._shards_of(each.devices // self.written.ranks_of_a_copy)
             peak = self._peak_bytes(self._scalings[0], self._batch, shards) if shards else math.inf
             if peak <= _USABLE_SHARE * each.memory_bytes:
                 return each.name

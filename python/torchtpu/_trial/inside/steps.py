@@ -30,7 +30,8 @@ class Steps:
         self.count = 0
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
-        self.batch_size: int | None = None  # the leading size of the model's first input
+        self.batch_size: int | None = None  # of the model's first input
+        self.input_bytes = 0
         self.token_count = 0  # the size of that input, if it holds integers
         self.call_line = ""
         self.is_optimizing = False
@@ -104,7 +105,10 @@ class Steps:
             self._end_step()
         self._has_begun, self._result = True, None
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.dim()]
-        self.batch_size = len(inputs[0]) if inputs else None
+        self.batch_size = inputs[0].size(_batch_axis(module, inputs[0])) if inputs else None
+        self.input_bytes = sum(
+            x.numel() * x.element_size() for x in inputs if x.device.type == "tpu"
+        )
         self.token_count = inputs[0].numel() if inputs and inputs[0].dtype in _TOKEN_TYPES else 0
         self.call_line = self.call_line or _location.own_line()
         self.on_call()
@@ -137,6 +141,12 @@ class Steps:
                 self.on_backward(roots if isinstance(roots, Tensor) else roots[0])
 
         _call_first(torch.autograd, "backward", before)
+
+
+def _batch_axis(model: nn.Module, given: Tensor) -> int:
+    """PyTorch's recurrent and attention layers take the sequence first, unless told otherwise."""
+    first = next((each for each in model.modules() if [*each.parameters(False)]), None)
+    return int(given.dim() == 3 and not getattr(first, "batch_first", True))
 
 
 def _call_first(owner: Any, name: str, observe: Callable[[Any], None]) -> None:

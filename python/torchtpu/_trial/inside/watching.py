@@ -63,7 +63,7 @@ class Step:
     calls: int = 0  # of the model, which are several under gradient accumulation
     examples: int = 0  # of them all
     tokens: int = 0
-    state_bytes: int = 0  # held when it first calls the model
+    state_bytes: int = 0  # held when it first calls the model, but for that call's inputs
     held_bytes: int = 0  # at its end
     eager_peak_bytes: int = 0  # as if no op were fused
 
@@ -158,7 +158,9 @@ class Watch(Steps):
 
     def on_call(self) -> None:
         self._has_run_backward = False
-        self._step.state_bytes = self._step.state_bytes or tpu.memory_allocated()
+        self._step.state_bytes = self._step.state_bytes or max(
+            0, tpu.memory_allocated() - self.input_bytes
+        )
         self._step.calls += 1
         self._step.examples += self.batch_size or 0
         self._step.tokens += self.token_count
@@ -192,6 +194,13 @@ class Watch(Steps):
     def traced_ops(self) -> list[Event]:
         """A compiled region shows its ops only while it is traced."""
         return [op for op in self.steps[0].of_kind("op") if not op.number]
+
+    @property
+    def larger_start(self) -> Step | None:
+        """An early call that needs more than the steady ones, as a prompt does before decoding."""
+        early = max(self.steps[:2], key=lambda step: step.eager_peak_bytes)
+        is_larger = early.eager_peak_bytes > self.steady.eager_peak_bytes
+        return early if is_larger and early.tokens != self.steady.tokens else None
 
     @functools.cached_property
     def recomputes(self) -> bool:
