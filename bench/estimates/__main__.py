@@ -68,7 +68,8 @@ def plot(comparisons: Sequence[Comparison], path: Path) -> None:
                 [x.estimate / scale for x in points],
             )
             axes.scatter(measured, estimated, 16, colour, marker=marker, label=label, zorder=2)
-        ends = [f((x.measurement / scale for x in own), default=1) for f in (min, max)]
+        measured = [x.measurement / scale for x in own] or [1]
+        ends = min(measured) / 2, max(measured) * 2
         axes.plot(ends, ends, color="#999999", linewidth=0.8, zorder=1)
         axes.set(
             title=title,
@@ -77,6 +78,7 @@ def plot(comparisons: Sequence[Comparison], path: Path) -> None:
             xlabel=f"measured by others, {unit}",
             ylabel=f"estimated, {unit}",
         )
+        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
     figure.axes[0].legend(frameon=False)
     figure.savefig(path, dpi=110)
 

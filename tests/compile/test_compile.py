@@ -504,6 +504,22 @@ def test_checkpointing_saves_memory_on_a_tpu(estimator):
     assert recomputing < 0.7 * peak_bytes(lambda function, *arguments: function(*arguments))
 
 
+@pytest.mark.parametrize("shapes", [((12, 8), (3, 8, 4)), ((8, 12), (12, 4)), ((3, 4, 8), (8, 12))])
+def test_grouped_products_compile_in_float32(shapes):
+    def run(device, function):
+        inputs = [x.detach().to(device).requires_grad_() for x in given]
+        out = function(*inputs, torch.tensor([4, 8, 12], dtype=torch.int32).to(device))
+        return [x.cpu() for x in (out, *torch.autograd.grad(out.square().sum(), inputs))]
+
+    given = [torch.randn(shape) for shape in shapes]
+    torch.testing.assert_close(
+        run("tpu", compiled(lambda x, y, ends: torch._grouped_mm(x, y, ends))),
+        run("cpu", torch._grouped_mm),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
 def test_optimization_barrier():
     def function(x, y):
         first, second = torch.tpu.ops.optimization_barrier([x.t() * 2, y.sin()])

@@ -104,10 +104,10 @@ def test_the_tpu_compilers_figures_do_not_regress(name, sizes, cycles, mebibytes
 @pytest.mark.parametrize(
     ("name", "sizes", "cycles", "mebibytes"),
     [
-        ("mlp", {}, 1, 1),
-        ("chain", {"size": 1024}, 1, 1),
-        ("transformer", {"layers": 1, "batch": 2}, 1, 1),
-        ("cnn", {}, 1, 1),
+        ("mlp", {}, 50_097, 0.12),
+        ("chain", {"size": 1024}, 20_864, 8.01),
+        ("transformer", {"layers": 1, "batch": 2}, 330_503, 23.71),
+        ("cnn", {}, 422_664, 42.6),
     ],
 )
 def test_the_cost_models_figures_do_not_regress(name, sizes, cycles, mebibytes, no_garbage):

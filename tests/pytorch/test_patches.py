@@ -18,6 +18,12 @@ def test_inductor_still_takes_the_device_for_pallas():
     assert type(common.get_scheduling_for_device("tpu")(None)).__name__ == "PallasScheduling"
 
 
+def test_grouped_products_still_trace_only_in_bfloat16_on_other_devices():
+    x, ends = torch.ones(8, 8, device="meta"), torch.ones(2, dtype=torch.int32, device="meta")
+    with pytest.raises(RuntimeError, match="BF16"):
+        torch._grouped_mm(x, x, ends)
+
+
 def test_adam_still_defaults_to_its_foreach_form():
     parameters = [torch.zeros(2, device="tpu", requires_grad=True)]
     assert _default_to_fused_or_foreach(parameters, differentiable=False) == (False, True)

@@ -19,6 +19,7 @@ def apply() -> None:
     _parallel.scatter_without_cuda()
     _parallel.load_in_spawned_workers()
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _parallel.unpack_fsdp)
+    after_import("torch._meta_registrations", _compiling.trace_grouped_products_of_any_dtype)
     after_import("torch.utils._pallas", _compiling.forget_our_absence)
     after_import("torch.nn.attention.flex_attention", _compiling.let_flex_attention_in)
     after_import("helion.runtime.kernel", _compiling.keep_helion_from_probing)

@@ -28,6 +28,23 @@ def route_the_default_compiler() -> None:
     wrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]
 
 
+def trace_grouped_products_of_any_dtype(module: Any) -> None:
+    """PyTorch traces _grouped_mm by CUDA's rules, which allow only aligned bfloat16. transformers
+    counts on a TPU to take every dtype."""
+    by_cudas_rules = module._meta_grouped_mm_common
+
+    @functools.wraps(by_cudas_rules)
+    def result_of(left: Any, right: Any, *args: Any, **given: Any) -> Any:
+        is_ours = getattr(left, "fake_device", left.device).type == "tpu"
+        if not is_ours or args or given["scale_a"] is not None:
+            return by_cudas_rules(left, right, *args, **given)
+        stack = left if given["offs"] is None else given["offs"]
+        groups = stack.shape[:1] if left.dim() == right.dim() else ()
+        return left.new_empty(*groups, left.size(-2), right.size(-1))
+
+    module._meta_grouped_mm_common = result_of
+
+
 def forget_our_absence(module: Any) -> None:
     """Dynamo may have looked for torch.tpu before the device was asked for."""
     for check in vars(module).values():

@@ -17,8 +17,8 @@ _USABLE_SHARE = 0.9  # of a device's memory, since a projection is rough
 _GOOD_ENOUGH = 0.95  # of the best rate: a larger batch or a changed script must gain more than this
 _USUAL_SHARE = 0.2  # of their time that hidden collectives cost, mostly as memory traffic
 _MAX_GROWTH = 1 << 12
-# The largest weight is gathered, cast and given a whole gradient, and a head is often as large.
-_COPIES_OF_LARGEST = 5
+# The largest weight is gathered and given a whole gradient, and a head is often as large.
+_COPIES_OF_LARGEST = 3
 
 
 @dataclasses.dataclass(frozen=True)
