@@ -211,10 +211,15 @@ def test_a_distributed_script_is_one_rank_of_the_slice(wrapped, trial):
         ),
         (f"{CHECK} --timeout 3", "while True: pass", "did not end within the timeout of 3 s"),
         (CHECK, MLP.replace('"cuda"', '"cpu"'), "never used the device"),
+        (
+            "check --target v6e-4",
+            f"import torch\ntorch.distributed.init_process_group('nccl', world_size=8)\n{MLP}",
+            "starts 8 ranks, and v6e-4 has only 4 devices",
+        ),
         ("check --target h100", MLP, "unknown TPU target 'h100'.*v6e-8"),
         ("check --target v6e --price v6e=cheap", MLP, "--price takes .* not 'v6e=cheap'"),
     ],
-    ids=["crash", "exit", "abort", "CUDA", "endless", "CPU", "target", "price"],
+    ids=["crash", "exit", "abort", "CUDA", "endless", "CPU", "ranks", "target", "price"],
 )
 def test_what_cannot_be_checked_says_why(words, source, message, trial):
     outcome = trial(words, source)

@@ -99,7 +99,7 @@ def _ranked(reports: list[Report]) -> list[Report]:
     cost about the same, the smallest comes first."""
     unit = "cost_per_hour" if all(each["cost_per_hour"] for each in reports) else "chips"
     costs = {
-        x["target"]: x[unit] / (x["examples_per_second"] or x["chips"] / x["step_seconds"])
+        x["target"]: x[unit] / (x["examples_per_second"] or x["chips"] / (x["step_seconds"] or 1))
         for x in reports
         if x["fits"]
     }

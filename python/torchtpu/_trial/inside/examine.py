@@ -46,6 +46,11 @@ def run(
         )
         raise Crash("".join([str(crash), *needs, f"\n{shapes_alone.NOTE}" * shapes_only])) from None
     job.require_device(any(step.of_kind("op") for step in watch.steps))
+    if rehearsal.world_size > described[0].devices:
+        raise Crash(
+            f"{job.script} starts {rehearsal.world_size} ranks, and {described[0].name} has "
+            f"only {described[0].devices} devices."
+        )
     required = [advice.for_dependency(each) for each in dependencies if not each.is_optional]
     written = parallelism.find(watch.models, rehearsal.world_size)
     shared = _habits(watch) | {
