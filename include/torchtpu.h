@@ -181,6 +181,8 @@ typedef enum TtOptimization {
   TT_OPTIMIZE_PROMOTIONS,
   TT_OPTIMIZE_KERNELS,
   TT_OPTIMIZE_LATE_STEP_CUTS,
+  TT_OPTIMIZE_CHUNKED_LOSSES,
+  TT_OPTIMIZE_RECOMPUTE,
 } TtOptimization;
 
 /* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */
@@ -261,6 +263,7 @@ typedef struct TtStats {
   int64_t ops, launches, compiles, memory_hits, disk_hits;
   int64_t provisional_launches; /* of blocks, and of programs that were compiled quickly */
   int64_t tuned_kernels, refused_kernels; /* for the open device, one for each set of shapes */
+  int64_t recomputing_launches;           /* that run some of a forward pass twice, to fit */
   double compile_seconds;
   int64_t cuts[TT_CUT_COUNT];
 } TtStats;

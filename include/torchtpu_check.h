@@ -84,6 +84,18 @@ TT_API TtStatus tt_program_costs(const TtProgram *program, const char *target, b
                                  TtCosts *out_costs);
 TT_API void tt_costs_release(TtCosts *costs);
 
+/* What a training step does to fit. Its forward pass is divided into segments. */
+typedef struct TtSavings {
+  int segments;
+  int recomputed; /* of those, in the backward pass */
+  int offloaded;  /* whose results wait in the host's memory */
+} TtSavings;
+
+/* The program that a device of the target would run in its place, holding `other_bytes` besides its
+ * arguments. The caller releases it. */
+TT_API TtStatus tt_program_fit(TtProgram *program, const char *target, int64_t other_bytes,
+                               TtProgram **out_program, TtSavings *out_savings);
+
 /* The time in which devices that lie `stride` apart gather so many bytes on each. A reduce-scatter
  * takes as long, and an all-reduce twice as long. */
 TT_API TtStatus tt_gathering_seconds(const char *target, int group_size, int stride, double bytes,

@@ -57,6 +57,8 @@ const Chip *chip_of_kind(const char *kind) {
 
 double chip_matrix_rate(const Chip *chip) { return chip->flops_per_second / chip->devices; }
 
+double chip_host_rate(const Chip *chip) { return chip->host_bytes_per_second / chip->devices; }
+
 double chip_cycle_rate(const Chip *chip) { return chip->hertz * chip->cores / chip->devices; }
 
 double chip_vector_rate(const Chip *chip) {

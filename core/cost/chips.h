@@ -43,6 +43,7 @@ const Chip *chip_of_kind(const char *kind);
 double chip_matrix_rate(const Chip *chip); /* flops a second, at the peak */
 double chip_vector_rate(const Chip *chip); /* simple 32-bit operations a second */
 double chip_memory_rate(const Chip *chip); /* bytes a second */
+double chip_host_rate(const Chip *chip);   /* the same, to or from the host */
 double chip_cycle_rate(const Chip *chip);  /* cycles a second, of all its cores together */
 
 #endif

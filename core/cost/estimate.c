@@ -41,6 +41,7 @@ typedef struct Run {
   Notes *notes;
   Value *stack;
   VECTOR(Link) links;
+  double host_link_free[2];
   VECTOR(TtKernelCost) kernels;
   VECTOR(TtBufferUse) buffers;
   double now, finish; /* of the cores, and of all that has been started */
@@ -262,6 +263,16 @@ static TtStatus run_collective(Run *run, const Load *load, double *out_ready) {
   return NULL;
 }
 
+/* Each way has a link of its own. */
+static TtStatus run_transfer(Run *run, const Load *load, double *out_ready) {
+  const Node *node = &run->nodes[load->kernel];
+  double *free = &run->host_link_free[node->prim == PRIM_TO_HOST];
+  TtKernelCost cost = {location_of(run, load->kernel), TT_WORK_LINKS,
+                       stored_bytes(node) / chip_host_rate(run->target->chip)};
+  *out_ready = *free = fmax(load->inputs_ready, *free) + cost.seconds;
+  return VECTOR_PUSH(&run->kernels, cost) ? NULL : status_no_memory();
+}
+
 static TtStatus run_kernel(Run *run, Value kernel) {
   const Node *node = &run->nodes[kernel];
   Load load = load_of(run, kernel);
@@ -269,6 +280,8 @@ static TtStatus run_kernel(Run *run, Value kernel) {
   run->is_lower_bound |= node->prim == PRIM_CALL;
   if (is_collective(node->prim)) {
     TRY(run_collective(run, &load, &ready));
+  } else if (node->prim == PRIM_TO_HOST || node->prim == PRIM_TO_DEVICE) {
+    TRY(run_transfer(run, &load, &ready));
   } else if (moves_data(node) && load.has_vectors) {
     TtKernelCost cost = cost_on_cores(run, &load);
     if (!VECTOR_PUSH(&run->kernels, cost)) return status_no_memory();
@@ -297,7 +310,7 @@ static bool has_own_buffer(const Run *run, Value at) {
   bool is_carried = reader->prim == PRIM_BLOCK_END &&
                     run->nodes[run->scopes[node->scope].owner].prim == PRIM_WHILE;
   return run->fused[at].is_stored && node->dtype != TT_NO_DTYPE && node->prim != PRIM_ARGUMENT &&
-         !is_carried;
+         node->prim != PRIM_TO_HOST && !is_carried;
 }
 
 static TtStatus list_buffers(Run *run) {
@@ -422,8 +435,23 @@ void tt_costs_release(TtCosts *costs) {
   *costs = (TtCosts){0};
 }
 
+/* For questions that the slice's links have no part in. */
+static Target any_slice(const Chip *chip) {
+  return (Target){chip, .sides = {1, 1, 1}, .device_count = INT32_MAX};
+}
+
+TtStatus graph_working_bytes(const Graph *graph, const Chip *chip, const int *donations,
+                             int64_t *out_bytes) {
+  Target target = any_slice(chip);
+  TtCosts costs;
+  TRY(graph_estimate(graph, &target, donations, NULL, &costs));
+  *out_bytes = costs.figures.peak_bytes - costs.figures.argument_bytes;
+  tt_costs_release(&costs);
+  return NULL;
+}
+
 TtStatus graph_work_seconds(const Graph *graph, const Chip *chip, double *out_seconds) {
-  Target target = {chip, .sides = {1, 1, 1}, .device_count = INT32_MAX};
+  Target target = any_slice(chip);
   TtCosts costs;
   TRY(graph_estimate(graph, &target, NULL, NULL, &costs));
   *out_seconds = 0;

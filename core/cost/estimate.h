@@ -11,6 +11,10 @@
 TtStatus graph_estimate(const Graph *graph, const Target *target, const int *donations,
                         const char *const *names, TtCosts *out_costs);
 
+/* What it needs at its peak, besides its arguments. */
+TtStatus graph_working_bytes(const Graph *graph, const Chip *chip, const int *donations,
+                             int64_t *out_bytes);
+
 /* The part of that time which grows with the sizes, for a graph that is one op of many. */
 TtStatus graph_work_seconds(const Graph *graph, const Chip *chip, double *out_seconds);
 

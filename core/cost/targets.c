@@ -141,7 +141,7 @@ static TtTarget described(const Target *target) {
                      target->device_count,
                      chip->usable_mebibytes << 20,
                      target->device_count / chip->devices,
-                     chip->host_bytes_per_second / chip->devices};
+                     chip_host_rate(chip)};
   memcpy(result.name, target->name, sizeof result.name);
   return result;
 }

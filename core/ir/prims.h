@@ -111,6 +111,8 @@
   X(CALL, "func.call", 0, 0)                                \
   X(KERNEL, NULL, 2, 0)                                     \
   X(LAYOUT, "stablehlo.custom_call", 1, 0)                  \
+  X(TO_HOST, "stablehlo.custom_call", 1, 0)                 \
+  X(TO_DEVICE, "stablehlo.custom_call", 1, 0)               \
   X(BARRIER, "stablehlo.optimization_barrier", 1, 0)        \
   X(ALL_REDUCE, "stablehlo.all_reduce", 1, 1)               \
   X(REDUCE_SCATTER, "stablehlo.reduce_scatter", 1, 1)       \

@@ -135,6 +135,12 @@ static const char *const attribute_forms[PRIM_COUNT] = {
     [PRIM_CALL] = "callee = @$S0",
     [PRIM_LAYOUT] = ("call_target_name = \"LayoutConstraint\", operand_layouts = $O0, "
                      "result_layouts = $O0"),
+#define PLACED_IN(memory)                                                       \
+  ("call_target_name = \"annotate_device_placement\", has_side_effect = true, " \
+   "mhlo.frontend_attributes = {_xla_buffer_placement = \"" memory "\"}")
+    [PRIM_TO_HOST] = PLACED_IN("pinned_host"),
+    [PRIM_TO_DEVICE] = PLACED_IN("device"),
+#undef PLACED_IN
     [PRIM_FFT] = "fft_type = #stablehlo<fft_type $F0>, fft_length = $A1",
     [PRIM_ALL_REDUCE] = "replica_groups = $G0",
     [PRIM_REDUCE_SCATTER] = "scatter_dimension = 0 : i64, replica_groups = $G0",

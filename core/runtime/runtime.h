@@ -32,6 +32,10 @@ int64_t device_bytes_in_use(Device *device);
 void device_empty_cache(Device *device);
 int64_t device_pooled_bytes(const Device *device); /* kept idle for later launches */
 
+/* Each is INT64_MAX if it is unknown. */
+int64_t device_memory_limit(const Device *device);
+int64_t device_free_bytes(const Device *device, int64_t held_bytes);
+
 /* Whether that many more bytes can be had, beside the buffers that are held. True if unknown. */
 bool device_has_room(const Device *device, int64_t held_bytes, int64_t bytes);
 TtStatus device_out_of_memory(double wanted_bytes, int64_t total_bytes);

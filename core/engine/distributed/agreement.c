@@ -19,6 +19,7 @@ typedef struct Verdict {
   int fewest; /* of the collectives that a rank offered */
   bool has_equal_calls, has_equal_programs;
   bool will_have_equal_programs; /* once they have earned them */
+  int level;
 } Verdict;
 
 /* ---- Finding them ---- */
@@ -122,6 +123,7 @@ static TtStatus confer(Agreement *agreement, int count, Proposal proposal, Verdi
        offer < agreement->offers.items + agreement->peers.ranks.count; offer++) {
     if ((int)offer->collective_count < verdict.fewest)
       verdict.fewest = (int)offer->collective_count;
+    if (offer->proposal.level > verdict.level) verdict.level = (int)offer->proposal.level;
     verdict.has_equal_calls &= offer->calls_hash == mine.calls_hash;
     verdict.has_equal_programs &= offer->proposal.fingerprint == proposal.fingerprint;
     verdict.will_have_equal_programs &= offer->proposal.likeness == proposal.likeness;
@@ -203,7 +205,8 @@ static TtStatus try_together(Agreement *agreement, int count, Verdict *out_verdi
     launch_prepare_proposed(agreement->launcher);
     agreement->count_after_parts = agreement->launcher->pending->records.count - count;
   }
-  return out_verdict->has_equal_programs ? launch_proposed(agreement->launcher) : NULL;
+  return out_verdict->has_equal_programs ? launch_proposed(agreement->launcher, out_verdict->level)
+                                         : NULL;
 }
 
 /* Either launches some collectives, or settles that they are isolated. */

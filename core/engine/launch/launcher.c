@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/optimizations.h"
 #include "base/timeline.h"
+#include "engine/launch/room.h"
 #include "engine/policy/buffers.h"
 #include "engine/policy/setup.h"
 #include "engine/ranks/peers.h"
@@ -37,8 +38,10 @@ static TtStatus submit(Launcher *launcher, LaunchKind kind) {
   const Batch *batch = &launcher->planner.batch;
   Plan *plan = launcher->planner.plan;
   TRY(planner_count_launch(&launcher->planner));
-  dump_program(plan->program, batch,
-               &launcher->planner.reasons); /* first: the compiler may refuse it */
+  /* Before the compile, which may fail, and again in case the program has been replaced. */
+  dump_program(plan->program, batch, &launcher->planner.reasons);
+  if (!batch->peers) TRY(room_fit_plan(&launcher->planner, &launcher->queue.in_flight));
+  dump_program(plan->program, batch, &launcher->planner.reasons);
   bool is_queued = kind != LAUNCH_NOW && may_queue(launcher);
   if (!is_queued) TRY(wait_for_turn(launcher));
   if (is_queued && (log_wants(TT_LOG_COMPILES) || timeline_is_on())) {
@@ -52,6 +55,7 @@ static TtStatus submit(Launcher *launcher, LaunchKind kind) {
       launcher->open_captures ? capture_measure(plan->program, batch) : (Captured){0};
   TRY((is_queued ? queue_launch_later : queue_launch_now)(&launcher->queue, batch, plan));
   launcher->stats->launches++;
+  room_note_launch(&launcher->planner, launcher->stats);
   launcher->stats->provisional_launches +=
       plan->program->is_quick || (batch->role >= ROLE_PART && is_enabled(TT_OPTIMIZE_PROMOTIONS));
   capture_add(launcher->open_captures, captured);
@@ -186,7 +190,11 @@ Proposal launch_propose(Launcher *launcher, int count, const Peers *peers) {
   tt_status_free(status ? status : choose_with_peers(launcher, &kind));
   if (kind == FORM_BLOCKS) return (Proposal){0, launcher->planner.likeness};
   if (kind != FORM_EXACT && kind != FORM_PADDED) return (Proposal){0};
-  return (Proposal){launcher->planner.plan ? launcher->planner.plan->fingerprint : 1};
+  const Plan *plan = launcher->planner.plan;
+  if (!plan) return (Proposal){1};
+  /* A failure comes again at the launch. */
+  tt_status_free(room_fit_plan(&launcher->planner, &launcher->queue.in_flight));
+  return (Proposal){plan->fingerprint, .level = plan->program->level};
 }
 
 void launch_prepare_proposed(Launcher *launcher) { planner_start_whole(&launcher->planner); }
@@ -195,7 +203,10 @@ TtStatus launch_part(Launcher *launcher, int count) {
   return launch_as(launcher, (Piece){count, ROLE_PART}, LAUNCH_NOW);
 }
 
-TtStatus launch_proposed(Launcher *launcher) { return launch_plan(launcher, LAUNCH_NOW); }
+TtStatus launch_proposed(Launcher *launcher, int level) {
+  if (launcher->planner.plan) TRY(planner_set_level(&launcher->planner, level));
+  return launch_plan(launcher, LAUNCH_NOW);
+}
 
 /* Whatever this rank still holds, the output is returned and the input is kept. */
 static TtStatus gather_alone(Launcher *launcher, const Peers *peers) {
@@ -211,7 +222,7 @@ TtStatus launch_alone(Launcher *launcher, const Peers *peers) {
   FormKind kind = FORM_UNDECIDED;
   TRY(gather_alone(launcher, peers));
   TRY(choose_with_peers(launcher, &kind));
-  return launch_proposed(launcher);
+  return launch_proposed(launcher, 0);
 }
 
 void launch_show_alone(Launcher *launcher, const Peers *peers) {

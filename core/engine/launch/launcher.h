@@ -27,12 +27,13 @@ TtStatus launch(Launcher *launcher, int count, LaunchKind kind);
 typedef struct Proposal {
   uint64_t fingerprint; /* of the program, or zero if there is none */
   uint64_t likeness;    /* not zero if there is none yet, because parts compile sooner */
+  int64_t level;        /* that this rank needs: see cost/savings.h */
 } Proposal;
 
 /* The same in two steps, for records that peers run together. The second may follow if there is a
- * program, and nothing has changed since. */
+ * program, and nothing has changed since. All take the highest level that one of them proposed. */
 Proposal launch_propose(Launcher *launcher, int count, const struct Peers *peers);
-TtStatus launch_proposed(Launcher *launcher);
+TtStatus launch_proposed(Launcher *launcher, int level);
 
 /* Follows a proposal that all peers share the likeness of. Starts its compile if that is due. */
 void launch_prepare_proposed(Launcher *launcher);

@@ -8,6 +8,7 @@
 #include "engine/policy/forms.h"
 #include "engine/policy/obstacles.h"
 #include "engine/policy/stock.h"
+#include "engine/program/fitting.h"
 #include "engine/ranks/peers.h"
 #include "engine/record/members.h"
 #include "ir/rewrite/kernels.h"
@@ -88,6 +89,43 @@ static TtStatus draft_plan(Planner *planner, const bool *liveness, Plan **out_pl
   return profile_name_program(&planner->profile, (*out_plan)->program, &planner->batch);
 }
 
+bool planner_may_save(const Planner *planner, const Plan *plan) {
+  return program_can_save(plan->program) && !heap_of(planner)->drops_data;
+}
+
+int64_t planner_room(const Planner *planner) {
+  return device_memory_limit(device_of(planner)) - heap_of(planner)->memory.buffer_bytes.current;
+}
+
+static TtStatus set_level(Planner *planner, Plan *plan, int level) {
+  if (level == plan->program->level) return NULL;
+  TtProgram *program = NULL;
+  TRY(program_at_level(plan->program, level, &program));
+  tt_program_release(plan->program);
+  executable_release(plan->executable);
+  plan_release(plan->successor, device_of(planner));
+  plan->program = program;
+  plan->executable = NULL;
+  plan->successor = NULL;
+  plan->is_ready = plan->is_uncounted = false;
+  set_effort(plan, (Effort){"it only just fits in memory"});
+  return NULL;
+}
+
+TtStatus planner_set_level(Planner *planner, int level) {
+  return set_level(planner, planner->plan, level);
+}
+
+/* Before the first compile, which would be spent on a program that cannot run. */
+static TtStatus save_by_estimate(Planner *planner, Plan *plan) {
+  if (!planner_may_save(planner, plan)) return NULL;
+  int64_t room = planner_room(planner);
+  if (program_most_bytes(plan->program) <= room) return NULL;
+  Level level;
+  TRY(program_choose_level(plan->program, planner->situation->costs, room, &level));
+  return level_may_fit(level, room) ? set_level(planner, plan, level.number) : NULL;
+}
+
 /* Gives NULL after a failure, since the program that is running will still do. */
 static Plan *start_promotion(Planner *planner, const bool *liveness) {
   Plan *plan = NULL;
@@ -140,6 +178,7 @@ TtStatus planner_name_for_profile(Planner *planner) {
   profile_start_tracer(&planner->profile, device_of(planner));
   if (plan->program->profile_number == planner->profile.number) return NULL;
   TtStatus status = draft_plan(planner, plan->liveness, &named);
+  if (!status) status = set_level(planner, named, plan->program->level);
   if (!status) set_effort(named, (Effort){plan->program->effort_reason, plan->program->is_quick});
   if (!status && device_has_tracer(device_of(planner)) && !planner->batch.peers)
     status = await_plan(planner, named);
@@ -160,6 +199,15 @@ static bool recall_plan(Planner *planner, PlanKey key) {
   return planner->plan != NULL;
 }
 
+/* Of the program at level zero. The peers agree on a level apart from that. */
+static TtStatus take_fingerprint(const Planner *planner, Plan *plan) {
+  Module module = {0};
+  TRY(program_print(plan->program, device_of(planner), NULL, &module));
+  plan->fingerprint = hash_bytes(module.text, strlen(module.text)) | 2; /* 0 and 1 are taken */
+  module_deinitialize(&module);
+  return NULL;
+}
+
 static TtStatus complete_plan(Planner *planner, const Form *form, Plan **plan) {
   const Batch *batch = &planner->batch;
   if (!*plan) {
@@ -170,12 +218,9 @@ static TtStatus complete_plan(Planner *planner, const Form *form, Plan **plan) {
     graph_release(plain);
   }
   TRY(checks_remember(planner->checks, batch));
-  if (!batch->peers) return request(planner, *plan);
-  Module module = {0};
-  TRY(program_print((*plan)->program, device_of(planner), NULL, &module));
-  (*plan)->fingerprint = hash_bytes(module.text, strlen(module.text)) | 2; /* 0 and 1 are taken */
-  module_deinitialize(&module);
-  return NULL;
+  if (batch->peers) TRY(take_fingerprint(planner, *plan));
+  TRY(save_by_estimate(planner, *plan));
+  return batch->peers ? NULL : request(planner, *plan);
 }
 
 /* Takes over `plan`, which is NULL unless it has been compiling beside the blocks. */

@@ -30,6 +30,7 @@ typedef struct Planner {
   /* These only look on. */
   Profile profile;
   RecentPrograms recent;
+  bool has_told_of_savings;
 } Planner;
 
 /* For a batch that has been gathered. */
@@ -47,5 +48,12 @@ TtStatus planner_look_ahead(Planner *planner);
 TtStatus planner_count_launch(Planner *planner);
 TtStatus planner_await(Planner *planner);
 TtStatus planner_name_for_profile(Planner *planner);
+TtStatus planner_set_level(Planner *planner, int level); /* see cost/savings.h */
+
+bool planner_may_save(const Planner *planner, const Plan *plan);
+
+/* The device's limit less what our tensors hold. Unlike what is free, it never depends on timing.
+ */
+int64_t planner_room(const Planner *planner);
 
 #endif

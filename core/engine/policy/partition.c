@@ -1,6 +1,7 @@
 #include "engine/policy/partition.h"
 
 #include "engine/policy/limits.h"
+#include "engine/policy/losses.h"
 
 typedef struct Place {
   const Fragment *fragment;
@@ -37,6 +38,7 @@ TtStatus partition(const Batch *batch, Blocks *out_blocks) {
   for (int i = 0; ok && i < places.count; i++)
     places.items[i].rank =
         hash_combine(hash_combine(0, i ? places.items[i - 1].token : 0), places.items[i].token);
+  Span loss = ok ? loss_span(batch) : (Span){0};
   Block block = {0};
   for (int i = 0; ok && i < places.count; i++) {
     const Fragment *fragment = places.items[i].fragment;
@@ -46,6 +48,7 @@ TtStatus partition(const Batch *batch, Blocks *out_blocks) {
                     hash_combine(block.sizes, fragment->exact_hash),
                     block.bytes + fragment->outline.bytes,
                     places.items[i].record};
+    if (block.last_record >= loss.first && block.last_record < loss.last) continue;
     if (i + 1 < places.count && block.weight < MAX_BLOCK_WEIGHT &&
         (block.count <= BLOCK_REACH || !has_lowest_rank(&places, i + 1)))
       continue;

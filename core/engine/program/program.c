@@ -2,11 +2,13 @@
 
 #include <string.h>
 
+#include "base/optimizations.h"
 #include "base/timeline.h"
 #include "cost/estimate.h"
 #include "engine/policy/buffers.h"
 #include "engine/program/kernels.h"
 #include "engine/ranks/peers.h"
+#include "ir/memory/loss_chunks.h"
 #include "ir/padding/padding.h"
 #include "ir/rewrite/variants.h"
 #include "runtime/pjrt/tracer.h"
@@ -165,6 +167,7 @@ static TtStatus assemble(Builder *b, const Batch *batch, const bool *liveness, T
                         : assembly.values[i];
   if (batch->has_checks) assembly.values[program->output_count++] = assembly.failed_check;
   TRY(builder_finish(b, assembly.values, program->output_count, kept, &program->graph));
+  if (is_enabled(TT_OPTIMIZE_CHUNKED_LOSSES)) TRY(graph_chunk_losses(&program->graph));
 
   for (int i = 0; i < EXTRA_PARAMETERS; i++) program->donations[inputs + i] = NOT_DONATED;
   TRY(donations_decide(batch, liveness, kept, program->donations));
@@ -183,6 +186,12 @@ static Backend backend_of(const Device *device) {
   return strcmp(platform, "tpu") ? BACKEND_OTHER : BACKEND_TPU;
 }
 
+static uint32_t backward_origin_of(const Batch *batch) {
+  for (int i = 0; i < batch->end.record; i++)
+    if (batch->recording->records.items[i].is_backward) return i ? (uint32_t)i + 1 : 0;
+  return 0;
+}
+
 TtStatus program_create(const Batch *batch, const bool *liveness, TtProgram **out_program) {
   int64_t start = span_begin();
   size_t most = (size_t)batch->inputs.count + EXTRA_PARAMETERS;
@@ -192,6 +201,7 @@ TtStatus program_create(const Batch *batch, const bool *liveness, TtProgram **ou
   program->device = batch->recording->heap->device;
   program->kernels = batch->recording->heap->kernels;
   program->backend = backend_of(program->device);
+  program->backward_origin = backward_origin_of(batch);
   program->parameters = (int *)(program + 1);
   program->donations = program->parameters + most;
   /* Each fragment's dots carry the precision that they were recorded with. */
@@ -209,6 +219,7 @@ TtStatus program_create(const Batch *batch, const bool *liveness, TtProgram **ou
 void tt_program_release(TtProgram *program) {
   if (!program || --program->references) return;
   graph_release(program->graph);
+  tt_program_release(program->plain);
   arena_deinitialize(&program->arena);
   memory_free(program);
 }

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "engine/record/batch.h"
+#include "torchtpu_check.h"
 
 /* A parameter is the batch's input of that number, or one of these. */
 enum { PARAMETER_WORDS = -1, PARAMETER_DOUBLES = -2, PARAMETER_CHECKS = -3 };
@@ -20,6 +21,12 @@ struct TtProgram {
   int *parameters, *donations;
   bool is_quick; /* see policy/effort.h */
   const char *effort_reason;
+
+  /* See fitting.h. The first is zero unless it holds both passes, and the rest at level zero. */
+  uint32_t backward_origin;
+  struct TtProgram *plain;
+  int level;
+  TtSavings savings;
 
   /* These alone change after it is made, under the lock. */
   bool is_dumped;

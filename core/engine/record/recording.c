@@ -65,8 +65,8 @@ TtStatus recording_append(Recording *recording, Fragment *fragment, const Operan
   VECTOR_PREFETCH_END(&recording->records);
   VECTOR_PREFETCH_END(&recording->inputs);
   VECTOR_PREFETCH_END(&recording->outputs);
-  recording->records.items[recording->records.count++] =
-      (Record){fragment, (uint32_t)pattern, operands->call->is_recomputing};
+  recording->records.items[recording->records.count++] = (Record){
+      fragment, (uint32_t)pattern, operands->call->is_recomputing, operands->call->in_backward};
   recording->op_count += record_op_count(&recording->records.items[recording->records.count - 1]);
   return NULL;
 }

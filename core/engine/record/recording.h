@@ -13,8 +13,9 @@ typedef struct Record {
    * same patterns, while the layers of a model, each with its own weights, do not. */
   uint32_t pattern;
   bool is_recomputed : 1;
+  bool is_backward : 1;
   bool is_finished : 1;
-  uint32_t scope : 30; /* for a profile or the log */
+  uint32_t scope : 29; /* for a profile or the log */
 } Record;
 
 /* Holds a reference to each fragment and cell that it lists. Empty if all but the heap is zero. */

@@ -73,6 +73,10 @@ typedef Value Place(Builder *b, Node node);
 void copy_graph(Builder *b, const Graph *graph, const Value *arguments, Place *place,
                 Value *out_outputs);
 
+/* For a pass that copies a graph in an order of its own. `copies` has an entry for each node. */
+Value emit_copy(Builder *b, Node node, const Value *copies);
+TtStatus finish_copy(Builder *b, const Graph *graph, const Value *copies, Graph **out_graph);
+
 /* The graph in forms that the back end compiles, and computes rightly. `donations` are as for
  * graph_print. */
 TtStatus rewrite_graph(const Graph *graph, Backend backend, const int *donations,

@@ -81,6 +81,21 @@ void ir_inline(Builder *b, const Graph *graph, const Value *arguments, Value *ou
   copy_graph(b, graph, arguments, emit_node, out_outputs);
 }
 
+Value emit_copy(Builder *b, Node node, const Value *copies) {
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  for (int i = 0; i < node.operand_count; i++) operands[i] = copies[operands[i]];
+  node.operands = operands;
+  if (node.origin) b->origin = node.origin;
+  return emit_node(b, node);
+}
+
+TtStatus finish_copy(Builder *b, const Graph *graph, const Value *copies, Graph **out_graph) {
+  Value *outputs = join_values(b, graph->outputs, graph->output_count, NULL, 0);
+  for (int i = 0; outputs && i < graph->output_count; i++) outputs[i] = copies[outputs[i]];
+  return builder_finish(b, outputs, graph->output_count, NULL, out_graph);
+}
+
 /* ---- Finishing ---- */
 
 static TtStatus check_outputs(const Node *nodes, int node_count, const Value *outputs, int count) {

@@ -196,6 +196,8 @@ static Forms forms_of(const Pass *pass, const Node *node, const Value *operands)
     case PRIM_DYNAMIC_SLICE:
     case PRIM_GATHER:
     case PRIM_LAYOUT:
+    case PRIM_TO_HOST:
+    case PRIM_TO_DEVICE:
     case PRIM_NEG:
     case PRIM_ABS:
     case PRIM_REAL:

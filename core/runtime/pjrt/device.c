@@ -145,12 +145,21 @@ int64_t device_pooled_bytes(const Device *device) {
   return device->has_raw_pointers ? (int64_t)memory_pool_idle_bytes() : 0;
 }
 
-bool device_has_room(const Device *device, int64_t held_bytes, int64_t bytes) {
-  if (device->has_raw_pointers)
-    return bytes <= device->info.memory_bytes - held_bytes && host_can_map(bytes);
+int64_t device_memory_limit(const Device *device) {
+  int64_t limit = device->has_raw_pointers ? device->info.memory_bytes : memory_limit(device);
+  return limit ? limit : INT64_MAX;
+}
+
+int64_t device_free_bytes(const Device *device, int64_t held_bytes) {
+  if (device->has_raw_pointers) return device->info.memory_bytes - held_bytes;
   PJRT_ARGS(Device_MemoryStats, stats, .device = device->handle);
   tt_status_free(PJRT_CALL(device->api, Device_MemoryStats, &stats));
-  return !stats.bytes_limit_is_set || bytes <= stats.bytes_limit - stats.bytes_in_use;
+  return stats.bytes_limit_is_set ? stats.bytes_limit - stats.bytes_in_use : INT64_MAX;
+}
+
+bool device_has_room(const Device *device, int64_t held_bytes, int64_t bytes) {
+  return bytes <= device_free_bytes(device, held_bytes) &&
+         (!device->has_raw_pointers || host_can_map(bytes));
 }
 
 static TtStatus open_device(Device *device, const TtOptions *options) {

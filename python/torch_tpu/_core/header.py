@@ -120,6 +120,8 @@ class TtOptimization(enum.IntEnum):
     PROMOTIONS = 11
     KERNELS = 12
     LATE_STEP_CUTS = 13
+    CHUNKED_LOSSES = 14
+    RECOMPUTE = 15
 
 
 class TtCut(enum.IntEnum):
@@ -154,6 +156,7 @@ class TtStats(c.Structure):
         ("provisional_launches", c.c_int64),
         ("tuned_kernels", c.c_int64),
         ("refused_kernels", c.c_int64),
+        ("recomputing_launches", c.c_int64),
         ("compile_seconds", c.c_double),
         ("cuts", c.c_int64 * 11),
     )
@@ -408,6 +411,14 @@ class TtCosts(c.Structure):
     )
 
 
+class TtSavings(c.Structure):
+    _fields_ = (
+        ("segments", c.c_int),
+        ("recomputed", c.c_int),
+        ("offloaded", c.c_int),
+    )
+
+
 class TtCarrier(enum.IntEnum):
     HOST = 0
     DEVICE = 1
@@ -600,6 +611,14 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_list_target": [c.c_bool, c.c_int, c.POINTER(TtTarget)],
     "tt_program_costs": [TtStatus, c.c_void_p, c.c_char_p, c.c_bool, c.POINTER(TtCosts)],
     "tt_costs_release": [None, c.POINTER(TtCosts)],
+    "tt_program_fit": [
+        TtStatus,
+        c.c_void_p,
+        c.c_char_p,
+        c.c_int64,
+        c.POINTER(c.c_void_p),
+        c.POINTER(TtSavings),
+    ],
     "tt_gathering_seconds": [
         TtStatus,
         c.c_char_p,
