@@ -25,16 +25,22 @@ static bool depends_on(const Builder *b, Value x, Value source) {
   return depends;
 }
 
-/* A barrier is gone before fusion, but a branch that it hides stays. */
-static Value through_branch(Builder *b, Value x, Dims shape) {
-  Value index = ir_int(b, TT_I32, 0), branches[2], result = 0;
-  ir_barrier(b, &index, 1, &index);
+/* Both branches are the same, so the index matters only in that they wait for it. */
+static Value branch_on(Builder *b, Value index, Value x, Dims shape) {
+  Value branches[2], result = 0;
   for (int i = 0; i < 2; i++) {
     Value block = ir_block(b, NULL, 0, NULL), reshaped = ir_reshape(b, x, shape);
     branches[i] = ir_block_end(b, block, &reshaped, 1);
   }
   ir_case(b, index, branches, 2, &result);
   return result;
+}
+
+/* A barrier is gone before fusion, but a branch that it hides stays. */
+static Value through_branch(Builder *b, Value x, Dims shape) {
+  Value index = ir_int(b, TT_I32, 0);
+  ir_barrier(b, &index, 1, &index);
+  return branch_on(b, index, x, shape);
 }
 
 Value materialized(Builder *b, Value x) { return through_branch(b, x, shape_of(b, x)); }
@@ -63,13 +69,23 @@ static Value update_safely(Builder *b, Node node) {
   return emit_on(b, node, operands);
 }
 
-/* Otherwise a large array is fused across the barrier, and made again for each of its uses. */
+static Value index_after(Builder *b, Value x) {
+  Value first = ir_reshape(b, ir_narrow(b, ir_flatten(b, x), 0, 0, 1), NO_DIMS);
+  return ir_convert(b, ir_eq(b, first, ir_like(b, first, 0)), TT_I32);
+}
+
+/* Otherwise a large array is fused across the barrier, and made again for each of its uses. The
+ * barrier is also gone before the work is put in order, so the large arrays wait for the last one.
+ * That keeps a recomputation behind the gradient that it is for. */
 static Value place_barrier(Builder *b, Node node) {
-  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0), last = 0;
   if (!operands) return 0;
-  for (int i = 0; i < node.operand_count; i++)
-    if (numel_of(b, operands[i]) >= MIN_ELEMENTS_TO_TUNE)
-      operands[i] = materialized(b, operands[i]);
+  for (int i = node.operand_count - 1; i >= 0; i--) {
+    Value x = operands[i];
+    if (numel_of(b, x) < MIN_ELEMENTS_TO_TUNE) continue;
+    operands[i] = last ? branch_on(b, index_after(b, last), x, shape_of(b, x)) : materialized(b, x);
+    if (!last) last = operands[i];
+  }
   node.operands = operands;
   return emit_node(b, node);
 }
