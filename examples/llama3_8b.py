@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 parser = argparse.ArgumentParser()
 parser.add_argument("--70b", action="store_true", dest="is_large", help="take that shape instead")
 parser.add_argument("--layers", type=int)
+parser.add_argument("--batch", type=int, default=1, help="of each device")
 parser.add_argument("--length", type=int, default=512)
 parser.add_argument("--steps", type=int, default=1000)
 options = parser.parse_args()
@@ -37,7 +38,7 @@ else:
 
 optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 for step in range(options.steps):
-    tokens = torch.randint(config.vocab_size, (1, options.length)).to("tpu")
+    tokens = torch.randint(config.vocab_size, (options.batch, options.length)).to("tpu")
     loss = model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss
     loss.backward()
     optimizer.step()

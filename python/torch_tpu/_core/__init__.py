@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from ctypes import byref, c_bool, c_int64, c_void_p
 from pathlib import Path
@@ -295,6 +296,17 @@ def end_capture(capture: int) -> list[int]:
         return [call("tt_capture_program", capture, index) for index in range(count)]
     finally:
         call("tt_capture_release", capture)
+
+
+class FittedProgram:
+    """What a device of the target would run in a program's place, beside `other_bytes`."""
+
+    def __init__(self, program: int, target: str, other_bytes: int = 0) -> None:
+        handle, self.savings = c_void_p(), header.TtSavings()
+        results = byref(handle), byref(self.savings)
+        check("tt_program_fit", program, target.encode(), other_bytes, *results)
+        self.handle = handle.value or 0
+        weakref.finalize(self, call, "tt_program_release", self.handle).atexit = False
 
 
 def program_text(program: int, target: str | None) -> str:

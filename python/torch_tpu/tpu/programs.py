@@ -66,14 +66,20 @@ class Program:
 
     def stablehlo(self, target: str | None = None) -> str:
         """The program's text, for this platform or as lowered for a TPU such as "v6e-8"."""
-        if target is not None:
-            check_target(target)
-        return _core.program_text(self._handle, target)
+        if target is None:
+            return _core.program_text(self._handle, None)
+        fitted = self._fitted_to(target)
+        return _core.program_text(fitted.handle, target)
+
+    def _fitted_to(self, target: str) -> _core.FittedProgram:
+        """A training step that would not fit there recomputes, as it would on the chip."""
+        check_target(target)
+        return _core.FittedProgram(self._handle, target)
 
     def estimate(self, target: str) -> Estimate:
         """The cost model's figures, which need no libtpu. It fits if peak_bytes <= memory_bytes."""
-        check_target(target)
-        figures, by_kind, kernels, _ = _core.program_costs(self._handle, target)
+        fitted = self._fitted_to(target)
+        figures, by_kind, kernels, _ = _core.program_costs(fitted.handle, target)
         kind = _accuracy.kind_of_work(by_kind, kernels)
         return Estimate(
             target,

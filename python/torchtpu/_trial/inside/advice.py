@@ -50,6 +50,7 @@ def _is_of_attention(op: Event) -> bool:
 class Adviser:
     watch: Watch
     target: _core.Target
+    fit: pricing.Fit
     price: pricing.Price
     compile_seconds: float | None
 
@@ -113,7 +114,7 @@ class Adviser:
                 )
 
     def precision(self) -> Iterator[Report]:
-        lower = pricing.price_of(self.watch.steady.launches, self.target, in_bfloat16=True)
+        lower = pricing.price_of(self.fit.launches, self.target, in_bfloat16=True)
         gain = self.price.seconds - lower.seconds
         if gain > _BFLOAT16_SHARE * self.price.seconds:
             costs = self._cost_by_line(
@@ -203,15 +204,15 @@ def for_dependency(dependency: cuda_only.Dependency) -> Report:
 
 def for_memory(found: Report, location: str) -> Report:
     batch, larger = found["largest_batch"], found["smallest_slice"]
-    ways = [f"The largest batch that fits is about {batch}." if batch else "No batch fits."] * (
-        batch is not None
-    )
+    condition = " without recomputing" * bool(found["recomputed_share"])
+    largest = f"The largest batch that fits{condition} is about {batch}."
+    ways = [largest if batch else f"No batch fits{condition}."] * (batch is not None)
     if (plan := found["plan"]) and (plan["shards"] or plan["recomputes"]):
         ways.append(f"It should fit with {words.plan(plan)}.")
     if larger:
         ways.append(f"Sharded with FSDP2 it should fit {larger}: check that target.")
     else:
-        ways.append("Checkpoint the activations, or choose a chip with more memory.")
+        ways.append("Choose a chip with more memory, or divide the model's layers among devices.")
     return entry(
         "memory", location, " ".join(ways), f"{words.size(found['excess_bytes'])}, computed"
     )

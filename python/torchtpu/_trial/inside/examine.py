@@ -161,9 +161,12 @@ def _described(watch: Watch, plan: Plan | None) -> Report | None:
 
 
 def _as_written(planner: Planner, target: _core.Target, may_compile: bool) -> Report:
-    watch, price = planner.watch, planner.price
+    watch = planner.watch
+    fit, *early = fits = [pricing.Fit(x, target) for x in (watch.steady, watch.larger_start) if x]
+    price = pricing.price_of(fit.launches, target) if fit.recomputed_share else planner.price
     held = max(x.held_bytes for x in (watch.setup, *watch.steps))
-    peak, seconds = max(planner.peak_bytes, held), price.seconds or None
+    early_peaks = (pricing.price_of(each.launches, target).peak_bytes for each in early)
+    peak, seconds = max(price.peak_bytes, held, *early_peaks), price.seconds or None
     by_kind = _seconds_by_kind(watch, price, target)
     on_device = {kind: by_kind[kind] for kind in ("memory", "links")}
     on_device["compute"] = by_kind["products"] + by_kind["attention"]
@@ -176,6 +179,8 @@ def _as_written(planner: Planner, target: _core.Target, may_compile: bool) -> Re
         "peak_is_compiled": False,
         "peak_bytes_range": [*map(round, _accuracy.likely_range(peak, "memory"))],
         "held_bytes": held,
+        "recomputed_share": fit.recomputed_share,
+        "offloads": fit.offloads,
         "step_seconds_range": seconds and price.seconds_range,
         "step_is_lower_bound": price.is_lower_bound,
         "step_is_timed_plain": False,
@@ -194,21 +199,23 @@ def _as_written(planner: Planner, target: _core.Target, may_compile: bool) -> Re
     }
     # A compile of what is plainly too large would take long to say so.
     if may_compile and held <= target.memory_bytes and _platform.find_libtpu():
-        found |= _with_second_opinion(watch, target, found)
+        found |= _with_second_opinion(watch, fits, target, found)
     found["smallest_slice"] = planner.smallest_slice(target) if found["fits"] is False else None
-    found["advice"] = advice.Adviser(watch, target, price, found["compile_seconds"]).all()
+    found["advice"] = advice.Adviser(watch, target, fit, price, found["compile_seconds"]).all()
     if found["fits"] is False:
         found["advice"].insert(0, advice.for_memory(found, watch.call_line))
     return found
 
 
-def _with_second_opinion(watch: Watch, target: _core.Target, found: Report) -> Report:
+def _with_second_opinion(
+    watch: Watch, fits: list[pricing.Fit], target: _core.Target, found: Report
+) -> Report:
     """The compiler's memory is what a chip would allocate. Its time lacks links and kernels."""
     announce = functools.partial(watch.job.tell, "progress")
-    opinion = compiler.opinion_of(watch.steady.launches, target, announce)
+    opinion = compiler.opinion_of(fits[0].launches, target, announce)
     link_seconds = found["seconds_by_kind"]["links"]
-    if opinion.fits and (start := watch.larger_start):
-        early = compiler.opinion_of(start.launches, target, announce)
+    if opinion.fits and fits[1:]:
+        early = compiler.opinion_of(fits[1].launches, target, announce)
         opinion.fits, opinion.failure = early.fits, early.failure
         opinion.peak_bytes = early.peak_bytes and max(early.peak_bytes, opinion.peak_bytes or 0)
     return _sized(target, opinion.peak_bytes and max(opinion.peak_bytes, found["held_bytes"])) | {
@@ -235,6 +242,8 @@ def _projected(planner: Planner, target: _core.Target, watched: Report) -> Repor
         "fits": plan is not None,
         "plan": plan,
         "is_projected": True,
+        "recomputed_share": 0.0,
+        "offloads": False,
         "projected_from": watched["target"],
         "peak_is_compiled": False,
         "opinions": {},
@@ -256,6 +265,13 @@ def _notes(watch: Watch, found: Report) -> Iterator[str]:
         yield (
             "The step has a loop whose length depends on data, or a kernel of your own. Their "
             "work is counted at its least, so the step may take longer."
+        )
+    if found["recomputed_share"]:
+        yield (
+            f"To save memory on {found['target']}, the step computes "
+            f"{found['recomputed_share']:.0%} of its forward pass a second time"
+            + ", and keeps some inputs of its layers in the host's memory" * found["offloads"]
+            + ". The figures include that."
         )
     devices = _core.describe_target(found["target"]).devices
     if found["is_projected"]:

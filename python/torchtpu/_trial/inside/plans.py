@@ -40,11 +40,9 @@ class Planner:
     def __post_init__(self) -> None:
         watch, weights = self.watch, parallelism.weights_of(self.watch.models, self.written)
         self.price = price_of(watch.steady.launches, self.watched)
-        self.peak_bytes = self.price.peak_bytes
         self._scalings = scaling.scalings(watch, self.price, weights)
         if start := watch.larger_start:
             first = price_of(start.launches, self.watched)
-            self.peak_bytes = max(self.peak_bytes, first.peak_bytes)
             for step, early in zip(
                 self._scalings, scaling.scalings(watch, first, weights), strict=True
             ):
@@ -117,7 +115,7 @@ class Planner:
         return bisect.bisect(batches, limit, key=lambda x: self._peak_bytes(step, x, shards))
 
     def largest_batch(self, target: _core.Target) -> int | None:
-        """For the script as it is written."""
+        """For the script as it is written, before the engine recomputes anything by itself."""
         step = self._scalings[0]
         if not self.watch.steady.batch_size or not any(x.examples for x in step.moments):
             return None

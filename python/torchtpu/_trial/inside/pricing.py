@@ -67,6 +67,22 @@ def price_of(launches: Sequence[Launch], target: _core.Target, in_bfloat16: bool
     return Price([(costs[launch.program], launch.other_bytes) for launch in launches])
 
 
+class Fit:
+    """A step as a device would run it: it recomputes, and then offloads, until it fits."""
+
+    def __init__(self, step: Step, target: _core.Target) -> None:
+        most_held: dict[int, int] = {}
+        for program, other_bytes in step.launches:
+            most_held[program] = max(other_bytes, most_held.get(program, 0))
+        self._programs = {x: _core.FittedProgram(x, target.name, most_held[x]) for x in most_held}
+        self.launches = [
+            x._replace(program=self._programs[x.program].handle) for x in step.launches
+        ]
+        savings = [each.savings for each in self._programs.values() if each.savings.recomputed]
+        self.recomputed_share = max((x.recomputed / x.segments for x in savings), default=0.0)
+        self.offloads = any(each.offloaded for each in savings)
+
+
 def waiting_for_host(step: Step, target: _core.Target, on_host: float, on_device: float) -> float:
     """The host records a step while the device runs the last, unless it waits to read a value."""
     reads = len(step.of_kind("read"))
