@@ -47,6 +47,13 @@ def by_gathering(logits, labels):
     return -logits.log_softmax(-1).gather(-1, labels.clamp(min=0).unsqueeze(-1)).mean()
 
 
+def by_selecting(logits, labels):
+    """As TRL has it."""
+    logits, labels = logits[:, :-1], labels[:, 1:]
+    chosen = logits.gather(-1, labels.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+    return ((logits.logsumexp(-1) - chosen) * (labels >= 0)).sum(1).square().mean()
+
+
 def results(device, loss_of, dtype=torch.float32, length=LENGTH, keeps_logits=False):
     torch.manual_seed(0)
     head = torch.nn.Linear(DEPTH, WORDS).to(device, dtype)
@@ -74,6 +81,7 @@ def compare(loss_of, tolerance=1e-4, **options):
     [
         padded_labels,
         shifted_and_smoothed,
+        by_selecting,
         capped_and_weighted,
         with_z_loss,
         of_whole_sequences,

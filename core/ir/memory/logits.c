@@ -26,6 +26,23 @@ bool is_plain_reduction(const Node *nodes, const Node *node) {
          nodes[node->operands[2]].prim == PRIM_COMBINER;
 }
 
+static bool is_ascending(Dims axes) {
+  for (int i = 1; i < axes.count; i++)
+    if (axes.at[i] < axes.at[i - 1]) return false;
+  return true;
+}
+
+bool indexes_each_row_once(const Node *nodes, const Node *node, int axis) {
+  Dims shape = node_shape(&nodes[node->operands[0]]);
+  Dims batch = node_list(node, INDEXING_OPERAND_BATCH);
+  int64_t rows = dims_product(dims_remove(shape, axis));
+  return dims_equal(node_list(node, INDEXING_INDEXED), DIMS(axis)) &&
+         dims_equal(node_list(node, INDEXING_COLLAPSED), DIMS(axis)) && is_ascending(batch) &&
+         is_ascending(node_list(node, INDEXING_INDEX_BATCH)) &&
+         dims_product(dims_pick(shape, batch)) == rows &&
+         node_numel(&nodes[node->operands[1]]) == rows;
+}
+
 /* ---- The part that each node plays, given one operand that is wide ---- */
 
 #define NO_USE ((LogitsUse){0})
@@ -108,6 +125,10 @@ static LogitsUse use_of_wide(Logits *logits, const Node *nodes, const Node *node
     case PRIM_SLICE: return use_by_slice(logits, from, node, layout);
     case PRIM_PAD: return use_by_pad(logits, from, node, layout);
     case PRIM_REDUCE: return use_by_reduction(nodes, node, layout);
+    case PRIM_GATHER:
+      return !position && indexes_each_row_once(nodes, node, layout.word_axis)
+                 ? (LogitsUse){PART_ROW_END, layout}
+                 : NO_USE;
     case PRIM_DOT: return use_by_dot(logits, nodes, node, position);
     default: return maps_each_element(node) ? use_by_elementwise(logits, node, layout) : NO_USE;
   }
@@ -118,10 +139,8 @@ static LogitsUse use_of_wide(Logits *logits, const Node *nodes, const Node *node
 static LogitsUse use_by_broadcast(const Logits *logits, const Node *from, const Node *node,
                                   bool is_sliced) {
   Dims axes = node_list(node, 0), spread = node_shape(node);
-  for (int i = 0; i < axes.count; i++) {
-    if (i && axes.at[i] < axes.at[i - 1]) return NO_USE;
-    spread.at[axes.at[i]] /= from->sizes[i];
-  }
+  if (!is_ascending(axes)) return NO_USE;
+  for (int i = 0; i < axes.count; i++) spread.at[axes.at[i]] /= from->sizes[i];
   for (int axis = 0; axis < spread.count; axis++)
     if (spread.at[axis] == logits->words && dims_product(spread) == logits->words)
       return wide(axis, is_sliced);

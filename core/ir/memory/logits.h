@@ -14,7 +14,7 @@ typedef enum Part {
   PART_NONE,
   PART_WIDE,        /* a number for each row and word */
   PART_ROW,         /* a number for each row, which follows from the next kind */
-  PART_ROW_END,     /* a reduction over the words */
+  PART_ROW_END,     /* a reduction over the words, or a choice of one */
   PART_ROW_PRODUCT, /* a dot over the words, as for the gradient of the projection's input */
   PART_COLUMN_END,  /* a sum or a dot over the rows, as for the gradients of its weight and bias */
 } Part;
@@ -60,6 +60,9 @@ int axis_after_transpose(Dims permutation, int axis);
 
 /* Whether it reduces one operand with a plain combiner. */
 bool is_plain_reduction(const Node *nodes, const Node *node);
+
+/* Whether a gather or a scatter has one place along the axis for each row, in the rows' order. */
+bool indexes_each_row_once(const Node *nodes, const Node *node, int axis);
 
 static inline bool is_end(Part part) { return part >= PART_ROW_END; }
 

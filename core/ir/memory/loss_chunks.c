@@ -129,6 +129,21 @@ static Value padded_chunk(const Pass *pass, const Node *node, Layout layout) {
                    pass->copies[node->operands[1]]);
 }
 
+/* The gradient of a gather. Zero for any other scatter. */
+static Value scattered_chunk(const Pass *pass, const Node *node, Layout layout) {
+  Builder *b = pass->b;
+  const Node *combiner = &pass->nodes[node->operands[3]];
+  if (!indexes_each_row_once(pass->nodes, node, layout.word_axis) ||
+      dtype_bytes(pass->nodes[node->operands[1]].dtype) < 4 || combiner->prim != PRIM_COMBINER ||
+      node_number(combiner, COMBINER_PRIM) != PRIM_ADD)
+    return 0;
+  Value x = wide_chunk(pass, node->operands[0], layout);
+  Value places = along(pass, row_chunk(pass, node->operands[1], layout.is_sliced), 0);
+  Value updates = along(pass, row_chunk(pass, node->operands[2], layout.is_sliced), 0);
+  Value words = ir_iota(b, dtype_of(b, places), shape_of(b, x), 1);
+  return ir_select(b, ir_eq(b, words, places), ir_add(b, x, updates), x);
+}
+
 static Value moved_chunk(const Pass *pass, const Node *node, int axis, bool is_sliced) {
   return axis < 0 ? 0 : wide_chunk(pass, node->operands[0], (Layout){(int8_t)axis, is_sliced});
 }
@@ -143,6 +158,7 @@ static Value computed_chunk(const Pass *pass, Value at, Layout layout) {
     case PRIM_SLICE: return is_followed ? moved_chunk(pass, node, axis, false) : 0;
     case PRIM_PAD: return is_followed ? padded_chunk(pass, node, layout) : 0;
     case PRIM_BROADCAST: return broadcast_chunk(pass, node, layout);
+    case PRIM_SCATTER: return scattered_chunk(pass, node, layout);
     case PRIM_IOTA: return iota_chunk(pass, node, layout);
     case PRIM_RESHAPE:
       axis =
@@ -198,6 +214,12 @@ static Value computed_rows(const Pass *pass, Value at, bool is_sliced) {
   if (reduction) {
     Layout layout = {(int8_t)node_number(reduction, 0), is_sliced};
     return reduced(pass, reduction, wide_chunk(pass, reduction->operands[0], layout), 1);
+  }
+  if (node->prim == PRIM_GATHER && use->part) {
+    Builder *b = pass->b;
+    Value places = ir_unsqueeze(b, row_chunk(pass, node->operands[1], is_sliced), 1);
+    Value chunk = wide_chunk(pass, node->operands[0], use->layout);
+    return ir_flatten(b, ir_take_along(b, chunk, 1, places));
   }
   if (node->prim == PRIM_RESHAPE) return row_chunk(pass, node->operands[0], is_sliced);
   if (use->part != PART_ROW) return 0;
