@@ -15,6 +15,15 @@ STRICT_PLUGIN = _core.LIBRARY_PATH.with_name("libstrict_plugin.so")
 _CHIPS_PER_HOST = {"v4": 4, "v5e": 8, "v5p": 4, "v6e": 8, "tpu7x": 4}
 
 
+def strict_cpu():
+    return {
+        "TORCH_TPU_PLATFORM": "cpu",
+        "TORCH_TPU_PLUGIN": str(STRICT_PLUGIN),
+        "STRICT_PLUGIN_INNER": str(_platform.cpu_plugin()),
+        "STRICT_PLUGIN_CHIP": None,
+    }
+
+
 def posing_as(chip):
     is_tpu = chip in _CHIPS_PER_HOST
     return {
@@ -34,6 +43,14 @@ def is_posing():
 
 def controls():
     return ctypes.CDLL(str(STRICT_PLUGIN))
+
+
+def leave_room_for(size):
+    """Sets the limit that many bytes above what is in use."""
+    plugin = controls()
+    plugin.strict_plugin_bytes_in_use.restype = ctypes.c_int64
+    limit = plugin.strict_plugin_bytes_in_use() + int(size)
+    plugin.strict_plugin_set_memory_limit(ctypes.c_int64(limit))
 
 
 if __name__ == "__main__":

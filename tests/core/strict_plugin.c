@@ -79,6 +79,7 @@ static atomic_int calls_to_failure, failing_kind, failure_fired;
 static _Atomic int64_t extra_bytes, stuck_turn = INT64_MAX;
 static _Atomic int64_t upload_count, blocking_upload_count, read_count, wait_count;
 static bool loads_elsewhere, ignores_load_options;
+static atomic_bool ignores_temporaries;
 
 void *allocate(size_t bytes) {
   void *memory = calloc(1, bytes + 1);
@@ -153,6 +154,7 @@ int strict_plugin_failure_fired(void) { return failure_fired; }
 void strict_plugin_set_memory_limit(int64_t bytes) { memory_limit = bytes; }
 int64_t strict_plugin_bytes_in_use(void) { return bytes_in_use; }
 void strict_plugin_set_extra_bytes(int64_t bytes) { extra_bytes = bytes; }
+void strict_plugin_ignore_temporaries(void) { ignores_temporaries = true; }
 int strict_plugin_uploads(void) { return (int)upload_count; }
 int strict_plugin_blocking_uploads(void) { return (int)blocking_upload_count; }
 int strict_plugin_reads(void) { return (int)read_count; }
@@ -429,6 +431,7 @@ static PJRT_Error *measure(PJRT_LoadedExecutable *executable) {
   if (!error) error = INNER(Executable_GetCompiledMemoryStats, &stats);
   discard(INNER(Executable_Destroy, &destroyed));
   executable->output_count = outputs.num_outputs;
+  if (ignores_temporaries) stats.temp_size_in_bytes = 0;
   executable->working_bytes =
       stats.output_size_in_bytes - stats.alias_size_in_bytes + stats.temp_size_in_bytes;
   return error;
@@ -536,7 +539,13 @@ static PJRT_Error *unloaded_destroy(PJRT_Executable_Destroy_Args *args) {
     return error;                                         \
   }
 DEFINE_QUESTION(count_outputs, Executable_NumOutputs)
-DEFINE_QUESTION(compiled_memory, Executable_GetCompiledMemoryStats)
+DEFINE_QUESTION(inner_memory, Executable_GetCompiledMemoryStats)
+
+static PJRT_Error *compiled_memory(PJRT_Executable_GetCompiledMemoryStats_Args *args) {
+  PJRT_Error *error = inner_memory(args);
+  if (ignores_temporaries) args->temp_size_in_bytes = 0;
+  return error;
+}
 
 /* The inner plugin knows which inputs are donations: it deletes them, and refuses a clash. */
 static void note_donation(PJRT_Buffer *buffer) {

@@ -63,6 +63,10 @@ STRICT_API int64_t strict_plugin_bytes_in_use(void);
 /* Reported as in use besides the buffers, as a chip's padding and code are. */
 STRICT_API void strict_plugin_set_extra_bytes(int64_t bytes);
 
+/* From now on a program's temporaries take no memory. The CPU's compiler ignores what saves memory
+ * in a TPU's program, so only then can one run that just fits by the cost model. */
+STRICT_API void strict_plugin_ignore_temporaries(void);
+
 /* Counts since the plugin was loaded. A blocking upload copies the host's memory during its call. A
  * wait is for an event that was not ready. */
 STRICT_API int strict_plugin_uploads(void);

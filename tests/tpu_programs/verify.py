@@ -19,6 +19,7 @@ PRIMITIVES = Path(__file__).parents[2] / "core/ir/prims.h"
 OTHER_KINDS = (
     "tpu_custom_call",
     "LayoutConstraint",
+    "annotate_device_placement",
     "tf.aliasing_output",
     "mhlo.num_replicas",
 )

@@ -197,9 +197,17 @@ static TtStatus try_together(Agreement *agreement, int count, Verdict *out_verdi
   bool is_message =
       collective_at(agreement, next_collective(agreement, 0, count))->kind == TT_MESSAGE;
   Proposal proposal = {0};
-  if (count > 1 && !is_message)
-    proposal = launch_propose(agreement->launcher, count, &agreement->peers);
+  bool can_propose = count > 1 && !is_message;
+  if (can_propose) proposal = launch_propose(agreement->launcher, count, &agreement->peers);
   TtStatus status = confer(agreement, count, proposal, out_verdict);
+  if (!status && out_verdict->level && out_verdict->has_equal_calls &&
+      !out_verdict->has_equal_programs) {
+    /* Ranks with more room may have chosen to start with parts, which cannot recompute. */
+    agreement->launcher->planner.peer_lacks_room = true;
+    if (can_propose) proposal = launch_propose(agreement->launcher, count, &agreement->peers);
+    agreement->launcher->planner.peer_lacks_room = false;
+    status = confer(agreement, count, proposal, out_verdict);
+  }
   if (status) return refuse(agreement, status, out_is_final);
   if (out_verdict->will_have_equal_programs) {
     launch_prepare_proposed(agreement->launcher);

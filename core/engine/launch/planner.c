@@ -271,6 +271,7 @@ static uint64_t likeness_of(const Batch *batch, const Form *form) {
 
 /* One program needs less memory, and if it does not fit it can be undone as a whole. */
 static bool has_room_for_blocks(const Planner *planner, const Tier *tier) {
+  if (planner->peer_lacks_room) return false;
   const Heap *heap = heap_of(planner);
   double bytes = fmax((double)planner->eager_bytes, 1) +
                  blocks_extra_bytes(&planner->batch, tier, planner->update_count);

@@ -27,6 +27,8 @@ typedef struct Planner {
   uint64_t likeness; /* of those parts, equal on peers that can be expected to share that program */
   Reasons reasons;
 
+  bool peer_lacks_room; /* so the batch must be one program, as it is there */
+
   /* These only look on. */
   Profile profile;
   RecentPrograms recent;
