@@ -1,6 +1,7 @@
 """Collectives as a TPU slice runs them: compiled for the whole world, and launched by each rank on
 its own device. The strict plugin poses as the chips."""
 
+import contextlib
 import functools
 import os
 import time
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tests.distributed import test_collectives, training
 from tests.distributed.ranks import Ranks
 from tests.distributed.test_training import mean_losses
-from tests.posing import controls, posing_as
+from tests.posing import controls, leave_room_for, posing_as
 from torch_tpu.tpu.distributed import _backend, spmd_safe, topology_aware_mesh
 
 
@@ -96,6 +97,32 @@ def test_a_rank_whose_peer_fails_after_agreeing_raises_at_the_groups_timeout(tmp
     ranks.stop()
     assert "timed out after 3.0 s" in waiter[0] and seconds >= 3
     assert "timed out" in waiter[1] and "injected failure" in failer[0]
+
+
+def run_out_of_memory_on_rank_one():
+    group = dist.new_group([0, 1], timedelta(seconds=2))
+    first, second = torch.ones(3).to("tpu"), torch.full((3,), 100.0).to("tpu")
+    dist.barrier()
+    if dist.get_rank() == 1:
+        leave_room_for(2**20)
+        first = first.repeat(2**18).sort().values[-3:].clone()
+    for each in (first, second):
+        dist.all_reduce(each, group=group)
+    try:
+        return first.tolist()
+    except RuntimeError as error:
+        return str(error)
+    finally:
+        with contextlib.suppress(RuntimeError):  # the second has no partner either
+            torch.tpu.synchronize()
+
+
+@pytest.mark.not_strict
+def test_a_later_collective_never_stands_in_for_one_that_was_lost(tmp_path):
+    ranks = start_slice(tmp_path, "v6e", 2, lambda rank: {"STRICT_PLUGIN_PEER_MILLISECONDS": "999"})
+    waiter, failer = ranks.run(2, run_out_of_memory_on_rank_one, carrier="auto")
+    ranks.stop()
+    assert "out of memory" in failer and "timed out" in waiter
 
 
 @pytest.mark.parametrize(

@@ -112,10 +112,7 @@ def test_padded_and_compiled_steps_recompute_too(run_script):
 def as_a_tpu():
     controls().strict_plugin_ignore_temporaries()
     assert "pinned_host" not in text_of_step(9) and recomputing_launches() == 2
-    assert "pinned_host" in text_of_step(OFFLOADING_ROOM)
-
-
-OFFLOADING_ROOM = 4
+    assert "pinned_host" in text_of_step(4.75)
 
 
 def test_a_tpu_keeps_inputs_on_the_host_where_recomputing_is_not_enough(run_script):

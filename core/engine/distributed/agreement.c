@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "engine/launch/recovery.h"
 #include "engine/launch/repadding.h"
 
 /* What a rank has to launch. All messages between ranks have this one size, so that ranks at odds
@@ -159,6 +160,7 @@ static TtStatus refuse(Agreement *agreement, TtStatus cause, bool *out_is_final)
   Cursor at = {0};
   while (!collective_at(agreement, at.record)) at = cursor_next(pending, at);
   recording_lose(pending, at, cause);
+  if (is_lack_of_room(cause)) recovery_spread_losses(pending); /* the peers have not given it up */
   recording_compact(pending);
   *out_is_final = true;
   return cause;

@@ -9,12 +9,18 @@
 enum { MAX_FAILURES = 24 };
 
 void recovery_spread_losses(Recording *pending) {
+  TtStatus of_collective = NULL;
   for (Cursor at = {0}, next; at.record < pending->records.count; at = next) {
     next = cursor_next(pending, at);
-    for (int i = at.input; i < next.input; i++)
-      if (pending->inputs.items[i]->loss)
-        recording_lose(pending, at, pending->inputs.items[i]->loss);
+    bool is_collective = cursor_fragment(pending, at)->collective;
+    TtStatus loss = at.output < next.output ? pending->outputs.items[at.output]->loss : NULL;
+    bool was_lost = loss != NULL;
+    for (int i = at.input; i < next.input && !loss; i++) loss = pending->inputs.items[i]->loss;
+    if (is_collective && loss && !of_collective) of_collective = status_copy(loss);
+    if (is_collective && !loss) loss = of_collective;
+    if (loss && !was_lost) recording_lose(pending, at, loss);
   }
+  tt_status_free(of_collective);
   recording_compact(pending);
 }
 

@@ -25,7 +25,8 @@ typedef struct Recovery {
  * that only had to be split to fit in memory has not failed. */
 TtStatus recovery_salvage(Recovery *recovery, TtStatus original);
 
-/* Drops the pending records that need a lost value. */
+/* Drops the pending records that need a lost value. With a collective go all later ones, which the
+ * peers would take for it. */
 void recovery_spread_losses(Recording *pending);
 
 #endif
