@@ -66,7 +66,7 @@ def followed(plan):
 
 @pytest.mark.parametrize(
     ("written", "target"),
-    [((1,), "v5e-16"), ((12, "shard", "recompute"), "v6e-64")],
+    [((1,), "v5e-16"), pytest.param((12, "shard", "recompute"), "v6e-64", marks=pytest.mark.long)],
     ids=["plain", "sharded"],
 )
 def test_a_script_that_follows_its_plan_gets_the_plans_figures(checked, written, target):
@@ -83,18 +83,28 @@ def test_a_script_that_follows_its_plan_gets_the_plans_figures(checked, written,
     assert projected["cost_per_hour"] == 2 * projected["chips"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    "features",
-    [("shard",), pytest.param(("shard", "tensors", "read"), marks=pytest.mark.long)],
-    ids=["one program", "several"],
+    "features", [("shard",), ("shard", "tensors", "read")], ids=["one program", "several"]
 )
-def test_the_largest_batch_is_where_it_stops_fitting(checked, features):
+def test_the_largest_batch_is_where_it_stops_fitting_as_it_is(checked, features):
     largest = checked("v5e-8", 2, *features)["largest_batch"]
-    assert checked("v5e-8", largest, *features)["fits"]
-    too_large = checked("v5e-8", largest + 2, *features)
-    assert not too_large["fits"] and too_large["largest_batch"] == pytest.approx(largest, abs=1)
+    report = checked("v5e-8", largest, *features)
+    assert report["fits"] and not report["recomputed_share"]
+    larger = checked("v5e-8", largest + 2, *features)
+    assert larger["largest_batch"] == pytest.approx(largest, abs=1)
+    # A read before the backward pass leaves nothing to recompute.
+    assert larger["fits"] == (0 < larger["recomputed_share"] < 0.5) == ("read" not in features)
 
 
+def test_a_step_is_priced_as_the_device_would_fit_it(checked):
+    small, large = (checked("v5e-8", batch, "shard") for batch in (8, 48))
+    assert large["fits"] and 0.5 < large["recomputed_share"] and not small["recomputed_share"]
+    assert 1.1 < small["tokens_per_second"] / large["tokens_per_second"] < 1.4
+    assert any("a second time" in note for note in large["notes"])
+
+
+@pytest.mark.long
 def test_what_fits_only_with_recomputation_is_told_so(checked):
     source = TRAINING.replace("2048)).cuda", "49152)).cuda")
     plan = checked("v5e-8", 1, "shard", source=source)["plan"]
@@ -104,6 +114,7 @@ def test_what_fits_only_with_recomputation_is_told_so(checked):
     assert direct["step_seconds"] == pytest.approx(plan["step_seconds"], rel=0.1)
 
 
+@pytest.mark.long
 def test_what_passes_between_programs_does_not_shrink_with_more_shards(checked):
     features = "shard", "read", "accumulate", "unsynced"
     report = checked("v5e", 1, *features)
@@ -132,6 +143,7 @@ def test_a_prompt_counts_towards_memory_and_a_batch_may_come_second(checked):
     assert checked("v5e-1", source=source)["batch_size"] == 8
 
 
+@pytest.mark.long
 def test_tensor_parallelism_and_accumulation(checked):
     plain, split = (
         checked("v6e-8", 4, "shard"),
@@ -143,6 +155,7 @@ def test_tensor_parallelism_and_accumulation(checked):
     assert split["seconds_by_kind"]["links"] > 4 * plain["seconds_by_kind"]["links"]
 
 
+@pytest.mark.long
 def test_experts_cost_what_the_active_ones_do(checked):
     few = checked("v6e-8", 4, "shard", "experts")
     many = checked(
@@ -188,6 +201,8 @@ def test_weights_are_read_however_they_were_made(checked, tmp_path, way):
     assert report["step_seconds"] > 2 * 4096**2 * 4 / 1640e9
 
 
-@pytest.mark.parametrize("number", [15, 24, 45, 99, 81])
+@pytest.mark.parametrize(
+    "number", [15, 24, *(pytest.param(x, marks=pytest.mark.long) for x in (45, 99, 81))]
+)
 def test_a_published_row_lies_within_the_range_that_reports_give(number):
     assert is_as_promised(rows.compare(rows.published()[number]))
