@@ -274,6 +274,17 @@ static PJRT_Error *compile_inside(PJRT_Client_Compile_Args *args, const char *te
   return error;
 }
 
+/* The CPU has one kind of memory, so a move to another becomes an op that does nothing. */
+static void remove_placements(char *text) {
+  static const char call[] = "custom_call\"", identity[] = "reshape\"    ";
+  for (char *start; (start = strstr(text, "{call_target_name = \"annotate_device_placement"));) {
+    text = strstr(start, "}}") + 2;
+    memset(start, ' ', (size_t)(text - start));
+    while (strncmp(start, call, sizeof call - 1)) start--;
+    memcpy(start, identity, sizeof identity - 1);
+  }
+}
+
 PJRT_Error *chip_compile(PJRT_Client_Compile_Args *args, Assignment *out_assignment) {
   Bytes code = {args->program->code, args->program->code_size};
   Bytes options = {args->compile_options, args->compile_options_size};
@@ -293,6 +304,7 @@ PJRT_Error *chip_compile(PJRT_Client_Compile_Args *args, Assignment *out_assignm
   for (int i = 0; i < MAX_DEVICES; i++) out_assignment->circles[i] = i;
   find_circles(text, "replica_groups = ", out_assignment);
   find_circles(text, "source_target_pairs = ", out_assignment);
+  remove_placements(text);
   PJRT_Error *error = compile_inside(args, text);
   free(text);
   return error;

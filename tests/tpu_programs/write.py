@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from tests.compile import test_export
 from tests.distributed import test_slices
+from tests.engine import test_recompute
 from tests.kernels import test_kernels
 from tests.quick_compiles import use_quick_compiles
+from torch_tpu import _core
 from torch_tpu.tpu.distributed import rehearse
 
 TARGETS = ("v5e-8", "v6e-8", "tpu7x-8")
@@ -56,13 +58,28 @@ def uncommon_ops():
     return programs
 
 
+def offloads():
+    """A step on a device that is all but full."""
+    model = test_recompute.make_model("tpu")
+    x = torch.ones(test_recompute.ROWS, test_recompute.WIDTH).to("tpu")
+    with torch.tpu.full_compiles(), torch.tpu.capture() as programs:
+        model(x).sum().backward()
+    for target in TARGETS:
+        full = _core.describe_target(target).memory_bytes
+        fitted = _core.FittedProgram(programs[-1]._handle, target, full)
+        yield _core.program_text(fitted.handle, target)
+
+
 def main(folder):
     use_quick_compiles()
     folder.mkdir(parents=True, exist_ok=True)
+    texts = {"offloads": {*offloads()}}
     for kind in (kernels, exports, collectives, uncommon_ops):
-        for text in {program.stablehlo(target) for program in kind() for target in TARGETS}:
+        texts[kind.__name__] = {each.stablehlo(target) for each in kind() for target in TARGETS}
+    for label, of_kind in texts.items():
+        for text in of_kind:
             name = hashlib.sha256(text.encode()).hexdigest()[:16]
-            (folder / f"{kind.__name__}-{name}.mlir").write_text(text)
+            (folder / f"{label}-{name}.mlir").write_text(text)
 
 
 if __name__ == "__main__":
