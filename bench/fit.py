@@ -106,7 +106,7 @@ def recomputation() -> None:
     batch = GROWTH * largest
     larger, on_cpu = (
         run("tpu", "", LIMIT_MIB, batch=batch, **sizes),
-        run("cpu", batch=batch, **sizes),
+        run("cpu", "", 0, batch=batch, **sizes),
     )
     if not larger or not on_cpu:
         raise SystemExit(f"A batch of {batch} does not fit.")

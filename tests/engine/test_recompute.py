@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from tests.distributed.test_posed_slice import start_slice
 from tests.posing import controls, leave_room_for, posing_as, strict_cpu
-from tests.quick_compiles import use_quick_compiles
 from torch_tpu import _core
 
 pytestmark = [pytest.mark.not_strict, pytest.mark.slow, pytest.mark.needs("recompute")]
@@ -66,7 +65,11 @@ def text_of_step(room):
 
 
 def in_a_process(run_script, function, settings):
-    script = f"from {__name__} import *\nuse_quick_compiles()\n{function.__name__}()"
+    script = f"""
+        import tests.quick_compiles, {__name__}
+        tests.quick_compiles.use_quick_compiles()
+        {__name__}.{function.__name__}()
+    """
     return run_script(script, PYTHONPATH=Path(__file__).parents[2], **settings)
 
 

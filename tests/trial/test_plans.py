@@ -99,7 +99,7 @@ def test_the_largest_batch_is_where_it_stops_fitting_as_it_is(checked, features)
 
 def test_a_step_is_priced_as_the_device_would_fit_it(checked):
     small, large = (checked("v5e-8", batch, "shard") for batch in (8, 48))
-    assert large["fits"] and 0.5 < large["recomputed_share"] and not small["recomputed_share"]
+    assert large["fits"] and large["recomputed_share"] > 0.5 and not small["recomputed_share"]
     assert 1.1 < small["tokens_per_second"] / large["tokens_per_second"] < 1.4
     assert any("a second time" in note for note in large["notes"])
 

@@ -48,7 +48,7 @@ bool indexes_each_row_once(const Node *nodes, const Node *node, int axis) {
 #define NO_USE ((LogitsUse){0})
 
 static LogitsUse wide(int axis, bool is_sliced) {
-  return axis < 0 ? NO_USE : (LogitsUse){PART_WIDE, {(int8_t)axis, is_sliced}};
+  return axis < 0 ? NO_USE : (LogitsUse){PART_WIDE, {axis, is_sliced}};
 }
 
 static LogitsUse use_by_slice(Logits *logits, const Node *from, const Node *node, Layout layout) {
@@ -249,7 +249,7 @@ bool logits_find(const Graph *graph, LogitsUse *uses, Logits *out_logits) {
     *out_logits =
         (Logits){at, node_numel(node) / words, words, term_count(graph->nodes, node), .uses = uses};
     memset(uses, 0, (size_t)graph->node_count * sizeof *uses);
-    uses[at] = (LogitsUse){PART_WIDE, {(int8_t)(node->rank - 1)}, .pass = 1};
+    uses[at] = (LogitsUse){PART_WIDE, {node->rank - 1}, .pass = 1};
     if (!follow(graph, out_logits)) continue;
     join_blocks(graph, uses);
     return true;

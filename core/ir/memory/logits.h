@@ -21,7 +21,7 @@ typedef enum Part {
 
 /* How a value's elements stand for rows and words. Its other axes list the rows in order. */
 typedef struct Layout {
-  int8_t word_axis;
+  int word_axis;
   bool is_sliced; /* it has only the rows of the slice */
 } Layout;
 

@@ -145,7 +145,7 @@ static Value scattered_chunk(const Pass *pass, const Node *node, Layout layout) 
 }
 
 static Value moved_chunk(const Pass *pass, const Node *node, int axis, bool is_sliced) {
-  return axis < 0 ? 0 : wide_chunk(pass, node->operands[0], (Layout){(int8_t)axis, is_sliced});
+  return axis < 0 ? 0 : wide_chunk(pass, node->operands[0], (Layout){axis, is_sliced});
 }
 
 /* Zero for a value that has to be made whole. */
@@ -212,7 +212,7 @@ static Value computed_rows(const Pass *pass, Value at, bool is_sliced) {
   const LogitsUse *use = &pass->logits->uses[at];
   if (use->part && use->after < pass->number) return 0;
   if (reduction) {
-    Layout layout = {(int8_t)node_number(reduction, 0), is_sliced};
+    Layout layout = {(int)node_number(reduction, 0), is_sliced};
     return reduced(pass, reduction, wide_chunk(pass, reduction->operands[0], layout), 1);
   }
   if (node->prim == PRIM_GATHER && use->part) {
