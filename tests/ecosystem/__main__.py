@@ -66,6 +66,7 @@ GROUPS = {
         ["test_sglang.py"],
     ),
     "litert": (["litert-torch==0.10.0"], ["test_litert.py"]),
+    "quantised": (["torchao==0.18.0 bitsandbytes==0.51.0"], ["test_quantised.py"]),
 }
 
 

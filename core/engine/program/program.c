@@ -11,6 +11,7 @@
 #include "ir/memory/loss_chunks.h"
 #include "ir/padding/padding.h"
 #include "ir/rewrite/variants.h"
+#include "ir/unpacking.h"
 #include "runtime/pjrt/tracer.h"
 #include "torchtpu_check.h"
 
@@ -168,6 +169,8 @@ static TtStatus assemble(Builder *b, const Batch *batch, const bool *liveness, T
   if (batch->has_checks) assembly.values[program->output_count++] = assembly.failed_check;
   TRY(builder_finish(b, assembly.values, program->output_count, kept, &program->graph));
   if (is_enabled(TT_OPTIMIZE_CHUNKED_LOSSES)) TRY(graph_chunk_losses(&program->graph));
+  if (program->backward_origin && is_enabled(TT_OPTIMIZE_RECOMPUTE))
+    TRY(graph_unpack_again(&program->graph, program->backward_origin));
 
   for (int i = 0; i < EXTRA_PARAMETERS; i++) program->donations[inputs + i] = NOT_DONATED;
   TRY(donations_decide(batch, liveness, kept, program->donations));

@@ -20,6 +20,9 @@ Value leading_sum_by_product(Builder *b, Value x, Dims axes);
 Value narrowed_on_cpu(Builder *b, Value x, DType dtype);
 Value bfloat16_in_wide_loop(Builder *b, Node node);
 
+/* Many look-ups in a short table, without a gather. Zero for any other gather. */
+Value look_up_on_tpu(Builder *b, Node gather);
+
 /* A sum that takes at most one element of each row, in a cheaper form. Zero if it has none. */
 Value sum_as_pick(Builder *b, Value x, Dims axes);
 

@@ -124,10 +124,22 @@ static Value place_convolution(Builder *b, Node node) {
   return is_gradient && rewrites_for_speed() ? laid_out_as_kernel(b, result) : result;
 }
 
-/* What was widened to bfloat16 from one of the two 8-bit floats that TPUs know. Zero otherwise. */
+static bool is_all_zeros(const Builder *b, Value x) {
+  Node node = node_at(b, x);
+  if (node.prim == PRIM_BROADCAST) return is_all_zeros(b, node.operands[0]);
+  return node.prim == PRIM_CONSTANT && !node.rank && !constant_bits(&node);
+}
+
+/* What was widened to bfloat16 from one of the two 8-bit floats that TPUs know, and then perhaps
+ * had its padding masked. Zero otherwise. */
 static Value before_widening(Builder *b, Value x) {
   Node node = node_at(b, x);
-  if (node.prim != PRIM_CONVERT || node.dtype != TT_BF16) return 0;
+  if (node.dtype != TT_BF16) return 0;
+  if (node.prim == PRIM_SELECT && is_all_zeros(b, node.operands[2])) {
+    Value kept = before_widening(b, node.operands[1]);
+    return kept ? ir_select(b, node.operands[0], kept, ir_like(b, kept, 0)) : 0;
+  }
+  if (node.prim != PRIM_CONVERT) return 0;
   DType narrow = dtype_of(b, node.operands[0]);
   return narrow == TT_F8E4M3FN || narrow == TT_F8E5M2 ? node.operands[0] : 0;
 }
@@ -146,6 +158,8 @@ Value place_on_tpu(Builder *b, Node node) {
     return product_of_limbs(b, node);
   if (node.prim == PRIM_DOT) return place_dot(b, node);
   if (node.prim == PRIM_CONVOLUTION) return place_convolution(b, node);
+  Value found = node.prim == PRIM_GATHER && rewrites_for_speed() ? look_up_on_tpu(b, node) : 0;
+  if (found) return found;
   if (node.prim == PRIM_FFT && dtype_real(node.dtype) == TT_F64) return fourier_by_dots(b, node);
   return place_anywhere(b, node);
 }

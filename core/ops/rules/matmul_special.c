@@ -15,9 +15,17 @@ static void lower_int_mm(Op *op) {
   check_matrices(op, left->shape, right->shape);
   if (left->dtype != TT_U8) require_dtype(op, left, TT_I8);
   require_dtype(op, right, TT_I8);
-  DType common = left->dtype == TT_U8 ? TT_I32 : TT_I8;
-  result(op, ir_dot(op->b, load_as(op, left, common), load_as(op, right, common), &MATRIX_AXES,
-                    TT_I32));
+  Builder *b = op->b;
+  Value x = load(op, left), y = load(op, right);
+  if (left->dtype == TT_I8) {
+    result(op, ir_dot(b, x, y, &MATRIX_AXES, TT_I32));
+    return;
+  }
+  /* So that the product stays in int8, x is lowered by 128, and the columns' sums make up for it. */
+  enum { MIDDLE = 128 };
+  Value centred = ir_bitcast(b, ir_xor(b, x, ir_like(b, x, MIDDLE)), TT_I8);
+  Value sums = ir_reduce(b, PRIM_ADD, ir_convert(b, y, TT_I32), DIMS(0));
+  result(op, ir_add(b, ir_dot(b, centred, y, &MATRIX_AXES, TT_I32), times(b, sums, MIDDLE)));
 }
 
 static void lower_int8_weight_mm(Op *op) {

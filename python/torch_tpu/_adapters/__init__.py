@@ -20,6 +20,15 @@ _ADAPTERS = {
     "accelerate.state": "hugging_face.join_accelerates_ranks",
     "transformers.trainer": "hugging_face.checkpoint_the_generator",
     "transformers.pipelines.base": "hugging_face.run_pipelines_on_the_device",
+    "transformers.quantizers.quantizer_bnb_4bit": "hugging_face.quantise_on_the_device",
+    "transformers.quantizers.quantizer_bnb_8bit": "hugging_face.quantise_on_the_device",
+    "bitsandbytes": "bitsandbytes.register_kernels",
+    "bitsandbytes.autograd._functions": "bitsandbytes.keep_8bit_shapes_static",
+    "torchao.kernel.intmm": "torchao.multiply_int8_directly",
+    "torchao.quantization.quant_api": "torchao.allow_float8_activations",
+    "torchao.quantization.quantize_.workflows.int4.int4_tile_packed_to_4d_tensor": (
+        "torchao.allow_packed_int4"
+    ),
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
     "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",
     "fbgemm_gpu": "torchrec.register_jagged_ops",

@@ -138,6 +138,25 @@ def run_pipelines_on_the_device(module: Any) -> None:
     module.Pipeline.__init__ = start_on_device
 
 
+def quantise_on_the_device(module: Any) -> None:
+    """With no device_map, a model for bitsandbytes goes to one of a fixed list of devices."""
+    from torch_tpu import tpu
+
+    def mend(quantizer: Any) -> None:
+        original = quantizer.update_device_map
+
+        @functools.wraps(original)
+        def update_device_map(self: Any, device_map: Any) -> Any:
+            if device_map is None and not torch.cuda.is_available():
+                device_map = {"": torch.device("tpu", tpu.current_device())}
+            return original(self, device_map)
+
+        quantizer.update_device_map = update_device_map
+
+    for name in vars(module).keys() & {"Bnb4BitHfQuantizer", "Bnb8BitHfQuantizer"}:
+        mend(getattr(module, name))
+
+
 def offer_the_device(module: Any) -> None:
     """sentence-transformers picks from a fixed list, and would quietly settle for the CPU."""
     original = module.get_device_name

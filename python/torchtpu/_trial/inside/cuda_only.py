@@ -23,7 +23,7 @@ ALTERNATIVES = {
         ("mamba_ssm", "causal_conv1d"), "the plain PyTorch path of transformers' models"
     ),
     **dict.fromkeys(("apex", "transformer_engine"), "torch.autocast, torch.optim and torch.nn"),
-    **dict.fromkeys(("bitsandbytes", "auto_gptq", "awq"), "bfloat16 weights, sharded with FSDP2"),
+    **dict.fromkeys(("auto_gptq", "awq"), "weights quantised by bitsandbytes or torchao"),
     **dict.fromkeys(("tensorrt", "torch_tensorrt"), "torch.compile or torch_tpu.export"),
     "deepspeed": "FSDP2",
     "nvidia.dali": "torch.utils.data.DataLoader",
