@@ -23,7 +23,7 @@ typedef struct Pass {
   const Node *nodes;
   Notes *notes;
   Value *copies;
-  uint32_t backward_origin;
+  uint32_t first_origin;
 } Pass;
 
 static double bytes_of(const Node *node) {
@@ -51,8 +51,8 @@ static bool is_cheap(const Node *node) {
   }
 }
 
-static bool is_packed(const Node *node) {
-  bool holds_codes = is_float8(node->dtype) || dtype_is(node->dtype, KIND_INTEGER);
+bool is_packed_parameter(const Node *node) {
+  bool holds_codes = is_float8(node->dtype) || (dtype_is(node->dtype, KIND_INTEGER) && dtype_bytes(node->dtype) <= 4);
   return node->prim == PRIM_PARAMETER && holds_codes && node_numel(node) >= MIN_PACKED_ELEMENTS;
 }
 
@@ -60,7 +60,7 @@ static void take_notes(const Pass *pass, Value at) {
   const Node *node = &pass->nodes[at];
   Notes *notes = &pass->notes[at];
   notes->is_from_inputs = !node->scope && is_cheap(node);
-  double bytes = is_packed(node) ? bytes_of(node) : 0;
+  double bytes = is_packed_parameter(node) ? bytes_of(node) : 0;
   for (int i = 0; i < node->operand_count; i++) {
     notes->is_from_inputs &= pass->notes[node->operands[i]].is_from_inputs;
     bytes = fmax(bytes, pass->notes[node->operands[i]].packed_bytes);
@@ -73,10 +73,10 @@ static bool is_unpacked(const Pass *pass, Value at) {
   return bytes > packed && bytes <= MAX_GROWTH * packed;
 }
 
-/* Which operand of a backward product is an unpacked weight, or -1. */
+/* Which operand of a product is an unpacked weight, or -1. */
 static int weight_side(const Pass *pass, Value at) {
   const Node *node = &pass->nodes[at];
-  if (!is_product(node) || node->scope || node->origin < pass->backward_origin) return -1;
+  if (!is_product(node) || node->scope || node->origin < pass->first_origin) return -1;
   for (int side = 0; side < 2; side++)
     if (is_unpacked(pass, node->operands[side]) &&
         !pass->notes[node->operands[!side]].is_from_inputs)
@@ -94,7 +94,7 @@ static void find_sources(const Pass *pass, Value at, Value product, Sources *sou
   if (notes->packed_bytes == 0 || notes->seen_for == product) return;
   notes->seen_for = product;
   const Node *node = &pass->nodes[at];
-  if (is_packed(node) && sources->count < MAX_SOURCES) sources->at[sources->count++] = at;
+  if (is_packed_parameter(node) && sources->count < MAX_SOURCES) sources->at[sources->count++] = at;
   for (int i = 0; i < node->operand_count; i++)
     find_sources(pass, node->operands[i], product, sources);
 }
@@ -146,23 +146,19 @@ static TtStatus copy_with_own_weights(Pass *pass, const Graph *graph, Graph **ou
   return status;
 }
 
-TtStatus graph_unpack_again(Graph **graph, uint32_t backward_origin) {
-  Value count = (Value)(*graph)->node_count;
-  Pass pass = {.nodes = (*graph)->nodes,
+TtStatus graph_unpack_late(const Graph *graph, uint32_t first_origin, Graph **out_graph) {
+  *out_graph = NULL;
+  Value count = (Value)graph->node_count;
+  Pass pass = {.nodes = graph->nodes,
                .notes = memory_zeroed(count * sizeof(Notes)),
-               .backward_origin = backward_origin};
+               .first_origin = first_origin};
   if (!pass.notes) return status_no_memory();
   bool has_any = false;
   for (Value at = 1; at < count; at++) {
     take_notes(&pass, at);
     has_any |= weight_side(&pass, at) >= 0;
   }
-  Graph *copy = NULL;
-  TtStatus status = has_any ? copy_with_own_weights(&pass, *graph, &copy) : NULL;
+  TtStatus status = has_any ? copy_with_own_weights(&pass, graph, out_graph) : NULL;
   memory_free(pass.notes);
-  if (copy) {
-    graph_release(*graph);
-    *graph = copy;
-  }
   return status;
 }

@@ -2,14 +2,18 @@
  *
  * Both passes multiply by the same unpacked weight. Whether autograd saved it or the compiler
  * merged two equal unpackings, every layer's would be held at once, and quantising would save
- * nothing. So each product of the backward pass unpacks its own, once its gradient is there. */
+ * nothing. So a product unpacks its own, once its other operand is there. */
 #ifndef TT_IR_UNPACKING_H
 #define TT_IR_UNPACKING_H
 
 #include "ir/graph.h"
 
-/* Replaces the graph, if it has such products, by one with the same parameters and outputs. The
- * backward pass is the nodes of this origin and later. */
-TtStatus graph_unpack_again(Graph **graph, uint32_t backward_origin);
+/* Gives a graph with the same parameters and outputs, in which the products of this origin and later
+ * do so, or NULL if there are none. */
+TtStatus graph_unpack_late(const Graph *graph, uint32_t first_origin, Graph **out_graph);
+
+/* Whether it may hold a weight's codes. */
+struct Node;
+bool is_packed_parameter(const struct Node *node);
 
 #endif

@@ -152,6 +152,16 @@ static void emit_records(Assembly *assembly) {
   }
 }
 
+static TtStatus unpack_again_in_backward(TtProgram *program) {
+  Graph *changed = NULL;
+  if (program->backward_origin && is_enabled(TT_OPTIMIZE_RECOMPUTE))
+    TRY(graph_unpack_late(program->graph, program->backward_origin, &changed));
+  if (!changed) return NULL;
+  graph_release(program->graph);
+  program->graph = changed;
+  return NULL;
+}
+
 static TtStatus assemble(Builder *b, const Batch *batch, const bool *liveness, TtProgram *program) {
   int inputs = batch->inputs.count, outputs = batch->end.output;
   Assembly assembly = {b, batch, builder_scratch(b, (size_t)inputs * sizeof(Value)),
@@ -169,8 +179,7 @@ static TtStatus assemble(Builder *b, const Batch *batch, const bool *liveness, T
   if (batch->has_checks) assembly.values[program->output_count++] = assembly.failed_check;
   TRY(builder_finish(b, assembly.values, program->output_count, kept, &program->graph));
   if (is_enabled(TT_OPTIMIZE_CHUNKED_LOSSES)) TRY(graph_chunk_losses(&program->graph));
-  if (program->backward_origin && is_enabled(TT_OPTIMIZE_RECOMPUTE))
-    TRY(graph_unpack_again(&program->graph, program->backward_origin));
+  TRY(unpack_again_in_backward(program));
 
   for (int i = 0; i < EXTRA_PARAMETERS; i++) program->donations[inputs + i] = NOT_DONATED;
   TRY(donations_decide(batch, liveness, kept, program->donations));

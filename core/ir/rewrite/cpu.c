@@ -1,5 +1,6 @@
 /* Forms that XLA's CPU compiler gets wrong, or runs slowly. */
 #include "ir/rewrite/rewrite.h"
+#include "ir/unpacking.h"
 
 /* The array whose buffer x may share. */
 static Value buffer_owner(const Builder *b, Value x) {
@@ -63,13 +64,33 @@ static Value update_safely(Builder *b, Node node) {
   return emit_on(b, node, operands);
 }
 
+/* With the barrier gone, every layer's weight would be unpacked at the program's start. One branch
+ * for all the operands has each wait for the others. */
+static void wait_together(Builder *b, Value *xs, int count) {
+  Value index = ir_int(b, TT_I32, 0), branches[2];
+  ir_barrier(b, &index, 1, &index);
+  for (int i = 0; i < 2; i++) branches[i] = ir_block_end(b, ir_block(b, NULL, 0, NULL), xs, count);
+  ir_case(b, index, branches, 2, xs);
+}
+
+static bool holds_back_a_weight(const Builder *b, const Node *barrier) {
+  for (int i = 0; barrier->operand_count > 1 && i < barrier->operand_count; i++) {
+    Node operand = node_at(b, barrier->operands[i]);
+    if (is_packed_parameter(&operand) && node_numel(&operand) >= MIN_ELEMENTS_TO_TUNE) return true;
+  }
+  return false;
+}
+
 /* Otherwise a large array is fused across the barrier, and made again for each of its uses. */
 static Value place_barrier(Builder *b, Node node) {
   Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
   if (!operands) return 0;
-  for (int i = 0; i < node.operand_count; i++)
-    if (numel_of(b, operands[i]) >= MIN_ELEMENTS_TO_TUNE)
-      operands[i] = materialized(b, operands[i]);
+  if (holds_back_a_weight(b, &node))
+    wait_together(b, operands, node.operand_count);
+  else
+    for (int i = 0; i < node.operand_count; i++)
+      if (numel_of(b, operands[i]) >= MIN_ELEMENTS_TO_TUNE)
+        operands[i] = materialized(b, operands[i]);
   node.operands = operands;
   return emit_node(b, node);
 }

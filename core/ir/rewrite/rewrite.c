@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "ir/rewrite/kernels.h"
+#include "ir/unpacking.h"
 
 Value emit_on(Builder *b, Node node, const Value *operands) {
   node.operands = operands;
@@ -95,14 +96,20 @@ TtStatus rewrite_graph(const Graph *graph, Backend backend, const int *donations
                        Graph **out_graph) {
   static Place *const places[] = {
       [BACKEND_CPU] = place_on_cpu, [BACKEND_TPU] = place_on_tpu, [BACKEND_OTHER] = place_anywhere};
-  Graph *plain = NULL, *placed = NULL, *ordered = NULL;
+  Graph *plain = NULL, *late = NULL, *placed = NULL, *ordered = NULL;
   TRY(graph_choose_kernels(graph, NULL, &plain));
-  TtStatus status = rewrite_with(plain ? plain : graph, places[backend], &placed);
+  if (plain) graph = plain;
+  TtStatus status = NULL;
+  /* The CPU's compiler starts all that it can at once. So the forward pass waits too. */
+  if (backend == BACKEND_CPU && is_enabled(TT_OPTIMIZE_RECOMPUTE))
+    status = graph_unpack_late(graph, 0, &late);
+  if (!status) status = rewrite_with(late ? late : graph, places[backend], &placed);
   if (!status && backend == BACKEND_CPU && donations && rewrites_for_speed())
     status = order_updates_on_cpu(placed, donations, &ordered);
   if (!status) status = pin_results(ordered ? ordered : placed, backend, out_graph);
   graph_release(ordered);
   graph_release(plain);
+  graph_release(late);
   graph_release(placed);
   return status;
 }

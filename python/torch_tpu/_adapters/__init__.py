@@ -22,7 +22,7 @@ _ADAPTERS = {
     "transformers.pipelines.base": "hugging_face.run_pipelines_on_the_device",
     "transformers.quantizers.quantizer_bnb_4bit": "hugging_face.quantise_on_the_device",
     "transformers.quantizers.quantizer_bnb_8bit": "hugging_face.quantise_on_the_device",
-    "bitsandbytes": "bitsandbytes.register_kernels",
+    "bitsandbytes.backends.cpu.ops": "bitsandbytes.register_kernels",
     "bitsandbytes.autograd._functions": "bitsandbytes.keep_8bit_shapes_static",
     "torchao.kernel.intmm": "torchao.multiply_int8_directly",
     "torchao.quantization.quant_api": "torchao.allow_float8_activations",

@@ -89,9 +89,8 @@ def _into_last(kernel: Callable[..., Tensor]) -> Callable[..., None]:
     return write
 
 
-def register_kernels(module: Any) -> None:
+def register_kernels(on_cpu: Any) -> None:
     """Its optimizers for the CPU are plain PyTorch, and so serve the device too."""
-    on_cpu = getattr(module, "cpu_ops", None)
     with_out_forms = (dequantize_blockwise, dequantize_4bit, int8_linear_matmul)
     kernels: dict[str, Any] = {
         **{each.__name__: each for each in (quantize_blockwise, quantize_4bit, *with_out_forms)},
@@ -104,7 +103,6 @@ def register_kernels(module: Any) -> None:
     for name, kernel in kernels.items():
         if kernel:
             _kernels.impl(name, kernel, "PrivateUse1")
-    getattr(module, "supported_torch_devices", set()).add("tpu")
 
 
 def _with_outliers(x: Tensor, bias: Tensor | None, state: Any) -> Any:
