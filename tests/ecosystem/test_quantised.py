@@ -115,15 +115,14 @@ def test_lora_follows_the_cpu_in_one_launch_a_step(small, scheme):
 @pytest.mark.parametrize(
     ("words", "tolerance"),
     [
-        ("--scheme nf4 --dtype float32", 2e-3),
-        ("--scheme nf4", 2e-2),
-        ("--scheme int8 --dtype float32", 2e-3),
-        ("--scheme torchao-int8 --dtype float32", 2e-3),
+        ("--scheme nf4 --dtype float32", 5e-4),
+        ("--scheme nf4", 5e-3),
+        ("--scheme int8 --dtype float32", 5e-4),
+        ("--scheme torchao-int8 --dtype float32", 5e-4),
     ],
 )
 def test_qlora_on_smollm2_follows_the_cpu(words, tolerance, path, tmp_path):
     ours, expected = examples.on_both(tmp_path, "qlora.py", "--model", path, *words.split())
-    print(ours, expected)
     assert ours["device"] == "tpu" and ours["losses"][-1] < 0.95 * ours["losses"][0]
     assert ours["losses"] == pytest.approx(expected["losses"], rel=tolerance)
 
@@ -345,7 +344,8 @@ def test_int4_weights():
     packed = copy.deepcopy(layer).to("tpu")
     config = quantization.Int4WeightOnlyConfig(32, int4_packing_format="tile_packed_to_4d")
     quantization.quantize_(packed, config)
-    assert allocated() - before < 0.3 * layer.weight.nbytes
+    count = layer.weight.numel()
+    assert allocated() - before == count // 2 + count // 32 * 4 + layer.bias.nbytes
 
     formulas, settings = quantization.quant_primitives, ((1, 32), torch.int32, 0, 15)
     kinds = {"scale_dtype": torch.bfloat16, "zero_point_dtype": torch.bfloat16}
