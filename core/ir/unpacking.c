@@ -9,6 +9,7 @@ enum {
   /* From codes of two bits to float32. What grows more, as a one-hot matrix does, is no weight. */
   MAX_GROWTH = 16,
   MAX_SOURCES = 8,
+  MAX_DEPTH = 128, /* a longer chain of ops is not cheap, and the walks below recurse along it */
 };
 
 typedef struct Notes {
@@ -16,6 +17,7 @@ typedef struct Notes {
   double packed_bytes; /* of the largest packed parameter among those */
   Value seen_for, remade_for; /* the last product for which it was visited, and made again */
   Value remade;
+  int depth;
 } Notes;
 
 typedef struct Pass {
@@ -52,7 +54,8 @@ static bool is_cheap(const Node *node) {
 }
 
 bool is_packed_parameter(const Node *node) {
-  bool holds_codes = is_float8(node->dtype) || (dtype_is(node->dtype, KIND_INTEGER) && dtype_bytes(node->dtype) <= 4);
+  bool holds_codes = is_float8(node->dtype) ||
+                     (dtype_is(node->dtype, KIND_INTEGER) && dtype_bytes(node->dtype) <= 4);
   return node->prim == PRIM_PARAMETER && holds_codes && node_numel(node) >= MIN_PACKED_ELEMENTS;
 }
 
@@ -64,7 +67,10 @@ static void take_notes(const Pass *pass, Value at) {
   for (int i = 0; i < node->operand_count; i++) {
     notes->is_from_inputs &= pass->notes[node->operands[i]].is_from_inputs;
     bytes = fmax(bytes, pass->notes[node->operands[i]].packed_bytes);
+    if (pass->notes[node->operands[i]].depth >= notes->depth)
+      notes->depth = pass->notes[node->operands[i]].depth + 1;
   }
+  notes->is_from_inputs &= notes->depth <= MAX_DEPTH;
   if (notes->is_from_inputs && node_numel(node) > 1) notes->packed_bytes = bytes;
 }
 

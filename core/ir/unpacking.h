@@ -8,8 +8,8 @@
 
 #include "ir/graph.h"
 
-/* Gives a graph with the same parameters and outputs, in which the products of this origin and later
- * do so, or NULL if there are none. */
+/* Gives a graph with the same parameters and outputs, in which the products of this origin and
+ * later do so, or NULL if there are none. */
 TtStatus graph_unpack_late(const Graph *graph, uint32_t first_origin, Graph **out_graph);
 
 /* Whether it may hold a weight's codes. */

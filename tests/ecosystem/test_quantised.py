@@ -198,7 +198,9 @@ def test_four_bit_codes_are_the_cpus(quant_type, shape, storage):
     assert torch.equal(state.absmax.cpu(), cpu_state.absmax)
     flat = expected.view(torch.uint8).flatten()
     places = torch.stack([flat >> 4, flat & 15], 1).flatten().long()
-    values = cpu_state.code[places[: x.numel()]] * cpu_state.absmax.repeat_interleave(64)[: x.numel()]
+    values = (
+        cpu_state.code[places[: x.numel()]] * cpu_state.absmax.repeat_interleave(64)[: x.numel()]
+    )
     for out in (None, torch.empty(shape, device="tpu")):
         result = bnb.functional.dequantize_4bit(packed, state, out=out)
         assert torch.equal(result.cpu(), values.view(shape))
@@ -253,7 +255,10 @@ def test_outliers_cost_no_read_and_no_compile(threshold, rows):
     ["AdamW8bit", "PagedAdamW8bit", "AdamW32bit", "Lion8bit", "RMSprop8bit", "AdEMAMix8bit"],
 )
 def test_optimizers_follow_the_cpu(name):
-    network, x = nn.Sequential(nn.Linear(100, 90), nn.Tanh(), nn.Linear(90, 100)), torch.randn(64, 100)
+    network, x = (
+        nn.Sequential(nn.Linear(100, 90), nn.Tanh(), nn.Linear(90, 100)),
+        torch.randn(64, 100),
+    )
 
     def run(device):
         own, batch = copy.deepcopy(network).to(device), x.to(device)

@@ -114,6 +114,14 @@ def test_a_tpu_looks_up_a_short_table_without_a_gather(size, dtype, gathers):
     assert any("stablehlo.gather" in each.stablehlo("v6e-1") for each in programs) == gathers
 
 
+@pytest.mark.parametrize("right", [False, True])
+def test_searching_among_a_bytes_borders(right):
+    for length in (255, 129, 200, 131, 254, 256):
+        borders = torch.randint(-99, 100, (length,)).float().sort().values
+        x = torch.cat([torch.arange(-520, 520) / 4, torch.tensor([math.nan, math.inf, -math.inf])])
+        check(lambda x, borders: torch.bucketize(x, borders, right=right), x, borders)
+
+
 def decode(*arguments):
     import torch_tpu._adapters.bitsandbytes  # noqa: F401 (it defines the op)
 

@@ -61,6 +61,7 @@ PLANTED = {
 
 def test_a_clean_script_gets_no_advice(trial):
     guarded = "try:\n    import apex\nexcept ImportError:\n    apex = None\n"
+    guarded += guarded.replace("apex", "bitsandbytes")  # which runs on the device
     outcome = trial("check --target v6e-1,V5E-1", guarded + ATTENTION)
     report = outcome.report
     assert outcome.status == 0, outcome.errors

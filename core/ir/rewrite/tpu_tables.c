@@ -2,9 +2,10 @@
  * many look-ups in a short table, as when quantised weights are unpacked, become comparisons. */
 #include "ir/rewrite/rewrite.h"
 
-enum { MAX_SELECTED = 16, MAX_COMPARED = 256, MIN_LOOK_UPS = 1 << 12 };
+enum { MAX_SELECTED = 16, MAX_COMPARED = 256, MIN_LOOK_UPS = 1 << 10 };
 
-/* Each bit of the index halves the candidates. It is all elementwise, and so fuses with its user. */
+/* Each bit of the index halves the candidates. It is all elementwise, and so fuses with its user.
+ */
 static Value by_selects(Builder *b, Value table, Value indices) {
   Value candidates[MAX_SELECTED] = {0};
   int count = (int)numel_of(b, table);
@@ -21,7 +22,9 @@ static Value by_selects(Builder *b, Value table, Value indices) {
 /* On the entries' bits, so that NaN and the sign of zero come through. */
 static Value by_comparing(Builder *b, Value table, Value indices) {
   DType dtype = dtype_of(b, table);
-  DType unsigned_dtype = dtype_bytes(dtype) == 4 ? TT_U32 : dtype_bytes(dtype) == 2 ? TT_U16 : TT_U8;
+  DType unsigned_dtype = dtype_bytes(dtype) == 4   ? TT_U32
+                         : dtype_bytes(dtype) == 2 ? TT_U16
+                                                   : TT_U8;
   int rank = rank_of(b, indices);
   Value bits = ir_bitcast(b, table, unsigned_dtype);
   Value is_wanted =

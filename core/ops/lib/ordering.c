@@ -72,8 +72,26 @@ static Value bisect(Builder *b, Value sorted, Value values, bool is_right) {
   return bounds[0];
 }
 
+/* A bisection of 8 steps with no loop. Each step looks among only the boundaries that it could
+ * reach, which are few enough for a TPU to need no gather. */
+static Value bisect_by_levels(Builder *b, Value sorted, Value values, bool is_right) {
+  int64_t length = numel_of(b, sorted);
+  Value path = ir_full(b, TT_I32, shape_of(b, values), 0); /* the result's leading bits */
+  for (int64_t half = LONGEST_LINEAR_SEARCH; half; half /= 2) {
+    Value level = ir_slice(b, sorted, DIMS(half - 1), DIMS(length), DIMS(2 * half));
+    Value exists = ir_lt(b, path, ir_int(b, TT_I32, numel_of(b, level)));
+    Value is_after = goes_after(b, values, ir_take(b, level, 0, path), is_right);
+    path = ir_add(b, ir_add(b, path, path), ir_convert(b, ir_and(b, exists, is_after), TT_I32));
+  }
+  return path;
+}
+
 Value search_sorted(Builder *b, Value sorted, Value values, bool is_right) {
-  if (size_of(b, sorted, -1) > LONGEST_LINEAR_SEARCH) return bisect(b, sorted, values, is_right);
+  int64_t length = size_of(b, sorted, -1);
+  if (rank_of(b, sorted) == 1 && length > LONGEST_LINEAR_SEARCH &&
+      length / 2 < LONGEST_LINEAR_SEARCH)
+    return bisect_by_levels(b, sorted, values, is_right);
+  if (length > LONGEST_LINEAR_SEARCH) return bisect(b, sorted, values, is_right);
   int rank = rank_of(b, values);
   if (rank_of(b, sorted) > 1) sorted = ir_unsqueeze(b, sorted, rank - 1);
   return count_true(b, goes_after(b, ir_unsqueeze(b, values, rank), sorted, is_right), DIMS(rank));

@@ -8,8 +8,8 @@ enum { BYTE_BITS = 8 };
 static Value split_bytes(Builder *b, Value bytes, int64_t bits) {
   if (bits == BYTE_BITS) return bytes;
   Value positions = ir_iota(b, TT_U8, DIMS(BYTE_BITS / bits), 0);
-  Value shifts = ir_sub(b, ir_int(b, TT_U8, BYTE_BITS - bits),
-                        ir_mul(b, positions, ir_int(b, TT_U8, bits)));
+  Value shifts =
+      ir_sub(b, ir_int(b, TT_U8, BYTE_BITS - bits), ir_mul(b, positions, ir_int(b, TT_U8, bits)));
   Value codes = ir_shr(b, ir_unsqueeze(b, bytes, 1), shifts);
   return ir_flatten(b, ir_and(b, codes, ir_int(b, TT_U8, (1 << bits) - 1)));
 }

@@ -21,7 +21,8 @@ static void lower_int_mm(Op *op) {
     result(op, ir_dot(b, x, y, &MATRIX_AXES, TT_I32));
     return;
   }
-  /* So that the product stays in int8, x is lowered by 128, and the columns' sums make up for it. */
+  /* So that the product stays in int8, x is lowered by 128, and the columns' sums make up for it.
+   */
   enum { MIDDLE = 128 };
   Value centred = ir_bitcast(b, ir_xor(b, x, ir_like(b, x, MIDDLE)), TT_I8);
   Value sums = ir_reduce(b, PRIM_ADD, ir_convert(b, y, TT_I32), DIMS(0));
