@@ -1,4 +1,6 @@
 // Which kernel serves scaled_dot_product_attention.
+#include "bridge.h"
+
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
@@ -6,6 +8,8 @@
 
 namespace at::native {
 namespace {
+
+using torchtpu::Sharding;
 
 // No rule tiles fewer scores than these, for a head and in all: see core/ops/lib/tiles.c.
 constexpr int64_t kMaxPlainScores = int64_t{1024} * 1024;
@@ -49,9 +53,24 @@ int64_t choose_attention(const Tensor &query, const Tensor &key, const Tensor &v
   const Context &context = globalContext();
   const bool may_fuse = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
                         context.userEnabledCuDNNSDP() || context.userEnabledOverrideableSDP();
-  if (!may_fuse || query.is_nested() || key.is_nested() || !gains_from_fusing(query, key)) {
-    return math;
+  if (!may_fuse || query.is_nested() || key.is_nested()) return math;
+  const Sharding sharding = query.key_set().has(c10::DispatchKey::Python)
+                                ? torchtpu::hooks::sharding_of(query)
+                                : Sharding::kNone;
+  // DTensor and its ring know only the GPUs' ops, and shard no mask for them. PyTorch's own path
+  // cannot be causal on a DTensor.
+  if (sharding == Sharding::kBesideRing) return math;
+  TORCH_CHECK_NOT_IMPLEMENTED(sharding != Sharding::kRing || !mask,
+                              "Context parallelism takes is_causal, but no attn_mask");
+  if (sharding != Sharding::kNone) {
+    const bool fuses =
+        sharding == Sharding::kRing || (!mask && (is_causal || gains_from_fusing(query, key)));
+    return fuses && query.dim() == 4 &&
+                   fits_the_rule(query, key, value, mask, is_causal, enable_gqa)
+               ? static_cast<int64_t>(SDPBackend::cudnn_attention)
+               : math;
   }
+  if (!gains_from_fusing(query, key)) return math;
   // The CPU's choice gives the CPU's strides. It fails if it may not fall back on PyTorch's path.
   if (context.userEnabledMathSDP()) {
     const int64_t choice =

@@ -57,6 +57,7 @@ bool is_pinned(const void *address);
 
 // Keeps the pinned memory at this address from being freed. Empty if it is not pinned.
 TtLoan lend_pinned(const void *address);
+bool is_pinned_in_use(void *context);  // whether a storage still has that loan's memory
 
 // Takes over the caller's ownership.
 c10::Storage adopt_storage(TtStorage *storage);
@@ -100,6 +101,10 @@ struct StorageType {
 
 // ---- transfers.cpp ----
 
+// Lets this thread's `.to("cpu", non_blocking=True)` return before its copy ends. Gives the old
+// value.
+bool set_late_conversions(bool are_late);
+
 // A host copy of the whole storage of a device tensor.
 c10::Storage read_storage(const at::Tensor &tensor);
 
@@ -112,11 +117,15 @@ void bind_distributed(PyObject *python_module);
 
 // ---- module.cpp: the functions of torch_tpu._startup._hooks. Each takes the GIL itself. ----
 
+// Of attention's query: see torch_tpu/_ops/_sharding.py.
+enum class Sharding : uint8_t { kNone, kDTensor, kRing, kBesideRing };
+
 namespace hooks {
 void lazy_init();
 void on_fallback(const std::string &name, const std::string &reason);
 std::string user_location();
 void handle_signals();
+Sharding sharding_of(const at::Tensor &query);
 }  // namespace hooks
 
 }  // namespace torchtpu

@@ -89,7 +89,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   }
 };
 
-// Ordinary memory that can outlive its tensor, for as long as an upload reads it.
+// Ordinary memory that can outlive its tensor, for as long as a copy reads or writes it.
 class PinnedAllocator final : public at::HostAllocator {
  public:
   static PinnedAllocator &instance() {
@@ -101,11 +101,11 @@ class PinnedAllocator final : public at::HostAllocator {
     void *data = c10::alloc_cpu(bytes);
     if (data != nullptr) {
       const std::scoped_lock lock(mutex_);
-      blocks_[static_cast<const char *>(data)] = {bytes, 1};
+      blocks_[static_cast<const char *>(data)] = {bytes, 1, true};
       stats_.allocations.increase(1);
       stats_.allocated_bytes.increase(bytes);
     }
-    return {data, data, release, c10::kCPU};
+    return {data, data, disown, c10::kCPU};
   }
 
   bool contains(const char *address) {
@@ -119,6 +119,12 @@ class PinnedAllocator final : public at::HostAllocator {
     if (block == blocks_.end()) return {};
     block->second.holders++;
     return {release, const_cast<char *>(block->first)};
+  }
+
+  bool is_owned(const char *address) {
+    const std::scoped_lock lock(mutex_);
+    const auto block = blocks_.find(address);
+    return block != blocks_.end() && block->second.is_owned;
   }
 
   void copy_data(void *target, const void *source, size_t bytes) const override {
@@ -154,7 +160,8 @@ class PinnedAllocator final : public at::HostAllocator {
  private:
   struct Block {
     size_t bytes;
-    int holders;  // its storage, and the uploads from it
+    int holders;    // its storage, and the copies to and from it
+    bool is_owned;  // by that storage
   };
   using Blocks = std::map<const char *, Block>;
 
@@ -165,10 +172,14 @@ class PinnedAllocator final : public at::HostAllocator {
     return address < block->first + block->second.bytes ? block : blocks_.end();
   }
 
-  static void release(void *data) {
+  static void release(void *data) { let_go(data, /*is_owner=*/false); }
+  static void disown(void *data) { let_go(data, /*is_owner=*/true); }
+
+  static void let_go(void *data, bool is_owner) {
     PinnedAllocator &self = instance();
     const std::scoped_lock lock(self.mutex_);
     const auto block = self.blocks_.find(static_cast<const char *>(data));
+    if (is_owner) block->second.is_owned = false;
     if (--block->second.holders > 0) return;
     self.stats_.allocations.decrease(1);
     self.stats_.allocated_bytes.decrease(block->second.bytes);
@@ -201,6 +212,10 @@ bool is_pinned(const void *address) {
 
 TtLoan lend_pinned(const void *address) {
   return PinnedAllocator::instance().lend(static_cast<const char *>(address));
+}
+
+bool is_pinned_in_use(void *context) {
+  return PinnedAllocator::instance().is_owned(static_cast<const char *>(context));
 }
 
 c10::Storage adopt_storage(TtStorage *storage) {

@@ -182,6 +182,11 @@ void hooks::handle_signals() {
   if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) throw py::error_already_set();
 }
 
+Sharding hooks::sharding_of(const at::Tensor &query) {
+  const py::gil_scoped_acquire gil;
+  return static_cast<Sharding>(hook("sharding_of")(query).cast<int>());
+}
+
 Decomposition hooks::decomposition(const c10::FunctionSchema &schema) {
   const py::gil_scoped_acquire gil;
   py::object found = hook("decomposition")(schema.name(), schema.overload_name());
@@ -201,6 +206,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("device_index") = static_cast<int>(torchtpu::the_device().index());
   module.attr("device_count") = static_cast<int>(torchtpu::device_count());
   module.def("is_device_index", torchtpu::is_device_index);
+  module.def("set_late_conversions", torchtpu::set_late_conversions);
   torchtpu::bind_distributed(module.ptr());
   module.def("default_generator", [] { return torchtpu::default_generator(); });
   torchtpu::bind_adam(module);

@@ -7,7 +7,10 @@
 #include <ATen/ops/clone_native.h>
 #include <ATen/ops/copy_native.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
+
+#include <utility>
 
 namespace torchtpu {
 namespace {
@@ -73,6 +76,19 @@ at::Tensor clone_tensor(const at::Tensor &self, std::optional<c10::MemoryFormat>
 
 at::Tensor lazy_clone(const at::Tensor &self) { return clone_tensor(self, std::nullopt); }
 
+// Waits for the copies that are still to write to a host tensor's storage.
+void await_reads(const at::Tensor &tensor) {
+  if (!tensor.is_cpu() || !tensor.has_storage() || !is_pinned(tensor.storage().data())) return;
+  const c10::Storage &storage = tensor.storage();
+  check_patiently(
+      [&] { return tt_await_reads(storage.data(), static_cast<int64_t>(storage.nbytes())); });
+}
+
+// `.to("cpu", non_blocking=True)` waits here unless this is set. Much code reads its result at
+// once, and is right on CUDA only because the copy wins the race.
+thread_local bool are_conversions_late = false;
+thread_local bool must_reads_wait = false;
+
 at::Tensor to_copy(const at::Tensor &self, std::optional<c10::ScalarType> dtype,
                    std::optional<c10::Layout> layout, std::optional<c10::Device> device,
                    std::optional<bool> pin_memory, bool non_blocking,
@@ -87,6 +103,8 @@ at::Tensor to_copy(const at::Tensor &self, std::optional<c10::ScalarType> dtype,
     Stack stack{self, dtype, {}, {}, {}, false, format};
     if (!record(rule.op, stack)) return std::move(stack[0]).toTensor();
   }
+  const bool had_to_wait = std::exchange(must_reads_wait, !are_conversions_late);
+  const auto restore = c10::make_scope_exit([=] { must_reads_wait = had_to_wait; });
   return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, format);
 }
 
@@ -129,6 +147,7 @@ void upload_whole(const at::Tensor &target, const at::Tensor &source, bool non_b
       non_blocking && target.numel() > 0 && source.is_cpu() && is_pinned(source.const_data_ptr());
   at::Tensor bytes = source;
   if (!source.is_cpu() || !are_stored_alike(target, source)) {
+    await_reads(source);
     c10::Allocator *allocator = is_late ? pinned_allocator() : c10::GetCPUAllocator();
     bytes = view_over(host_storage(target.nbytes(), allocator), target);
     at::native::copy_(bytes, source);
@@ -144,6 +163,7 @@ void upload(const at::Tensor &target, const at::Tensor &source, bool non_blockin
   if (covers_storage(target)) {
     upload_whole(target, source, non_blocking);
   } else if (source.is_cpu() && source.dim() == 0) {
+    await_reads(source);
     copy_by_rule(target, source);
   } else {
     const at::Tensor whole = at::detail::empty_generic(
@@ -172,12 +192,36 @@ void download(at::Tensor &target, const at::Tensor &source) {
   }
 }
 
+bool may_download_later(const at::Tensor &target, const at::Tensor &source) {
+  return !must_reads_wait && target.is_cpu() && target.numel() > 0 &&
+         is_pinned(target.const_data_ptr()) && target.is_non_overlapping_and_dense() &&
+         bits_of(target).empty() && core_dtype(target.scalar_type()) != TT_NO_DTYPE &&
+         core_dtype(source.scalar_type()) != TT_NO_DTYPE;
+}
+
+// The device converts and rearranges the value, since the host will not be there to do it.
+void download_later(const at::Tensor &target, const at::Tensor &source) {
+  at::Tensor whole = source;
+  if (!covers_storage(source) || !are_stored_alike(target, source)) {
+    whole = at::detail::empty_strided_generic(target.sizes(), target.strides(), device_allocator(),
+                                              kDeviceKeys, target.scalar_type());
+    copy_by_rule(whole, source);
+  }
+  void *data = target.mutable_data_ptr();
+  check_patiently([&] {
+    return tt_storage_read_later(core_storage(whole.storage()), data, lend_pinned(data),
+                                 is_pinned_in_use);
+  });
+}
+
 at::Tensor &copy_(at::Tensor &self, const at::Tensor &source, bool non_blocking) {
   TORCH_CHECK(self.defined() && source.defined(), "copy_: a tensor is undefined");
   TORCH_CHECK(!self._is_zerotensor(),
               "ZeroTensors are immutable. Please materialize the tensor using `.clone()`, if you "
               "want a mutable zero tensor.");
-  if (!is_on_device(self)) {
+  if (non_blocking && may_download_later(self, source)) {
+    download_later(self, source);
+  } else if (!is_on_device(self)) {
     download(self, source);
   } else if (is_on_device(source)) {
     copy_on_device(self, source);
@@ -200,6 +244,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 }
 
 }  // namespace
+
+bool set_late_conversions(bool are_late) { return std::exchange(are_conversions_late, are_late); }
 
 c10::Storage read_storage(const at::Tensor &tensor) {
   c10::Storage host = host_storage(tensor.storage().nbytes());

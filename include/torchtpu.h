@@ -206,7 +206,8 @@ TT_API TtStatus tt_set_kernel_writer(const char *python, const char *script,
   X(MODE, "mode")             \
   X(CAPTURE, "capture")       \
   X(COLLECTIVE, "collective") \
-  X(AHEAD, "ahead")
+  X(AHEAD, "ahead")           \
+  X(OFFLOAD, "offload")
 
 #define TT_CUT_ENUMERATOR(name, label) TT_CUT_##name,
 typedef enum TtCut { TT_CUTS(TT_CUT_ENUMERATOR) TT_CUT_COUNT } TtCut;
@@ -357,6 +358,19 @@ TT_API TtStatus tt_storage_write_later(TtStorage *storage, TtDType dtype, int ra
 /* Copies all tt_storage_bytes to the host. Cuts if they are pending, waits, and reports failed
  * device checks. */
 TT_API TtStatus tt_storage_read(TtStorage *storage, void *out_data);
+
+/* Whether anyone can still look at the memory of the loan with this context. */
+typedef bool (*TtIsWanted)(void *context);
+
+/* The same, but of the present value and without a wait. The data is there after the next plain
+ * write, read, tt_synchronize or tt_poll that finds the device idle. A later write from it sees it
+ * at once. Loans of the same memory must have the same context, and are released after a failure
+ * too. */
+TT_API TtStatus tt_storage_read_later(TtStorage *storage, void *out_data, TtLoan loan,
+                                      TtIsWanted is_wanted);
+
+/* Waits for those of such reads that write to these bytes. */
+TT_API TtStatus tt_await_reads(const void *data, int64_t bytes);
 
 /* Says what untyped bytes really are, as when a checkpoint is loaded. If the value is a computed,
  * flat array of bytes of just this size, it is stored again with this type, so that programs need

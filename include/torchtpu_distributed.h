@@ -37,7 +37,8 @@ typedef struct TtPlace {
   int64_t id;
   int64_t coordinates[4]; /* a TPU's chip, and then its core */
   int coordinate_count;
-  int slice_size; /* how many devices the plugin knows of, in all processes */
+  int device_count; /* how many the plugin knows of, in all processes and slices */
+  int slice_index;  /* negative unless the plugin tells slices apart */
 } TtPlace;
 
 TT_API TtStatus tt_device_place(TtPlace *out_place);

@@ -63,7 +63,12 @@ extern Buffer *const dropped_buffer;
 /* Waits for the buffer, then copies all of it, row-major. Reports the failure of its launch. */
 TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t bytes);
 
-/* Also right for a buffer that was donated, or that a launch still uses. */
+/* The same, but the data is there only once `out_copied` is ready. That is NULL if it already is.
+ */
+TtStatus buffer_read_later(Device *device, Buffer *buffer, void *out_data, size_t bytes,
+                           Fence **out_copied);
+
+/* Also right for a buffer that was donated, or that a launch or a read still uses. */
 void buffer_release(Device *device, Buffer *buffer);
 
 typedef enum Origin { ORIGIN_MEMORY, ORIGIN_DISK, ORIGIN_COMPILER } Origin;

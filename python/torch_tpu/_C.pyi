@@ -42,6 +42,8 @@ device_count: int
 """The workers on this host, or 1. Each of their indices names this process's device."""
 
 def is_device_index(index: int) -> bool: ...
+def set_late_conversions(are_late: bool, /) -> bool:
+    """Lets this thread's `.to("cpu", non_blocking=True)` return early. Gives the old value."""
 
 class World:
     """The core's world, which lasts as long as this object or any process group made with it."""

@@ -26,12 +26,12 @@ static const Model models[] = {
 struct PJRT_Device {
   int id;
   int64_t coordinates[3];
-  PJRT_NamedValue attributes[2];
+  PJRT_NamedValue attributes[3];
 };
 
 static const Model *model;
 static PJRT_Device devices[MAX_DEVICES], *handles[MAX_DEVICES];
-static int device_count, first_own, own_count;
+static int device_count, first_own, own_count, slice_count = 1;
 static PJRT_Client *inner_client;
 static PJRT_Device *const *inner_devices;
 static char client_options[512];
@@ -111,16 +111,42 @@ static PJRT_Error *read_slice(int64_t *sizes) {
                 model->name);
 }
 
+/* As libtpu's MegaScale client does, if it has its variables and is not told to stay away. */
+static PJRT_Error *join_slices(void) {
+  const char *coordinator = getenv("MEGASCALE_COORDINATOR_ADDRESS");
+  const char *flags = getenv("LIBTPU_INIT_ARGS");
+  int own = (int)number_setting("MEGASCALE_SLICE_ID", -1);
+  slice_count = 1;
+  if (!is_tpu() || !coordinator || own < 0 || getenv("SKIP_MEGASCALE_PJRT_CLIENT") ||
+      (flags && strstr(flags, "--megascale_port=-1")))
+    return NULL;
+  slice_count = (int)number_setting("MEGASCALE_NUM_SLICES", 1);
+  first_own += own * device_count;
+  device_count *= slice_count;
+  if (own < slice_count && device_count <= MAX_DEVICES && strchr(coordinator, ':')) return NULL;
+  return refuse(PJRT_Error_Code_INVALID_ARGUMENT, "strict plugin: there are no such slices");
+}
+
+int chip_place_of(int id) {
+  int place = 0;
+  while (place < device_count - 1 && devices[place].id != id) place++;
+  return place;
+}
+
 /* Ids run against the ranks, so that code which takes one for the other fails. */
 static void place_devices(const int64_t *sizes) {
+  enum { IDS_PER_SLICE = 100000 };
+  int slice_size = device_count / slice_count;
   for (int i = 0; i < device_count; i++) {
     PJRT_Device *device = handles[i] = &devices[i];
-    device->id = is_tpu() ? device_count - 1 - i : i;
+    device->id = is_tpu() ? slice_size - 1 - i % slice_size : i;
     int64_t rest = device->id / sizes[3];
     for (int axis = 0; axis < 3; rest /= sizes[axis++])
       device->coordinates[axis] = rest % sizes[axis];
     device->attributes[0] = named_ints("coords", device->coordinates, 3);
     device->attributes[1] = named_int("core_on_chip", device->id % sizes[3]);
+    device->attributes[2] = named_int("slice_index", i / slice_size);
+    if (slice_count > 1) device->id += IDS_PER_SLICE * (i / slice_size + 1);
   }
   devices[first_own].id = (int)number_setting("STRICT_PLUGIN_DEVICE_ID", devices[first_own].id);
 }
@@ -133,6 +159,7 @@ PJRT_Error *chip_Client_Create(PJRT_Client_Create_Args *args) {
   first_own = 0;
   RETURN_IF(take_options(args));
   RETURN_IF(read_slice(sizes));
+  RETURN_IF(join_slices());
   place_devices(sizes);
   if (is_tpu()) (void)signal(SIGTERM, on_termination);
   if (is_tpu()) (void)signal(SIGUSR1, on_termination);
@@ -187,7 +214,7 @@ PJRT_Error *chip_DeviceDescription_Kind(PJRT_DeviceDescription_Kind_Args *args) 
 
 PJRT_Error *chip_DeviceDescription_Attributes(PJRT_DeviceDescription_Attributes_Args *args) {
   args->attributes = ((const PJRT_Device *)args->device_description)->attributes;
-  args->num_attributes = is_tpu() ? 2 : 0;
+  args->num_attributes = is_tpu() ? 2 + (slice_count > 1) : 0;
   return NULL;
 }
 

@@ -54,6 +54,7 @@ void chip_reassign(Bytes compile_options, Assignment *assignment);
 
 PJRT_Device *const *chip_device_of(const Assignment *assignment); /* NULL if it has none here */
 int chip_own_id(void);
+int chip_place_of(int id); /* among all the devices */
 PJRT_Client *chip_inner_client(void);
 PJRT_Device *chip_inner_device(int replica); /* that of replica 0 holds this process's buffers */
 

@@ -13,7 +13,8 @@
  *
  * Its platform is "cpu" unless it poses as a chip. It then has that chip's platform, kind, memory
  * and devices, and refuses the options of other platforms. As a TPU it reads libtpu's variables,
- * takes SIGTERM, and runs collectives with the other processes of its slice.
+ * takes SIGTERM, and runs collectives with the other processes of its slice, or of all the
+ * slices that MEGASCALE_* tells of.
  *
  * It reads these when it is initialized, or creates its client:
  *   STRICT_PLUGIN_INNER                 the path of the CPU plugin; required

@@ -23,7 +23,7 @@ typedef struct Message {
 
 static char *folder;
 static int64_t patience_milliseconds;
-static int launches_with[MAX_DEVICES]; /* by the other device's id */
+static int launches_with[MAX_DEVICES]; /* by the other device's place */
 
 void slice_read_settings(void) {
   const char *path = getenv("STRICT_PLUGIN_LINKS");
@@ -94,7 +94,7 @@ static void send_to(int peer, Message message) {
   char draft[PATH_MAX], path[PATH_MAX];
   (void)snprintf(draft, sizeof draft, "%s/draft-%d", folder, chip_own_id());
   (void)snprintf(path, sizeof path, "%s/%d-%d-%d", folder, chip_own_id(), peer,
-                 launches_with[peer]);
+                 launches_with[chip_place_of(peer)]);
   FILE *file = fopen(draft, "wb");
   if (!file || fwrite(message.data, 1, message.size, file) != message.size || fclose(file) ||
       rename(draft, path))
@@ -105,7 +105,7 @@ static void send_to(int peer, Message message) {
 static bool receive_from(int peer, Message message) {
   char path[PATH_MAX];
   (void)snprintf(path, sizeof path, "%s/%d-%d-%d", folder, peer, chip_own_id(),
-                 launches_with[peer]++);
+                 launches_with[chip_place_of(peer)]++);
   FILE *file = NULL;
   for (int64_t waited = 0; !(file = fopen(path, "rb")); waited++, usleep(1000))
     if (waited >= patience_milliseconds) return false;

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/optimizations.h"
 #include "base/timeline.h"
+#include "engine/api/offloading.h"
 #include "engine/launch/recovery.h"
 #include "engine/policy/setup.h"
 
@@ -37,6 +38,7 @@ static TtStatus launch_in_turn(Engine *engine, const Cut *cut, int setup_count,
 static TtStatus cut_once(Engine *engine, const Cut *cut) {
   if (!cut->count) return NULL;
   assert(cut->count <= engine->pending.records.count);
+  downloads_drop(&engine->downloads, engine_in_flight(engine), true);
   History *history = &engine->situation.history;
   bool ends_step = history->step_has_ended;
   Recovery recovery = {&engine->pending, cut->count,
@@ -57,6 +59,7 @@ static TtStatus cut_once(Engine *engine, const Cut *cut) {
   int later_count = engine->pending.records.count - cut->count;
   TtStatus status = launch_in_turn(engine, cut, setup_count, &is_final);
   if (start) timeline_report((TtSpan){TT_SPAN_CUT, start, 0, cut->count, cut_label(cut->kind)});
+  downloads_start(&engine->downloads, engine_in_flight(engine));
   if (!status) return NULL;
   history->backward_end = 0;
   if (is_interruption(count_if_out_of_memory(engine, status))) return status;
@@ -181,6 +184,7 @@ TtStatus tt_synchronize(void) {
   Engine *engine;
   TRY(engine_enter(&engine));
   TtStatus status = cut_all(engine, TT_CUT_SYNC, "the host waits for the device");
+  if (!status) status = finish_late_reads(engine);
   return engine_leave(engine, status ? status : wait_for_all(engine));
 }
 
@@ -204,6 +208,9 @@ TtStatus tt_poll(bool *out_idle) {
   Engine *engine;
   TRY(engine_enter(&engine));
   TtStatus status = cut_all(engine, TT_CUT_SYNC, "the host asks whether the device is idle");
-  *out_idle = in_flight_is_empty(engine_in_flight(engine));
+  InFlight *work = engine_in_flight(engine);
+  downloads_start(&engine->downloads, work);
+  *out_idle = in_flight_is_empty(work) && downloads_are_ready(&engine->downloads, work);
+  if (*out_idle && !status) status = finish_late_reads(engine);
   return engine_leave(engine, status);
 }

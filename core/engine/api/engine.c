@@ -75,6 +75,7 @@ static void before_exit(void) {
   if (the_engine.is_forked || pthread_mutex_trylock(&the_engine.lock) != 0) return;
   compiles_settle_all(&the_engine.launcher.queue.compiles);
   executables_await_all();
+  downloads_drop(&the_engine.downloads, engine_in_flight(&the_engine), false);
   tt_status_free(in_flight_wait(engine_in_flight(&the_engine), 0));
   pthread_mutex_unlock(&the_engine.lock);
 }
@@ -175,6 +176,7 @@ int64_t tt_device_bytes_in_use(void) {
 void tt_empty_cache(void) {
   Engine *engine = engine_lock_if_usable();
   if (!engine) return;
+  downloads_drop(&engine->downloads, engine_in_flight(engine), true);
   tt_status_free(in_flight_finish(engine_in_flight(engine))); /* the next wait times out too */
   device_empty_cache(engine->heap.device);
   engine_unlock(engine);

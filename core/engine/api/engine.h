@@ -9,6 +9,7 @@
 #include <stdatomic.h>
 
 #include "engine/distributed/agreement.h"
+#include "engine/launch/downloads.h"
 #include "engine/program/kernels.h"
 #include "engine/record/trace.h"
 
@@ -21,6 +22,7 @@ typedef struct Engine {
   Recording pending;
   Situation situation;
   Launcher launcher;
+  Downloads downloads;
   World world;
   Agreement agreement;
   TtStats stats;

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "engine/api/cutting.h"
+#include "engine/api/offloading.h"
 #include "engine/launch/repadding.h"
 #include "engine/policy/buffers.h"
 
@@ -106,7 +107,9 @@ static TtStatus upload(Engine *engine, TtStorage *storage, ValueType type, const
                        TtLoan *loan) {
   History *history = &engine->situation.history;
   /* On CUDA a plain copy waits for the earlier ones, and programs then reuse their memory. */
-  if (!loan->release) in_flight_return_loans(engine_in_flight(engine));
+  bool is_late = loan->release != NULL;
+  if (!is_late) TRY(finish_late_reads(engine));
+  if (!is_late) in_flight_return_loans(engine_in_flight(engine));
   Cell *cell = cell_create(&engine->heap, type);
   if (!cell) return status_no_memory();
   cell->is_upload = true;
@@ -121,6 +124,7 @@ static TtStatus upload(Engine *engine, TtStorage *storage, ValueType type, const
   storage_assign(storage, cell);
   if (!engine->pending.records.count) storage->step = history->step - 1; /* as weights are */
   history_note_upload(history, cell->bytes, &engine->pending);
+  if (is_late) history_note_late_upload(history, cell->bytes, &engine->pending);
   return cut_if_due(engine, (CutQuestion){AFTER_UPLOAD});
 }
 
@@ -133,9 +137,13 @@ TtStatus tt_storage_write_later(TtStorage *storage, TtDType dtype, int rank, con
   Engine *engine;
   TtStatus status = engine_enter(&engine);
   if (!status) {
-    if (trace)
+    Cell *leaving = NULL;
+    status = settle_late_reads(engine, data, storage->bytes, &leaving);
+    if (leaving && loan.release)
+      storage_assign(storage, cell_retain(leaving));
+    else if (!status && trace)
       status = trace_literal(trace, storage, type, data);
-    else if (storage->bytes)
+    else if (!status && storage->bytes)
       status = upload(engine, storage, type, data, &loan);
     engine_unlock(engine);
   }
@@ -181,6 +189,7 @@ static TtStatus download(Engine *engine, const Cell *cell, void *out_data, size_
 TtStatus read_cell(Engine *engine, Cell *cell, void *out_data, int64_t bytes) {
   Queue *queue = &engine->launcher.queue;
   TRY(compute(engine, cell));
+  TRY(finish_late_reads(engine));
   in_flight_return_loans(&queue->in_flight);
   size_t held = cell ? (size_t)(cell->bytes < bytes ? cell->bytes : bytes) : 0;
   if (held < (size_t)bytes) memset((char *)out_data + held, 0, (size_t)bytes - held);

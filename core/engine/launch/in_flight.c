@@ -139,11 +139,15 @@ void in_flight_add_launch(InFlight *work, Fence *fence, int64_t timeout_millisec
   release_donated(work);
 }
 
-void in_flight_add_upload(InFlight *work, Buffer *buffer, Fence *copied, TtLoan loan) {
+void in_flight_add_loan(InFlight *work, Fence *copied, TtLoan loan) {
   if (copied)
     add(work, (Entry){copied, loan});
   else if (loan.release)
     loan.release(loan.context);
+}
+
+void in_flight_add_upload(InFlight *work, Buffer *buffer, Fence *copied, TtLoan loan) {
+  in_flight_add_loan(work, copied, loan);
   Fence *arrived =
       device_uploads_at_once(work->heap->device) ? NULL : buffer_fence(work->heap->device, buffer);
   if (arrived) add(work, (Entry){arrived});
@@ -170,15 +174,17 @@ bool in_flight_is_empty(InFlight *work) {
   return !work->count;
 }
 
-void in_flight_return_loans(InFlight *work) {
+void in_flight_return_loans_of(InFlight *work, const void *context) {
   for (int age = 0; work->loans && age < work->count; age++) {
     Entry *entry = entry_at(work, age);
-    if (!entry->loan.release) continue;
+    if (!entry->loan.release || (context && entry->loan.context != context)) continue;
     work->first_failure =
         status_first(work->first_failure, fence_wait(work->heap->device, entry->fence));
     return_loan(work, entry);
   }
 }
+
+void in_flight_return_loans(InFlight *work) { in_flight_return_loans_of(work, NULL); }
 
 void in_flight_forget(InFlight *work, TtStatus failure) {
   if (is_same_failure(work->first_failure, failure)) {

@@ -33,8 +33,9 @@ typedef struct InFlight {
  * which a wait for it fails. Zero is none. */
 void in_flight_add_launch(InFlight *work, Fence *fence, int64_t timeout_milliseconds);
 
-/* For a buffer that has just been created. Takes over `copied` and the loan, either of which may be
- * empty; the loan is released once the fence is ready. */
+/* Takes over `copied` and the loan, either of which may be empty; the loan is released once the
+ * fence is ready. The second is for a buffer that has just been created. */
+void in_flight_add_loan(InFlight *work, Fence *copied, TtLoan loan);
 void in_flight_add_upload(InFlight *work, Buffer *buffer, Fence *copied, TtLoan loan);
 
 /* Empties a cell whose buffer the latest launch took. */
@@ -46,8 +47,10 @@ TtStatus in_flight_wait(InFlight *work, int most_launches);
 TtStatus in_flight_finish(InFlight *work); /* waits for all, and gives only a timeout */
 bool in_flight_is_empty(InFlight *work);   /* does not wait */
 
-/* Waits until the device has copied all the host memory that it was lent. */
+/* Waits until the device has copied all the host memory that it was lent, or that of one context.
+ */
 void in_flight_return_loans(InFlight *work);
+void in_flight_return_loans_of(InFlight *work, const void *context);
 
 /* Waits until a read of the buffer no longer depends on other ranks. If it is given a lock, it
  * gives that up while it sleeps. */

@@ -25,11 +25,18 @@ static void copy_corner(const ValueType *type, int axis, const Array *to, char *
   bool is_one_run = true;
   for (int i = axis; i < type->rank; i++) is_one_run &= to->strides.at[i] == from->strides.at[i];
   if (is_one_run) {
-    memcpy(target, source, (size_t)(type->sizes[axis] * source_stride));
+    memmove(target, source, (size_t)(type->sizes[axis] * source_stride));
     return;
   }
   for (int64_t i = 0; i < type->sizes[axis]; i++)
     copy_corner(type, axis + 1, to, target + i * target_stride, from, source + i * source_stride);
+}
+
+void repad_strip(const Cell *cell, Dims shape, void *data) {
+  if (dims_equal(shape, cell_shape(cell))) return;
+  Array from = {data, strides_in_bytes(shape, cell->type.dtype)};
+  Array to = {data, strides_in_bytes(cell_shape(cell), cell->type.dtype)};
+  copy_corner(&cell->type, 0, &to, data, &from, data);
 }
 
 /* Takes over the data, unless it fails. */

@@ -12,6 +12,9 @@ TtStatus repad_upload(InFlight *work, Cell *cell, Dims shape);
 /* A new buffer of this shape. Its padding is NaN or all ones, so that a leak cannot go unseen. */
 TtStatus repad_copy(InFlight *work, const Cell *cell, Dims shape, Buffer **out_buffer);
 
+/* Takes the padding out of the host's copy of a buffer of this shape, in place. */
+void repad_strip(const Cell *cell, Dims shape, void *data);
+
 /* Leaves the cell with a buffer of its exact shape. */
 TtStatus repad_to_exact(InFlight *work, Cell *cell);
 

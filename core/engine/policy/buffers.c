@@ -113,6 +113,17 @@ const char *host_copy_objection(const History *history, const Cell *upload) {
   return NULL;
 }
 
+int64_t offload_allowance(const Heap *heap) {
+  int64_t share =
+      heap->device ? device_info(heap->device)->memory_bytes / OFFLOAD_MEMORY_DIVISOR : 0;
+  return share && share < MAX_OFFLOAD_ALLOWANCE ? share : MAX_OFFLOAD_ALLOWANCE;
+}
+
+int64_t offload_charge(const Heap *heap, int64_t bytes) {
+  int64_t least = offload_allowance(heap) / MAX_COPIES_PER_ALLOWANCE;
+  return bytes > least ? bytes : least;
+}
+
 void history_note_repadding(History *history, const Batch *batch) {
   for (int i = 0; batch->bounds && i < batch->inputs.count; i++) {
     const Cell *cell = batch->inputs.items[i];

@@ -34,4 +34,9 @@ const char *queueing_objection(const Batch *batch, QueueState queue);
 const char *host_copy_objection(const History *history, const Cell *upload);
 void history_note_repadding(History *history, const Batch *batch);
 
+/* How many bytes may wait to leave the device, and how many of them a value of this size counts as.
+ */
+int64_t offload_allowance(const Heap *heap);
+int64_t offload_charge(const Heap *heap, int64_t bytes);
+
 #endif

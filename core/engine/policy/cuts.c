@@ -1,6 +1,7 @@
 #include "engine/policy/cuts.h"
 
 #include "base/optimizations.h"
+#include "engine/policy/buffers.h"
 #include "ops/collective.h"
 
 #define NO_CUT ((Cut){0})
@@ -135,6 +136,22 @@ static Cut at_too_many_uploads(const Situation *situation, const CutQuestion *qu
                question->pending->records.count, PACE_STEPS};
 }
 
+/* One program would hold at once all that is to leave the device. */
+static Cut to_let_values_leave(const Situation *situation, const CutQuestion *question) {
+  (void)situation;
+  if (question->leaving_bytes < offload_allowance(question->pending->heap)) return NO_CUT;
+  return (Cut){"the values that it makes are wanted on the host", TT_CUT_OFFLOAD,
+               question->pending->records.count};
+}
+
+/* And likewise all that comes back. The latest upload does not count, as nothing has used it. */
+static Cut to_use_up_returned_values(const Situation *situation, const CutQuestion *question) {
+  int64_t bytes = situation->history.returned_bytes;
+  if (!bytes || bytes < offload_allowance(question->pending->heap)) return NO_CUT;
+  return (Cut){"it keeps too many values from pinned memory on the device", TT_CUT_OFFLOAD,
+               question->pending->records.count, PACE_STEPS};
+}
+
 /* The first that asks for a cut wins. */
 static const struct {
   Moment moment;
@@ -151,6 +168,8 @@ static const struct {
     {AFTER_CALL, at_too_many_ops},
     {AFTER_UPLOAD, after_a_step},
     {AFTER_UPLOAD, at_too_many_uploads},
+    {AFTER_UPLOAD, to_use_up_returned_values},
+    {AFTER_DOWNLOAD, to_let_values_leave},
     {AT_GRAPH_EDGE, around_a_decoding_step},
 };
 
@@ -174,10 +193,17 @@ void history_note_upload(History *history, int64_t bytes, const Recording *pendi
   if (pending->records.count) history->uploaded_bytes += bytes;
 }
 
+void history_note_late_upload(History *history, int64_t bytes, const Recording *pending) {
+  if (!pending->records.count) return;
+  history->returned_bytes += history->last_returned_bytes;
+  history->last_returned_bytes = bytes;
+}
+
 void history_note_cut(History *history, TtCut kind, int count, const Recording *pending) {
   /* What makes a loop's passes alike must outlast its cuts, and cuts inside a step do not end it.
    */
-  if (kind != TT_CUT_LOOP && kind != TT_CUT_COLLECTIVE && kind != TT_CUT_AHEAD) {
+  if (kind != TT_CUT_LOOP && kind != TT_CUT_COLLECTIVE && kind != TT_CUT_AHEAD &&
+      kind != TT_CUT_OFFLOAD) {
     history->step++;
     history->head_starts = 0;
   }
@@ -185,7 +211,8 @@ void history_note_cut(History *history, TtCut kind, int count, const Recording *
     history->head_starts++;
   history->is_training &= count < pending->records.count;
   history->backward_end = history->backward_end > count ? history->backward_end - count : 0;
-  history->uploaded_bytes = 0;
+  history->uploaded_bytes = history->returned_bytes = 0;
+  if (kind != TT_CUT_OFFLOAD) history->last_returned_bytes = 0;
   history->step_has_ended = false;
   history->last_cut = kind;
 }

@@ -4,7 +4,7 @@
 
 #include "engine/policy/history.h"
 
-typedef enum Moment { BEFORE_CALL, AFTER_CALL, AFTER_UPLOAD, AT_GRAPH_EDGE } Moment;
+typedef enum Moment { BEFORE_CALL, AFTER_CALL, AFTER_UPLOAD, AFTER_DOWNLOAD, AT_GRAPH_EDGE } Moment;
 
 typedef struct CutQuestion {
   Moment moment;
@@ -14,6 +14,7 @@ typedef struct CutQuestion {
   bool overwrites;          /* that call replaced a computed value */
   bool carries_on_host;     /* collectives are TT_CARRIER_HOST's */
   const TtGraph *graph;     /* at the edge of one */
+  int64_t leaving_bytes;    /* after a download: of the pending values that are to go to the host */
 } CutQuestion;
 
 /* How far the host may get ahead of the device. */
@@ -39,6 +40,7 @@ Cut cut_for_step(const Recording *pending);
 /* The first comes after any cut that precedes the call, and the last before the records leave. */
 void history_note_call(History *history, const TtCall *call, const Recording *pending);
 void history_note_upload(History *history, int64_t bytes, const Recording *pending);
+void history_note_late_upload(History *history, int64_t bytes, const Recording *pending);
 void history_note_cut(History *history, TtCut kind, int count, const Recording *pending);
 
 #endif

@@ -45,6 +45,7 @@ typedef struct History {
   bool is_in_backward, is_training;
   bool step_has_ended; /* with the last record, so the next cut is that step's */
   int64_t uploaded_bytes;
+  int64_t returned_bytes, last_returned_bytes; /* of uploads from pinned memory; the last apart */
 
   /* For each dtype, a bit for each rank of which an upload had to be read back for padding. */
   uint64_t repadded_ranks[TT_DTYPE_COUNT];

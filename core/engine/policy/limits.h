@@ -22,6 +22,14 @@ enum {
   MIN_DECODING_STEP_NODES = 100,
 };
 
+/* Offloading. */
+enum {
+  /* This much on its way to or from the host is worth a launch, or this share of a small device. */
+  MAX_OFFLOAD_ALLOWANCE = 64 << 20,
+  OFFLOAD_MEMORY_DIVISOR = 32,
+  MAX_COPIES_PER_ALLOWANCE = 1024, /* which keeps their list short */
+};
+
 /* Set-up work. */
 enum {
   /* A step may well make a few tensors that outlast it, such as its batch. */

@@ -3,7 +3,9 @@
  * linear in their length. A TPU is also offered the splash kernel.
  *
  * The op "for_cpu" is the one that PyTorch sends to every device but a GPU. The "overrideable" one
- * adds dropout, a mask's gradient, inputs with no batch and values of another depth.
+ * adds dropout, a mask's gradient, inputs with no batch and values of another depth. The
+ * "cudnn" one serves DTensors. Its backward may be given only some of the keys that the output
+ * and the logsumexp are of, as in a ring.
  *
  * Heads that share a key are grouped: a query is [N, key heads, group, L, depth]. */
 #include <math.h>
@@ -13,7 +15,7 @@
 #include "ops/lib/splash.h"
 #include "ops/lib/tiles.h"
 
-enum { FOR_CPU, OVERRIDEABLE };
+enum { FOR_CPU, OVERRIDEABLE, SHARDED };
 
 #define QUERY_AXES DIMS(BATCH_AXIS, HEAD_AXIS, GROUP_AXIS, QUERY_AXIS)
 #define KEY_AXES DIMS(BATCH_AXIS, HEAD_AXIS, KEY_AXIS)
@@ -27,7 +29,7 @@ typedef struct Attention {
   DType wide;
   double scale;
   Tiles tiles;
-  bool is_for_cpu;
+  bool has_all_keys; /* and so may take backward's baseline from its own weights */
 
   bool drops;
   RandomKey random;
@@ -45,6 +47,11 @@ static Value grouped(const Attention *attention, Value x, Dims last) {
 }
 
 static Dims last_size(const Arg *tensor) { return DIMS(tensor->shape.at[tensor->shape.count - 1]); }
+
+static Dims logsumexp_shape(const Op *op, const Attention *attention) {
+  Dims shape = dims_slice(with_batch(attention->query->shape), 0, 3);
+  return op->rule->variant == SHARDED ? dims_append(shape, 1) : shape;
+}
 
 static Dims output_shape(const Attention *attention) {
   Dims shape = attention->query->shape;
@@ -91,7 +98,7 @@ static void read_dropout(Op *op, Attention *attention) {
   Arg *probability = arg(op, "dropout_p");
   attention->drops = is_given(probability) && !scalar_equals(op, probability, 0);
   if (!attention->drops) return;
-  REQUIRE(op, op->rule->variant == OVERRIDEABLE, "%s: dropout is not supported", op->rule->name);
+  REQUIRE(op, op->rule->variant != FOR_CPU, "%s: dropout is not supported", op->rule->name);
   REQUIRE(op, scalar_within(op, probability, 0, 1),
           "dropout probability has to be between 0 and 1, but got %g", fixed_real(op, probability));
   attention->least_kept = load_mapped(op, probability, threshold_for, TT_U32);
@@ -103,9 +110,9 @@ static void read_attention(Op *op, Attention *attention, bool mask_needs_gradien
   bool is_for_cpu = op->rule->variant == FOR_CPU;
   Arg *query = arg(op, "query"), *key = arg(op, "key"), *value = arg(op, "value");
   *attention = (Attention){b, query, key, value, arg(op, is_for_cpu ? "attn_mask" : "attn_bias")};
-  attention->is_for_cpu = is_for_cpu;
+  attention->has_all_keys = op->rule->variant == OVERRIDEABLE;
   int rank = query->shape.count;
-  REQUIRE(op, (rank == 4 || (rank == 3 && !is_for_cpu)) && key->shape.count == rank,
+  REQUIRE(op, (rank == 4 || (rank == 3 && attention->has_all_keys)) && key->shape.count == rank,
           "%s: expected inputs of shape {B, H, T, K}", op->rule->name);
   Dims shape = with_batch(query->shape), keys = with_batch(key->shape);
   int64_t heads = keys.at[1];
@@ -128,7 +135,7 @@ static void read_attention(Op *op, Attention *attention, bool mask_needs_gradien
   attention->keys = ir_reshape(b, load(op, key), keys);
   attention->values = ir_reshape(b, load(op, value), with_batch(value->shape));
   if (is_given(attention->mask)) attention->bias = load_bias(op, attention, mask_needs_gradient);
-  if (attention->bias && !is_for_cpu)
+  if (attention->bias && attention->has_all_keys)
     attention->bias_origin = find_bias_origin(b, attention->bias, attention->wide);
   read_dropout(op, attention);
 }
@@ -275,6 +282,7 @@ static void lower_attention(Op *op) {
   Attention attention;
   read_attention(op, &attention, false);
   REQUIRE(op, !bool_arg(op, "return_debug_mask", false), "there is no debug mask to return");
+  ignore_args(op, "compute_log_sumexp");
   if (attention.drops) attention.random = random_key(op);
   Splash splash = splash_of(&attention);
   bool is_offered = !attention.drops && splash_suits(&splash);
@@ -294,8 +302,7 @@ static void lower_attention(Op *op) {
     result_like(op, results[OUTPUT], attention.query);
   else
     result(op, results[OUTPUT]);
-  Value logsumexp =
-      ir_reshape(b, results[LOGSUMEXP], dims_slice(with_batch(attention.query->shape), 0, 3));
+  Value logsumexp = ir_reshape(b, results[LOGSUMEXP], logsumexp_shape(op, &attention));
   if (op->rule->variant == FOR_CPU)
     result_interleaved(op, logsumexp);
   else
@@ -326,7 +333,7 @@ static void add_tile_gradients(const Attention *attention, Upstream all, Value *
   Value values = tile_take(tiles, attention->values, KEY_AXES);
   Value weight_grads = dropped(attention, product(b, grad, DIMS(4), values, DIMS(3)));
   /* Where the CPU does not fuse, it does not take the baseline from the rounded output either. */
-  if (!tiles_are_many(tiles) && !attention->is_for_cpu)
+  if (!tiles_are_many(tiles) && attention->has_all_keys)
     baseline = per_key(b, ir_reduce(b, PRIM_ADD, ir_mul(b, weights, weight_grads), DIMS(KEY_AXIS)));
   Value score_grads = ir_mul(b, weights, ir_sub(b, weight_grads, baseline));
 
@@ -350,7 +357,7 @@ static void read_upstream(Op *op, Attention *attention, Upstream *out_upstream) 
   if (builder_failed(b)) return;
   require_shape(op, grad_out, output_shape(attention));
   require_shape(op, out, output_shape(attention));
-  require_shape(op, logsumexp, dims_slice(with_batch(attention->query->shape), 0, 3));
+  require_shape(op, logsumexp, logsumexp_shape(op, attention));
   Dims depth = last_size(attention->value);
   Value grad = grouped(attention, load_as(op, grad_out, attention->query->dtype), depth);
   Value outputs = grouped(attention, load_as(op, out, attention->wide), depth);
@@ -417,5 +424,7 @@ const Rule attention_rules[] = {
     {"_scaled_dot_product_fused_attention_overrideable", lower_attention, OVERRIDEABLE},
     {"_scaled_dot_product_fused_attention_overrideable_backward", lower_attention_backward,
      OVERRIDEABLE},
+    {"_scaled_dot_product_cudnn_attention", lower_attention, SHARDED},
+    {"_scaled_dot_product_cudnn_attention_backward", lower_attention_backward, SHARDED},
     {0},
 };

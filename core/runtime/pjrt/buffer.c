@@ -167,7 +167,8 @@ static TtStatus read_in_place(Device *device, Buffer *buffer, void *out_data, si
 }
 
 /* Without a host layout we would get the device's, and a TPU often keeps arrays transposed. */
-static TtStatus read_by_transfer(Device *device, Buffer *buffer, void *out_data, size_t bytes) {
+static TtStatus start_transfer(Device *device, Buffer *buffer, void *out_data, size_t bytes,
+                               Fence **out_copied) {
   PJRT_ARGS(Buffer_Dimensions, shape, .buffer = buffer);
   TRY(PJRT_CALL(device->api, Buffer_Dimensions, &shape));
   if (shape.num_dims > TT_MAX_RANK)
@@ -183,7 +184,14 @@ static TtStatus read_by_transfer(Device *device, Buffer *buffer, void *out_data,
   PJRT_ARGS(Buffer_ToHostBuffer, args, .src = buffer, .host_layout = &row_major, .dst = out_data,
             .dst_size = bytes);
   TRY(PJRT_CALL(device->api, Buffer_ToHostBuffer, &args));
-  return wait_and_release(device, args.event);
+  *out_copied = args.event;
+  return NULL;
+}
+
+static TtStatus read_by_transfer(Device *device, Buffer *buffer, void *out_data, size_t bytes) {
+  Fence *copied = NULL;
+  TRY(start_transfer(device, buffer, out_data, bytes, &copied));
+  return wait_and_release(device, copied);
 }
 
 /* Large pages of zeros are given back to the system, so that offloaded tensors take no memory. */
@@ -205,6 +213,16 @@ TtStatus buffer_read(Device *device, Buffer *buffer, void *out_data, size_t byte
   int64_t start = span_begin();
   TRY((device->has_raw_pointers ? read_in_place : read_by_transfer)(device, buffer, out_data,
                                                                     bytes));
+  span_end(TT_SPAN_DOWNLOAD, start, (int64_t)bytes);
+  return NULL;
+}
+
+TtStatus buffer_read_later(Device *device, Buffer *buffer, void *out_data, size_t bytes,
+                           Fence **out_copied) {
+  *out_copied = NULL;
+  if (buffer == dropped_buffer || !bytes) return buffer_read(device, buffer, out_data, bytes);
+  int64_t start = span_begin();
+  TRY(start_transfer(device, buffer, out_data, bytes, out_copied));
   span_end(TT_SPAN_DOWNLOAD, start, (int64_t)bytes);
   return NULL;
 }

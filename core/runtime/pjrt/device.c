@@ -210,12 +210,14 @@ TtStatus device_place(const Device *device, TtPlace *out_place) {
   TRY(PJRT_CALL(device->api, DeviceDescription_Attributes, &all));
   PJRT_ARGS(Client_Devices, slice, .client = device->client);
   TRY(PJRT_CALL(device->api, Client_Devices, &slice));
-  *out_place = (TtPlace){device->id, .slice_size = (int)slice.num_devices};
+  *out_place = (TtPlace){device->id, .device_count = (int)slice.num_devices, .slice_index = -1};
   for (const PJRT_NamedValue *each = all.attributes; each != all.attributes + all.num_attributes;
        each++) {
     Bytes name = {each->name, each->name_size};
     if (bytes_equal(name, "core_on_chip") && each->type == PJRT_NamedValue_kInt64)
       out_place->coordinates[CORE] = each->int64_value;
+    if (bytes_equal(name, "slice_index") && each->type == PJRT_NamedValue_kInt64)
+      out_place->slice_index = (int)each->int64_value;
     if (!bytes_equal(name, "coords") || each->type != PJRT_NamedValue_kInt64List) continue;
     for (size_t i = 0; i < each->value_size && i < CORE; i++)
       out_place->coordinates[i] = each->int64_array_value[i];

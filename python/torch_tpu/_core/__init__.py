@@ -184,11 +184,12 @@ def device_info() -> DeviceInfo:
     )
 
 
-def device_place() -> tuple[int, list[int], int]:
-    """The device's id and coordinates within its slice, and how many devices that has."""
+def device_place() -> tuple[int, list[int], int, int | None]:
+    """The device's id, its coordinates, the count of all devices, and its slice's index if told."""
     place = header.TtPlace()
     check("tt_device_place", byref(place))
-    return place.id, place.coordinates[: place.coordinate_count], place.slice_size
+    index = place.slice_index if place.slice_index >= 0 else None
+    return place.id, place.coordinates[: place.coordinate_count], place.device_count, index
 
 
 def add_groups(groups: torch.Tensor) -> None:

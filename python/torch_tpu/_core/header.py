@@ -136,6 +136,7 @@ class TtCut(enum.IntEnum):
     CAPTURE = 8
     COLLECTIVE = 9
     AHEAD = 10
+    OFFLOAD = 11
 
 
 class TtGraph(c.Structure):
@@ -158,7 +159,7 @@ class TtStats(c.Structure):
         ("refused_kernels", c.c_int64),
         ("recomputing_launches", c.c_int64),
         ("compile_seconds", c.c_double),
-        ("cuts", c.c_int64 * 11),
+        ("cuts", c.c_int64 * 12),
     )
 
 
@@ -196,6 +197,9 @@ class TtLoan(c.Structure):
         ("release", c.CFUNCTYPE(None, c.c_void_p)),
         ("context", c.c_void_p),
     )
+
+
+TtIsWanted = c.CFUNCTYPE(c.c_bool, c.c_void_p)
 
 
 class TtTensor(c.Structure):
@@ -454,7 +458,8 @@ class TtPlace(c.Structure):
         ("id", c.c_int64),
         ("coordinates", c.c_int64 * 4),
         ("coordinate_count", c.c_int),
-        ("slice_size", c.c_int),
+        ("device_count", c.c_int),
+        ("slice_index", c.c_int),
     )
 
 
@@ -572,6 +577,8 @@ FUNCTIONS: dict[str, list[Any]] = {
         TtLoan,
     ],
     "tt_storage_read": [TtStatus, c.c_void_p, c.c_void_p],
+    "tt_storage_read_later": [TtStatus, c.c_void_p, c.c_void_p, TtLoan, TtIsWanted],
+    "tt_await_reads": [TtStatus, c.c_void_p, c.c_int64],
     "tt_storage_retype": [TtStatus, c.c_void_p, c.c_int, c.c_int, c.POINTER(c.c_int64)],
     "tt_has_rule": [c.c_bool, c.c_char_p],
     "tt_op_create": [TtStatus, c.POINTER(TtSchema), c.POINTER(c.c_void_p)],

@@ -3,7 +3,15 @@
 Those that only wait for the device to be asked for, and are then undone, are in _standby.py.
 """
 
-from torch_tpu._patches import _backward, _compiling, _late_errors, _losses, _optimizers, _parallel
+from torch_tpu._patches import (
+    _backward,
+    _compiling,
+    _late_errors,
+    _losses,
+    _offload,
+    _optimizers,
+    _parallel,
+)
 from torch_tpu._startup._imports import after_import
 
 
@@ -12,6 +20,7 @@ def apply() -> None:
     _backward.watch_passes()
     _compiling.route_the_default_compiler()
     _losses.sum_chunked_losses_in_float32()
+    _offload.save_without_waiting()
     _optimizers.make_adam_one_op()
     _optimizers.start_momentum_at_zero()
     _parallel.explain_a_missing_launcher()
@@ -19,6 +28,11 @@ def apply() -> None:
     _parallel.scatter_without_cuda()
     _parallel.load_in_spawned_workers()
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _parallel.unpack_fsdp)
+    after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _offload.overlap_fsdp)
+    after_import(
+        "torch.distributed.tensor.experimental._context_parallel._attention",
+        _parallel.share_the_rings_program,
+    )
     after_import("torch._meta_registrations", _compiling.trace_grouped_products_of_any_dtype)
     after_import("torch.utils._pallas", _compiling.forget_our_absence)
     after_import("torch.nn.attention.flex_attention", _compiling.let_flex_attention_in)

@@ -23,14 +23,13 @@ def _is_plain(parameter: Any) -> bool:
         parameter.device.type == "tpu"
         and parameter.sharded_state.name == "SHARDED"
         and parameter.fsdp_placement.dim == 0
-        and not parameter.offload_to_cpu
         and not hasattr(parameter._sharded_local_tensor, "fsdp_pre_all_gather")
     )
 
 
 def _gather(parameter: Any, group: dist.ProcessGroup) -> Tensor:
     shard = parameter._sharded_param_data.view(parameter.padded_sharded_param_size)
-    shard = shard.to(parameter.param_dtype or shard.dtype)
+    shard = shard.to(parameter.device, non_blocking=True).to(parameter.param_dtype or shard.dtype)
     whole: Tensor = shard.new_empty(group.size() * len(shard), *shard.shape[1:])
     _versions.all_gather_single(whole, shard, group)
     return whole

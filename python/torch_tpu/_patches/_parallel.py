@@ -56,6 +56,13 @@ def unpack_fsdp(module: Any) -> None:
     _fsdp.unpack_collectives(module)
 
 
+def share_the_rings_program(module: Any) -> None:
+    """Context parallelism has no hook for a device's own ring. The reasons are in _ring.py."""
+    from torch_tpu._patches import _ring
+
+    _ring.replace_the_ring(module)
+
+
 def explain_a_missing_launcher() -> None:
     """Lacking a process group, FSDP2 and DeviceMesh start one, and say only that RANK is unset."""
     handlers: Any = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers

@@ -4,11 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tpu._ops._fallback import on_fallback
+from torch_tpu._ops._sharding import sharding_of
 from torch_tpu._reports._location import user_location
 from torch_tpu._startup._runtime import on_log_event
 from torch_tpu._startup._runtime import open_device as lazy_init
 
-__all__ = ["decomposition", "lazy_init", "on_fallback", "on_log_event", "user_location"]
+__all__ = [
+    "decomposition",
+    "lazy_init",
+    "on_fallback",
+    "on_log_event",
+    "sharding_of",
+    "user_location",
+]
 
 
 def decomposition(name: str, overload: str) -> Callable[..., Any] | None:

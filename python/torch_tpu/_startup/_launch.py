@@ -4,7 +4,9 @@ import math
 import os
 import re
 
-from torch_tpu._startup import _platform, _settings
+from torch_tpu._startup import _platform, _settings, _slices
+
+_number = _settings.whole_number
 
 _FIRST_PORT = 8070
 _PORTS = range(1, 1 << 16)
@@ -19,21 +21,46 @@ _job: tuple[int, int] | None = None
 def describe_job(rank: int, world_size: int) -> None:
     """Notes what init_process_group was told, and checks the user's settings against it."""
     global _job
-    _given_topology(world_size)
-    _given_addresses(world_size)
+    _given_topology(slice_size(world_size))
+    _given_addresses(slice_size(world_size))
     _job = rank, world_size
 
 
+def slice_size(world_size: int) -> int:
+    """How many of the job's ranks share a slice. Each of a platform's slices may run its own job."""
+    if _slices.count() == 1 or world_size == 1:
+        return world_size
+    shape = _parse_topology("TORCH_TPU_TOPOLOGY")
+    hosts = len(_items("TPU_WORKER_HOSTNAMES")) or 1
+    sizes = {
+        "TORCH_TPU_SLICEBUILDER_ADDRESSES": len(_items("TORCH_TPU_SLICEBUILDER_ADDRESSES")),
+        "TORCH_TPU_TOPOLOGY": math.prod(shape) if shape else 0,
+        "TPU_PROCESS_ADDRESSES": len(
+            _launchers_addresses(world_size // _slices.count(), world_size)
+        ),
+        "its hosts": hosts * (_ranks_per_host(world_size) or world_size),
+    }
+    source, size = next((source, size) for source, size in sizes.items() if size)
+    if size >= world_size:
+        return world_size
+    _slices.check_size(size, source, world_size)
+    return size
+
+
 def prepare_libtpu() -> None:
-    os.environ.update(worker_variables(*_rank_and_world_size()))
+    variables = worker_variables(*_rank_and_world_size())
+    os.environ.pop(_slices.SKIP, None)  # libtpu may take any value for yes
+    os.environ.update(variables)
 
 
 def advice_on_a_slow_start() -> str:
     world_size = _rank_and_world_size()[1]
     if world_size == 1:
         return "Another process may hold the chip: TPU_VISIBLE_DEVICES chooses another."
+    others = ", and rank 0 at MEGASCALE_COORDINATOR_ADDRESS" * (slice_size(world_size) < world_size)
     return (
-        f"All {world_size} ranks must start, and reach each other at TPU_PROCESS_ADDRESSES. If "
+        f"All {world_size} ranks must start, and reach each other at TPU_PROCESS_ADDRESSES"
+        f"{others}. If "
         "they have, libtpu's handshake may be stuck. On a network that you trust, adding "
         "--slicebuilder_use_insecure_grpc=true to LIBTPU_INIT_ARGS skips it, and with it all "
         "authentication between the ranks."
@@ -58,6 +85,8 @@ def job_variables(hosts: int | None, per_host: int | None) -> dict[str, str]:
     if not host_device_count():
         return {}
     hosts = hosts or _number("NNODES") or len(_items("TPU_WORKER_HOSTNAMES")) or 1
+    if _slices.count() > 1:  # the count of nodes may be that of all the slices
+        hosts = min(hosts, len(_items("TPU_WORKER_HOSTNAMES")) or 1)
     per_host = per_host or _number("TORCH_TPU_DEVICES_PER_HOST") or host_device_count()
     return {
         "TORCH_TPU_TOPOLOGY": _topology(hosts * per_host, per_host),
@@ -67,25 +96,36 @@ def job_variables(hosts: int | None, per_host: int | None) -> dict[str, str]:
 
 def worker_variables(rank: int, world_size: int) -> dict[str, str]:
     """Gives this process one device, so that the host's others stay free."""
-    # A job has one slice, and libtpu would wait for the others that MEGASCALE_* tells of.
-    variables = {
-        "SKIP_MEGASCALE_PJRT_CLIENT": _settings.read("SKIP_MEGASCALE_PJRT_CLIENT") or "true"
-    }
+    # Without this, libtpu would wait for the other slices that MEGASCALE_* tells of.
+    alone = {_slices.SKIP: _settings.read(_slices.SKIP) or "true"}
     if world_size == 1:
-        return variables | _variables_alone()
-    variables["LIBTPU_INIT_ARGS"] = _flags_of_a_worker(rank)
-    # Kubernetes sets this variable too, but for one process on each host.
-    if len(_items("TPU_PROCESS_ADDRESSES")) == world_size and len(_visible_devices()) == 1:
-        return variables  # the launcher has set libtpu up
-    per_host = (
+        return alone | _variables_alone()
+    size = slice_size(world_size)
+    per_host = _ranks_per_host(size)
+    local_rank = _number("LOCAL_RANK")
+    local_rank = rank % max(per_host, 1) if local_rank is None else local_rank
+    variables = {"LIBTPU_INIT_ARGS": _flags_of_a_worker(rank)}
+    if not (addresses := _launchers_addresses(size)):
+        variables |= _shape_variables(_own_device(local_rank), _topology(size, per_host))
+        addresses = _addresses(size, per_host)
+        variables |= _address_variables(rank % size, addresses)
+    if size == world_size:
+        return alone | variables
+    return variables | _slices.variables(rank, local_rank, size, addresses)
+
+
+def _launchers_addresses(*sizes: int) -> list[str]:
+    """If it has set libtpu up for a slice of such a size. Kubernetes lists only the hosts."""
+    addresses = _items("TPU_PROCESS_ADDRESSES")
+    return addresses if len(addresses) in sizes and len(_visible_devices()) == 1 else []
+
+
+def _ranks_per_host(most: int) -> int:
+    return (
         _number("LOCAL_WORLD_SIZE")
         or _number("TORCH_TPU_DEVICES_PER_HOST")
-        or min(world_size, host_device_count())
+        or min(most, host_device_count())
     )
-    local_rank = _number("LOCAL_RANK")
-    device = _own_device(rank % per_host if local_rank is None else local_rank)
-    variables |= _shape_variables(device, _topology(world_size, per_host))
-    return variables | _address_variables(rank, _addresses(world_size, per_host))
 
 
 def _rank_and_world_size() -> tuple[int, int]:
@@ -135,13 +175,6 @@ def _first_port() -> int:
     return _number("TORCH_TPU_BASE_PORT") or _FIRST_PORT
 
 
-def _number(variable: str) -> int | None:
-    text = _settings.read(variable)
-    if not re.fullmatch(r"(-?[0-9]{1,9})?", text):
-        raise ValueError(f"{variable} should be a whole number, not {text!r}.")
-    return int(text) if text and int(text) >= 0 else None
-
-
 def _items(variable: str) -> list[str]:
     return re.findall(r"[^,;\s\"']+", _settings.read(variable))
 
@@ -178,12 +211,18 @@ def _parse_topology(variable: str) -> list[int] | None:
     return [*sizes, cores] if len(sizes) == 3 and cores > 1 else sizes
 
 
+def _size_in_words(size: int) -> str:
+    if _slices.count() > 1:
+        return f"a slice of this job has {size} ranks"
+    return f"the world size is {size}. A job of several slices needs MEGASCALE_NUM_SLICES"
+
+
 def _given_topology(world_size: int) -> list[int] | None:
     sizes = _parse_topology("TORCH_TPU_TOPOLOGY")
     if sizes and math.prod(sizes) != world_size:
         raise ValueError(
             f"TORCH_TPU_TOPOLOGY is {_settings.read('TORCH_TPU_TOPOLOGY')}, which has "
-            f"{math.prod(sizes)} devices, but the world size is {world_size}."
+            f"{math.prod(sizes)} devices, but {_size_in_words(world_size)}."
         )
     return sizes
 
@@ -221,7 +260,7 @@ def _given_addresses(world_size: int) -> list[str]:
             raise ValueError(f"{variable} should list host:port for each rank, not {address!r}.")
     if addresses and len(addresses) != world_size:
         raise ValueError(
-            f"{variable} has {len(addresses)} addresses, but the world size is {world_size}."
+            f"{variable} has {len(addresses)} addresses, but {_size_in_words(world_size)}."
         )
     return addresses
 
@@ -234,7 +273,8 @@ def _addresses(world_size: int, per_host: int) -> list[str]:
         raise ValueError(
             f"The job has {world_size} ranks with {per_host} on each host, but "
             f"TPU_WORKER_HOSTNAMES lists {len(hosts)} hosts. List them there in the order of their "
-            "node ranks, or set TORCH_TPU_SLICEBUILDER_ADDRESSES."
+            "node ranks, or set TORCH_TPU_SLICEBUILDER_ADDRESSES. A job of several slices needs "
+            "MEGASCALE_NUM_SLICES."
         )
     first = _first_port()
     if first + per_host - 1 not in _PORTS:

@@ -212,3 +212,11 @@ def validate() -> None:
 
 def user_cache_folder() -> Path:
     return (_path("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_tpu"
+
+
+def whole_number(variable: str) -> int | None:
+    """None if it is unset or negative, which is how launchers say that they do not know."""
+    text = read(variable)
+    if not re.fullmatch(r"(-?[0-9]{1,9})?", text):
+        raise ValueError(f"{variable} should be a whole number, not {text!r}.")
+    return int(text) if text and int(text) >= 0 else None

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,14 +25,27 @@ _R = TypeVar("_R")
 
 @dataclasses.dataclass(frozen=True)
 class RankDevice:
-    """A rank's device within the slice."""
+    """A rank's device within its slice."""
 
     id: int
     coordinates: Sequence[int]  # its chip's, then its core's; empty unless it is a TPU
+    slice_index: int = 0
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others: what it has chosen, and then what its plugin says."""
+
+    carrier: int
+    slice_size: int
+    id: int
+    coordinates: Sequence[int]
+    device_count: int
+    slice_index: int | None
 
 
 _devices: list[RankDevice] = []
 _is_rehearsing = False
+_rehearsed_slices = 1
 _carrier = TtCarrier.HOST
 
 
@@ -87,38 +100,53 @@ def _choose_carrier() -> TtCarrier:
 def _exchange_devices(store: Store, rank: int, size: int, carrier: TtCarrier) -> list[RankDevice]:
     """Also checks that all ranks chose one carrier, or they would wait for each other in vain."""
     if carrier is TtCarrier.NONE:
-        return [RankDevice(index, ()) for index in range(size)]
+        return [RankDevice(index, (), index * _rehearsed_slices // size) for index in range(size)]
     is_tpu = _core.device_info().platform == "tpu"
-    own = _core.device_place() if is_tpu else (rank, [], size)
+    place = _core.device_place() if is_tpu else (rank, [], size, None)
     key = f"device{_settings.read('TORCHELASTIC_RESTART_COUNT')}/"
-    store.set(f"{key}{rank}", json.dumps([carrier, *own]))
-    entries = [json.loads(store.get(f"{key}{index}")) for index in range(size)]
-    if others := [index for index, entry in enumerate(entries) if entry[0] != carrier]:
+    store.set(f"{key}{rank}", json.dumps([carrier, _launch.slice_size(size), *place]))
+    reports = [_Report(*json.loads(store.get(f"{key}{index}"))) for index in range(size)]
+    own = reports[rank]
+    if others := [index for index, report in enumerate(reports) if report.carrier != carrier]:
         raise RuntimeError(
             f"Rank {rank} and ranks {others} differ in their platform or in TORCH_TPU_COLLECTIVES."
         )
-    devices = [RankDevice(*entry[1:3]) for entry in entries]
+    if others := [index for index, each in enumerate(reports) if each.slice_size != own.slice_size]:
+        raise RuntimeError(
+            f"Rank {rank} and ranks {others} differ in how many slices the job has. All need the "
+            "same MEGASCALE_NUM_SLICES, and slices of one size."
+        )
     if carrier is TtCarrier.DEVICE:
-        _check_slice(devices, [entry[3] for entry in entries])
-    return devices
+        _check_slices(reports)
+    return [
+        RankDevice(report.id, report.coordinates, index // own.slice_size)
+        for index, report in enumerate(reports)
+    ]
 
 
-def _check_slice(devices: list[RankDevice], slice_sizes: list[int]) -> None:
+def _check_slices(reports: list[_Report]) -> None:
     """Every rank raises alike. A wrong launch would otherwise fail at the first collective."""
     advice = (
         "Start one process for each device of the slice, and call init_process_group before the "
         "device's first use unless the launcher sets RANK and WORLD_SIZE."
     )
     owners: dict[int, int] = {}
-    for rank, (device, slice_size) in enumerate(zip(devices, slice_sizes, strict=True)):
-        if slice_size != len(devices):
+    for rank, report in enumerate(reports):
+        count, index = report.device_count, rank // report.slice_size
+        if report.slice_size < len(reports) and report.slice_index != index:
+            found = "none" if report.slice_index is None else f"slice {report.slice_index}"
             raise RuntimeError(
-                f"The job has {len(devices)} ranks, but libtpu gave rank {rank} a slice of "
-                f"{slice_size} device{'s' * (slice_size != 1)}. {advice}"
+                f"Rank {rank} should be in slice {index}, but libtpu puts it in {found}. Check "
+                f"MEGASCALE_* and --megascale_port in LIBTPU_INIT_ARGS. {advice}"
             )
-        if owners.setdefault(device.id, rank) != rank:
+        if count != len(reports):
             raise RuntimeError(
-                f"Ranks {owners[device.id]} and {rank} both have device {device.id}. {advice}"
+                f"The job has {len(reports)} ranks, but libtpu gave rank {rank} a slice of "
+                f"{count} device{'s' * (count != 1)}. {advice}"
+            )
+        if owners.setdefault(report.id, rank) != rank:
+            raise RuntimeError(
+                f"Ranks {owners[report.id]} and {rank} both have device {report.id}. {advice}"
             )
 
 
@@ -186,21 +214,25 @@ def begin_rehearsal(init_process_group: Callable[..., None], world_size: int, ra
 
 
 @contextlib.contextmanager
-def rehearse(world_size: int, rank: int = 0) -> Iterator[None]:
+def rehearse(world_size: int, rank: int = 0, *, slices: int = 1) -> Iterator[None]:
     """Makes this process one rank of a job whose other ranks do not exist.
 
     It records the programs that a TPU would run, for capture() and compile_for(). What comes from
-    other ranks has the right shape and a meaningless value.
+    other ranks has the right shape and a meaningless value. topology_aware_mesh() takes the ranks
+    to lie in that many `slices`.
     """
-    global _is_rehearsing
+    global _is_rehearsing, _rehearsed_slices
+    if slices < 1 or world_size % slices:
+        raise ValueError(f"A world of {world_size} does not divide into {slices} slices.")
     if not 0 <= rank < world_size:
         raise ValueError(f"A world of {world_size} has no rank {rank}.")
     if dist.is_initialized():
         raise RuntimeError("A rehearsal starts its own process group, and there is one already.")
     try:
+        _rehearsed_slices = slices
         begin_rehearsal(dist.init_process_group, world_size, rank)
         yield
     finally:
-        _is_rehearsing = False
+        _is_rehearsing, _rehearsed_slices = False, 1
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -21,19 +21,41 @@ def topology_aware_mesh(
     """The ranks, in this shape, for DeviceMesh. Put the axis that communicates most last.
 
     Call it on every rank. With `contiguous_submeshes`, or without a TPU, ranks stay in order, so
-    each host's are together.
+    each host's are together. In a job of several slices `dcn_mesh_shape` says how many of them
+    each axis crosses. By default the first axis of more than one rank crosses them all.
     """
     devices = _backend.rank_devices()
-    if dcn_mesh_shape is not None and math.prod(dcn_mesh_shape) != 1:
-        raise NotImplementedError("A job runs on one slice, so dcn_mesh_shape must be all ones.")
     if math.prod(mesh_shape) != len(devices) or min(mesh_shape, default=0) < 1:
         raise ValueError(f"A mesh of {tuple(mesh_shape)} does not fit {len(devices)} ranks.")
-    if contiguous_submeshes or not devices[0].coordinates:
-        return torch.arange(len(devices), device="cpu").view(tuple(mesh_shape))
-    places = [device.coordinates for device in devices]
-    mesh = arrange(places, mesh_shape, allow_split_physical_axes)
+    slices = torch.arange(len(devices), device="cpu").view(devices[-1].slice_index + 1, -1)
+    outer = _shape_of_slices(mesh_shape, len(slices), dcn_mesh_shape)
+    inner = [size // crossed for size, crossed in zip(mesh_shape, outer, strict=True)]
+    if devices[0].coordinates and not contiguous_submeshes:
+        for ranks in slices:
+            places = [devices[rank].coordinates for rank in ranks.tolist()]
+            ranks.copy_(ranks[arrange(places, inner, allow_split_physical_axes).flatten()])
+    count = len(inner)
+    paired = [axis for first in range(count) for axis in (first, count + first)]
+    mesh = slices.view(*outer, *inner).permute(paired).reshape(tuple(mesh_shape))
     _declare_groups(mesh)
     return mesh
+
+
+def _shape_of_slices(shape: Sequence[int], count: int, given: Sequence[int] | None) -> list[int]:
+    """The network between slices is slow, so no inner axis crosses it unless that is asked for."""
+    first = next((axis for axis, size in enumerate(shape) if size > 1), 0)
+    outer = list(given or (count if axis == first else 1 for axis in range(len(shape))))
+    if math.prod(outer) != count or len(outer) != len(shape) or min(outer) < 1:
+        raise ValueError(
+            f"dcn_mesh_shape is {tuple(outer)}, but needs {len(shape)} sizes whose product is the "
+            f"job's number of slices, {count}."
+        )
+    if any(size % crossed for size, crossed in zip(shape, outer, strict=True)):
+        raise ValueError(
+            f"A mesh of {tuple(shape)} cannot be divided among slices as {tuple(outer)}. Choose "
+            "another shape, or say in dcn_mesh_shape which axes cross the slices."
+        )
+    return outer
 
 
 def _declare_groups(mesh: Tensor) -> None:
