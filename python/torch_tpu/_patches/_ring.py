@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 _SEQUENCE = 2
 # How far one attention op moves the generator's offset: see random_key in core/ops/values.c.
@@ -34,6 +35,7 @@ class _Ring:
         self._group = mesh.get_group().group_name
         self._rank, self._size = mesh.get_local_rank(), mesh.size()
         self._parts, self._device = parts, query.device
+        self._is_traced = is_fake(query)
         if query.size(_SEQUENCE) % parts:
             raise ValueError("Load balancing needs an even number of positions on each rank.")
 
@@ -47,24 +49,31 @@ class _Ring:
         return whole
 
     def scatter_sums(self, parts: Tensor) -> Tensor:
-        ops = torch.ops._c10d_functional
-        own = ops.reduce_scatter_tensor(parts.contiguous(), "sum", self._size, self._group)
-        return _join(ops.wait_tensor(own))
+        return _join(self._scatter(parts, "sum"))
 
     def blocks(self) -> Iterator[_Block]:
         """All that a causal mask leaves of the other ranks' keys."""
+        rank = self._rank_as_data()
+        first, always = torch.zeros_like(rank), torch.ones_like(rank, dtype=torch.bool)
         for distance in range(1, self._size):
-            other = (self._rank - distance) % self._size
-            is_later = other > self._rank
+            other = (rank - distance) % self._size
+            is_later = other > rank
             if self._parts == 1:
-                yield self._block(0, other, not is_later)
+                yield _Block(first, other, ~is_later)
             else:  # a later rank's second part comes before ours
-                yield self._block(1, 2 * other, True)
-                yield self._block(int(is_later), 2 * other + is_later, True)
+                yield _Block(first + 1, 2 * other, always)
+                yield _Block(first + is_later, 2 * other + is_later, always)
 
-    def _block(self, queries: int, keys: int, is_seen: bool) -> _Block:
-        places = (torch.full((1,), x, device=self._device) for x in (queries, keys, int(is_seen)))
-        return _Block(next(places), next(places), next(places).bool())
+    def _rank_as_data(self) -> Tensor:
+        """A number is an input of its program, but would be a constant of a compiled graph."""
+        if not self._is_traced:
+            return torch.full((1,), self._rank, dtype=torch.int32, device=self._device)
+        return self._scatter(torch.arange(self._size, dtype=torch.int32, device=self._device), "max")
+
+    def _scatter(self, parts: Tensor, reduction: str) -> Tensor:
+        ops = torch.ops._c10d_functional
+        own = ops.reduce_scatter_tensor(parts.contiguous(), reduction, self._size, self._group)
+        return ops.wait_tensor(own)  # type: ignore[no-any-return]
 
 
 def _join(parts: Tensor) -> Tensor:
