@@ -40,6 +40,42 @@ def test_its_trainer_follows_the_cpu(name, strategy, tmp_path):
     assert steady["compiles"][-1] == steady["compiles"][2] > expected["compiles"][-1] == 0
 
 
+def report_of(folder, words, **options):
+    precision = ["--training.mixed_precision_param", "float32"]
+    return examples.results_in(examples.output_of(folder, TWINS, *words, *precision, **options))[0]
+
+
+def check_steps(folder, words, ranks, expected):
+    """With collectives in the programs, as on a TPU."""
+    settings = {"TORCH_TPU_COLLECTIVES": "stablehlo", "TORCH_TPU_DISABLE": "blocks,quick_compiles"}
+    ours = report_of(folder, words, ranks=ranks, **settings)
+    assert len(ours["losses"]) == 5
+    assert ours["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+    assert ours["compiles"][-1] == ours["compiles"][2]
+    return ours
+
+
+@pytest.fixture(scope="module")
+def sharded_on_the_cpu(tmp_path_factory):
+    return report_of(tmp_path_factory.mktemp("cpu"), model_words("llama3"), on_cpu=True, ranks=2)
+
+
+def test_simple_fsdp_follows_the_cpu_and_gathers_again_for_backward(sharded_on_the_cpu, tmp_path):
+    words = ["--module", "graph_trainer.llama3", "--config", "graph_trainer_llama3_debugmodel"]
+    assert check_steps(tmp_path, words, 2, sharded_on_the_cpu)["fenced_gathers"] > 0
+
+
+def test_offloading_follows_the_cpu(sharded_on_the_cpu, tmp_path):
+    words = [*model_words("llama3"), "--training.enable_cpu_offload"]
+    check_steps(tmp_path, words, 2, sharded_on_the_cpu)
+
+
+def test_context_parallelism_gives_one_processs_losses(tmp_path):
+    words = [*model_words("llama3"), "--training.seq_len", 256]
+    expected = report_of(tmp_path, words, on_cpu=True, ranks=1)
+    check_steps(tmp_path, [*words, "--parallelism.context_parallel_degree", 2], 2, expected)
+
+
 @pytest.mark.libtpu
 def test_its_step_compiles_for_a_tpu(tmp_path):
     examples.check_for("v6e-4", tmp_path, "torchtitan_debug.py", *model_words("llama3"))

@@ -5,6 +5,7 @@ FlexAttention has no backward there. This supplies both, the attention as a dens
 """
 
 import json
+import operator
 import runpy
 import types
 from pathlib import Path
@@ -48,6 +49,17 @@ def fix_weights(model):
             weight.copy_(drawn)
 
 
+def count_fenced_gathers(trainer):
+    """In GraphTrainer's step: those that follow a barrier, and so cannot merge with another."""
+    step = getattr(trainer, "_traced_step", None)
+    fenced = set()
+    for node in step.gm.graph.nodes if step else ():
+        is_repeated = node.name.endswith("_recomputed") or node.target is operator.getitem
+        if "barrier" in node.name or (is_repeated and fenced & set(node.all_input_nodes)):
+            fenced.add(node)
+    return sum("all_gather" in node.name for node in fenced)
+
+
 def train_and_report(self, train=Trainer.train):
     losses, compiles, log = [], [], self.metrics_processor.log
 
@@ -62,7 +74,8 @@ def train_and_report(self, train=Trainer.train):
         if ON_CPU and isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM
     train(self)
-    print(json.dumps({"losses": losses, "compiles": compiles}))
+    report = {"losses": losses, "compiles": compiles, "fenced_gathers": count_fenced_gathers(self)}
+    print(json.dumps(report))
 
 
 if ON_CPU:

@@ -21,6 +21,7 @@ _ADAPTERS = {
     "transformers.trainer": "hugging_face.checkpoint_the_generator",
     "transformers.pipelines.base": "hugging_face.run_pipelines_on_the_device",
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
+    "torchtitan.experiments.graph_trainer.passes": "torchtitan.keep_passes_that_suit",
     "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",
     "fbgemm_gpu": "torchrec.register_jagged_ops",
     "torchrec.experimental.torch_tpu.modules.embedding_modules": "torchrec.look_up_without_kernels",

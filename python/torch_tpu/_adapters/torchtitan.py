@@ -1,8 +1,25 @@
-"""TorchTitan 0.3 calls a function that PyTorch 2.13 lacks, on any device, after its first step."""
+"""TorchTitan's trainers."""
 
+import functools
+import itertools
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
+from torch.fx import GraphModule
+
+# These ask Triton about a GPU, or write kernels for one. XLA orders and fuses the step itself.
+_GPU_PASSES = {
+    "joint_transformer_block_bucketing_reordering_pass",
+    "schedule_fsdp_comms_to_dense_regions_pass",
+    "annotate_flex_attention_for_regional_inductor_pass",
+    "annotate_rmsnorm_for_regional_inductor_pass",
+    "regional_inductor_pass",
+    "full_inductor_compilation_pass",
+    "insert_kernel_annotations_pass",
+    "cudagraph_pass",
+}
 
 
 def _set_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
@@ -10,4 +27,31 @@ def _set_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> 
 
 
 def supply_set_timeout(_module: object) -> None:
+    """TorchTitan 0.3 calls it after its first step, on any device, and PyTorch 2.13 lacks it."""
     vars(dist).setdefault("set_timeout", _set_timeout)
+
+
+def _fence_recomputation(module: GraphModule, _inputs: object) -> GraphModule:
+    """XLA would merge each repeated op with its original, and so keep all weights whole."""
+    from torch_tpu._compile import checkpointing
+
+    order = list(module.graph.nodes)
+    runs = itertools.groupby(order, lambda node: node.name.endswith("_recomputed"))
+    for run in [list(nodes) for is_recomputed, nodes in runs if is_recomputed]:
+        checkpointing.fence_run(module.graph, run)
+    module.recompile()
+    return module
+
+
+def keep_passes_that_suit(module: Any) -> None:
+    """Takes the passes of GraphTrainer, which runs SimpleFSDP."""
+    apply = module.apply_graph_passes
+
+    @functools.wraps(apply)
+    def apply_ours(graph: Any, inputs: Any, passes: Any, **options: Any) -> Any:
+        if any(isinstance(x, Tensor) and x.device.type == "tpu" for x in inputs):
+            passes = [each for each in passes if module._get_pass_name(each) not in _GPU_PASSES]
+            passes.append(_fence_recomputation)
+        return apply(graph, inputs, passes, **options)
+
+    module.apply_graph_passes = apply_ours

@@ -71,15 +71,41 @@ def _fence(graph: Graph, region: list[Node], gradients: set[Node]) -> None:
             later = [user for user in node.users if user in members]
         if later:
             readers[node] = later
+    pairs = _insert_barrier(graph, start, readers)
+    gradients.update([new for old, new in pairs if old in gradients])
+
+
+def fence_run(graph: Graph, run: list[Node]) -> None:
+    """The same for repeated nodes that stand just before the one that needs them, in a graph that
+    has both passes. That node's other inputs say when their turn has come."""
+    members, user = set(run), run[-1].next
+    schema = getattr(user.target, "_schema", None)
+    is_pure = schema is not None and not any(each.alias_info for each in schema.arguments)
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for reader in (*run, user) if is_pure else run:
+        if reader.target is torch.ops._c10d_functional.wait_tensor.default:
+            continue  # it must get the collective's own result
+        for node in reader.all_input_nodes:
+            value = nodes.value_of(node)
+            if node not in members and isinstance(value, torch.Tensor) and nodes.holds_device(value):
+                readers[node].append(reader)
+    _insert_barrier(graph, run[0], readers)
+
+
+def _insert_barrier(
+    graph: Graph, start: Node, readers: dict[Node, list[Node]]
+) -> list[tuple[Node, Node]]:
+    """Gives each node with what its readers now read."""
+    pairs: list[tuple[Node, Node]] = []
     if not readers:
-        return
+        return pairs
     with graph.inserting_before(start):
         barrier = graph.call_function(torch.ops.torchtpu.barrier.default, (list(readers),))
         barrier.meta["val"] = [nodes.value_of(node) for node in readers]
         for index, (node, users) in enumerate(readers.items()):
             fenced = graph.call_function(operator.getitem, (barrier, index))
             fenced.meta["val"] = nodes.value_of(node)
-            if node in gradients:
-                gradients.add(fenced)
+            pairs.append((node, fenced))
             for user in users:
                 user.replace_input_with(node, fenced)
+    return pairs
