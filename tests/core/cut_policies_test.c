@@ -1,3 +1,4 @@
+#include "engine/policy/buffers.h"
 #include "engine/policy/cuts.h"
 #include "engine/policy/setup.h"
 #include "ops/collective.h"
@@ -47,6 +48,26 @@ static void test_inference_gets_head_starts_that_double(void) {
   record_updates(x, FIRST_HEAD_START);
   CHECK(before(&inference).count == 2 * FIRST_HEAD_START);
   CHECK(!before(&training).reason && !before(&inference).reason);
+}
+
+static void test_offloading_cuts_once_an_allowance_is_on_its_way(void) {
+  record_updates(vector(4, true), 3);
+  History *history = &scene.situation.history;
+  int64_t allowance = offload_allowance(scene.pending.heap);
+  CutQuestion leaving = {AFTER_DOWNLOAD, &scene.pending, .leaving_bytes = allowance - 1};
+  CHECK(!cuts_decide(&scene.situation, &leaving).reason);
+  leaving.leaving_bytes++;
+  CHECK(cuts_decide(&scene.situation, &leaving).kind == TT_CUT_OFFLOAD);
+
+  CutQuestion returning = {AFTER_UPLOAD, &scene.pending};
+  history_note_late_upload(history, allowance, &scene.pending);
+  CHECK(!cuts_decide(&scene.situation, &returning).reason);
+  history_note_late_upload(history, 1, &scene.pending);
+  Cut cut = cuts_decide(&scene.situation, &returning);
+  uint64_t step = history->step;
+  history_note_cut(history, cut.kind, cut.count, &scene.pending);
+  CHECK(cut.kind == TT_CUT_OFFLOAD && history->step == step);
+  CHECK(!cuts_decide(&scene.situation, &returning).reason);
 }
 
 static void test_the_mode_sets_the_pace(void) {
@@ -171,6 +192,7 @@ int main(void) {
   void (*const tests[])(void) = {
       test_a_second_backward_pass_cuts_at_the_end_of_the_first,
       test_inference_gets_head_starts_that_double,
+      test_offloading_cuts_once_an_allowance_is_on_its_way,
       test_the_mode_sets_the_pace,
       test_only_a_collective_that_a_peer_awaits_cuts,
       test_a_decoding_step_is_cut_on_both_sides,

@@ -141,6 +141,27 @@ static TtStatus compute_more(void) {
   return status_first(status, tt_synchronize());
 }
 
+static int loans;
+static void end_loan(void *context) { loans -= context != NULL; }
+static bool is_wanted(void *context) { return context != NULL; }
+
+/* Has copies to the host that nothing waits for, of a computed value and of a pending one. */
+static TtStatus offload(void) {
+  static float copies[2][MAX_ELEMENTS];
+  TRY(upload_ramp(&scene.x.tensor));
+  scene.x.slope = 1;
+  TRY(add(&scene.x.tensor, number(2), &scene.y.tensor));
+  const Expectation *sources[] = {&scene.x, &scene.y};
+  for (int i = 0; i < LENGTH_OF(sources); i++) {
+    loans++;
+    TtLoan loan = {end_loan, copies[i]};
+    TRY(tt_storage_read_later(sources[i]->tensor.storage, copies[i], loan, is_wanted));
+  }
+  TRY(tt_synchronize());
+  CHECK(!loans && copies[0][1] == 1 && copies[1][1] == 3);
+  return NULL;
+}
+
 static TtStatus compute_in_blocks(void) {
   TtArg items[LIST_LENGTH];
   for (int i = 0; i < LIST_LENGTH; i++) items[i] = tensor(&scene.list[i].tensor);
@@ -171,7 +192,7 @@ static void clear_scene(void) {
   release(&scene.noise);
   check_blames_the_fault(tt_synchronize());
   CHECK_OK(tt_synchronize());
-  CHECK(no_tensor_is_alive() && !strict_plugin_live_events());
+  CHECK(no_tensor_is_alive() && !loans && !strict_plugin_live_events());
 }
 
 static void compute_without_fault(int new_length) {
@@ -324,6 +345,12 @@ static void sweep_blocks(void) {
   check_no_handle_leaked();
 }
 
+static void sweep_offloading(void) {
+  for (int i = 0; i < LENGTH_OF(failed_calls); i++) sweep(&failed_calls[i], keep_all, offload);
+  sweep(&out_of_memory[0], forget_programs, offload);
+  check_no_handle_leaked();
+}
+
 static void sweep_the_cache(void) {
   sweep(&(Fault){"save"}, empty_the_caches, compute_despite_the_cache);
   compute_without_fault(length);
@@ -364,6 +391,7 @@ int main(void) {
   }
   sweep_bounded_programs();
   sweep_blocks();
+  sweep_offloading();
   sweep_the_cache();
   sweep_other_work();
   release_ops();

@@ -1,4 +1,4 @@
-"""A job over several slices: what libtpu is told, the mesh, and the strict plugin posing as them."""
+"""A job over several slices: what libtpu is told, the mesh, and slices that are posed."""
 
 import json
 import re
@@ -179,7 +179,7 @@ def two_slices(tmp_path_factory):
     ranks.stop()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mesh_over_two_posed_slices_runs_as_one_program(two_slices):
     for rank, result in enumerate(two_slices.run(4, describe_and_sum, carrier="auto")):
         ids, mesh, programs, sums = result

@@ -55,19 +55,10 @@ def check_steps(folder, words, ranks, expected):
     return ours
 
 
-@pytest.fixture(scope="module")
-def sharded_on_the_cpu(tmp_path_factory):
-    return report_of(tmp_path_factory.mktemp("cpu"), model_words("llama3"), on_cpu=True, ranks=2)
-
-
-def test_simple_fsdp_follows_the_cpu_and_gathers_again_for_backward(sharded_on_the_cpu, tmp_path):
+def test_simple_fsdp_follows_the_cpu_and_gathers_again_for_backward(tmp_path):
+    expected = report_of(tmp_path, model_words("llama3"), on_cpu=True, ranks=2)
     words = ["--module", "graph_trainer.llama3", "--config", "graph_trainer_llama3_debugmodel"]
-    assert check_steps(tmp_path, words, 2, sharded_on_the_cpu)["fenced_gathers"] > 0
-
-
-def test_offloading_follows_the_cpu(sharded_on_the_cpu, tmp_path):
-    words = [*model_words("llama3"), "--training.enable_cpu_offload"]
-    check_steps(tmp_path, words, 2, sharded_on_the_cpu)
+    assert check_steps(tmp_path, words, 2, expected)["fenced_gathers"] > 0
 
 
 def test_context_parallelism_gives_one_processs_losses(tmp_path):

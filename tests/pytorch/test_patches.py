@@ -97,5 +97,16 @@ def test_fsdp_still_packs_a_layer_into_rows():
     assert "all_gather_output.view(world_size, -1)" in source
 
 
+def test_the_ring_still_branches_on_the_rank():
+    from torch.distributed.tensor.experimental._context_parallel import _attention
+
+    assert "i <= rank" in inspect.getsource(_attention._templated_ring_attention)
+
+
+def test_saving_on_the_host_still_waits_unless_cuda_can_pin():
+    source = inspect.getsource(torch.autograd.graph.save_on_cpu)
+    assert "tensor.cpu()" in source and 'device_type: str = "cuda"' in source
+
+
 def test_data_parallel_still_scatters_only_for_cuda():
     assert "torch._C._scatter(" in inspect.getsource(torch.nn.parallel.comm.scatter)

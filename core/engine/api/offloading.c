@@ -16,15 +16,25 @@ static TtStatus finish(Engine *engine, int index) {
       engine, status ? status_first(queue_take_failure(&engine->launcher.queue), status) : NULL);
 }
 
+/* One failure often spoils many, so it goes on and gives only the first. */
 static TtStatus finish_within(Engine *engine, const void *data, int64_t bytes) {
   Downloads *downloads = &engine->downloads;
   downloads_drop(downloads, engine_in_flight(engine), true);
-  for (int i; (i = downloads_find(downloads, 0, data, bytes)) < downloads->count;) {
+  TtStatus failure = NULL;
+  for (int i; (i = downloads_find(downloads, data, bytes)) < downloads->count;) {
     if (this_thread()->trace) return trace_refuse(this_thread()->trace, "it reads a value");
-    TRY(is_pending(engine, i) ? cut_all(engine, TT_CUT_READ, "the host needs a copy that it began")
-                              : finish(engine, i));
+    int count = downloads->count;
+    bool must_cut = is_pending(engine, i);
+    TtStatus status = must_cut ? cut_all(engine, TT_CUT_READ, "the host needs a copy that it began")
+                               : finish(engine, i);
+    bool is_stuck = must_cut
+                        ? is_interruption(status) || (i < downloads->count && is_pending(engine, i))
+                        : downloads->count == count;
+    is_stuck &= status != NULL;
+    failure = status_first(failure, status);
+    if (is_stuck) break;
   }
-  return NULL;
+  return failure;
 }
 
 TtStatus finish_late_reads(Engine *engine) {
@@ -33,7 +43,7 @@ TtStatus finish_late_reads(Engine *engine) {
 
 TtStatus settle_late_reads(Engine *engine, const void *data, int64_t bytes, Cell **out_cell) {
   *out_cell = NULL;
-  int index = downloads_find(&engine->downloads, 0, data, bytes);
+  int index = downloads_find(&engine->downloads, data, bytes);
   if (index == engine->downloads.count) return NULL;
   const Download *download = &engine->downloads.items[index];
   if (download->data != data || download->bytes != bytes || this_thread()->trace)

@@ -52,7 +52,8 @@ void downloads_drop(Downloads *downloads, InFlight *work, bool only_unwanted) {
   downloads->count = kept;
 }
 
-int downloads_find(const Downloads *downloads, int first, const void *data, int64_t bytes) {
+int downloads_find(const Downloads *downloads, const void *data, int64_t bytes) {
+  int first = 0;
   for (; first < downloads->count; first++) {
     const Download *download = &downloads->items[first];
     uintptr_t ours = (uintptr_t)download->data, theirs = (uintptr_t)data;

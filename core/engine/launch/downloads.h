@@ -30,8 +30,8 @@ void downloads_start(Downloads *downloads, InFlight *work);
 /* Lets go of the cells of those whose memory nobody can look at any more, or else of all. */
 void downloads_drop(Downloads *downloads, InFlight *work, bool only_unwanted);
 
-/* The first from `first` on that writes to some of these bytes, or the count if none does. */
-int downloads_find(const Downloads *downloads, int first, const void *data, int64_t bytes);
+/* The first that writes to some of these bytes, or the count if none does. */
+int downloads_find(const Downloads *downloads, const void *data, int64_t bytes);
 
 /* Waits for one whose cell is neither pending nor queued, and removes it. After a failure its
  * memory holds NaN or all ones. One that times out stays. */

@@ -87,7 +87,11 @@ def fence_run(graph: Graph, run: list[Node]) -> None:
             continue  # it must get the collective's own result
         for node in reader.all_input_nodes:
             value = nodes.value_of(node)
-            if node not in members and isinstance(value, torch.Tensor) and nodes.holds_device(value):
+            if (
+                node not in members
+                and isinstance(value, torch.Tensor)
+                and nodes.holds_device(value)
+            ):
                 readers[node].append(reader)
     _insert_barrier(graph, run[0], readers)
 

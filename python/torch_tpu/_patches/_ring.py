@@ -68,7 +68,9 @@ class _Ring:
         """A number is an input of its program, but would be a constant of a compiled graph."""
         if not self._is_traced:
             return torch.full((1,), self._rank, dtype=torch.int32, device=self._device)
-        return self._scatter(torch.arange(self._size, dtype=torch.int32, device=self._device), "max")
+        return self._scatter(
+            torch.arange(self._size, dtype=torch.int32, device=self._device), "max"
+        )
 
     def _scatter(self, parts: Tensor, reduction: str) -> Tensor:
         ops = torch.ops._c10d_functional

@@ -27,7 +27,7 @@ def describe_job(rank: int, world_size: int) -> None:
 
 
 def slice_size(world_size: int) -> int:
-    """How many of the job's ranks share a slice. Each of a platform's slices may run its own job."""
+    """How many of the job's ranks share a slice. A slice may also run a job of its own."""
     if _slices.count() == 1 or world_size == 1:
         return world_size
     shape = _parse_topology("TORCH_TPU_TOPOLOGY")
