@@ -24,7 +24,8 @@ class _Saved:
 
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_tpu and is_dense
+    is_ours = tensor.device.type == "tpu"
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_ours and is_dense
 
 
 def save_without_waiting() -> None:

@@ -40,7 +40,7 @@ class _Ring:
             raise ValueError("Load balancing needs an even number of positions on each rank.")
 
     def split(self, x: Tensor) -> Tensor:
-        return x.unflatten(_SEQUENCE, (self._parts, -1)).movedim(_SEQUENCE, 0)
+        return torch.unflatten(x, _SEQUENCE, (self._parts, -1)).movedim(_SEQUENCE, 0)
 
     def gather(self, x: Tensor) -> Tensor:
         ops = torch.ops._c10d_functional
