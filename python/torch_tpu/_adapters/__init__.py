@@ -30,6 +30,7 @@ _ADAPTERS = {
         "torchao.allow_packed_int4"
     ),
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
+    "torchtitan.experiments.graph_trainer.passes": "torchtitan.keep_passes_that_suit",
     "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",
     "fbgemm_gpu": "torchrec.register_jagged_ops",
     "torchrec.experimental.torch_tpu.modules.embedding_modules": "torchrec.look_up_without_kernels",
