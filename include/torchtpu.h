@@ -183,6 +183,7 @@ typedef enum TtOptimization {
   TT_OPTIMIZE_LATE_STEP_CUTS,
   TT_OPTIMIZE_CHUNKED_LOSSES,
   TT_OPTIMIZE_RECOMPUTE,
+  TT_OPTIMIZE_STATIC_EXPERTS,
 } TtOptimization;
 
 /* Takes a bit for each one that is to be off. Programs that were already made stay as they are. */

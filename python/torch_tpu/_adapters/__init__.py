@@ -20,6 +20,8 @@ _ADAPTERS = {
     "accelerate.state": "hugging_face.join_accelerates_ranks",
     "transformers.trainer": "hugging_face.checkpoint_the_generator",
     "transformers.pipelines.base": "hugging_face.run_pipelines_on_the_device",
+    "transformers.distributed.expert_parallel": "hugging_face.exchange_tokens_in_fixed_shapes",
+    "torchtitan.models.common.token_dispatcher": "torchtitan.exchange_tokens_in_fixed_shapes",
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
     "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",
     "fbgemm_gpu": "torchrec.register_jagged_ops",

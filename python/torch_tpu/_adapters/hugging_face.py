@@ -147,3 +147,44 @@ def offer_the_device(module: Any) -> None:
         return "tpu" if (name := original()) == "cpu" and "torch.tpu" in sys.modules else name
 
     module.get_device_name = get_device_name
+
+
+def exchange_tokens_in_fixed_shapes(module: Any) -> None:
+    """Its expert parallelism reads the sizes of each exchange from the device."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    from torch_tpu._adapters import experts
+    from torch_tpu.tpu.distributed._sizes import common_size
+
+    if (kind := getattr(module, "AllToAllEP", None)) is None:
+        return
+    exchange, pad = kind.__call__, torch.nn.functional.pad
+
+    def run_experts(self: Any, tokens: Any, choices: Any, weights: Any) -> Any:
+        group, held, count = self.ep_mesh.get_group(), self.num_local_experts, len(tokens)
+        # The lookup raises for an expert that no rank has, whose tokens would otherwise be lost.
+        known = torch.arange(held * group.size(), dtype=torch.int32, device=tokens.device)
+        choices = known.index_select(0, choices.flatten()).view_as(choices)
+        spare = (0, 0, 0, common_size(count, group) - count)  # the ranks' batches may differ
+        choices = experts.held_here(
+            experts.share(pad(choices, spare, value=-1), group), held, group
+        )
+        tokens, weights = (experts.share(pad(x, spare), group) for x in (tokens, weights))
+        results = self.experts_forward(tokens, choices.long(), weights * (choices < held))
+        return experts.bring_back(results, group)[:count]
+
+    @functools.wraps(exchange)
+    def exchange_with_all(self: Any, tokens: Any, choices: Any, weights: Any) -> Any:
+        if type(self) is not kind or not experts.suits(tokens, self.ep_mesh.size()):
+            return exchange(self, tokens, choices, weights)
+        mesh = self.tp_mesh
+        if mesh.size() == 1:
+            return run_experts(self, tokens, choices, weights)
+        # These ranks have one batch, so each sends a part of it.
+        wholes = (DTensor.from_local(x, mesh, [Replicate()]) for x in (tokens, choices, weights))
+        part = run_experts(self, *(x.redistribute(mesh, [Shard(0)]).to_local() for x in wholes))
+        strides = (tokens.size(1), 1)
+        whole = DTensor.from_local(part, mesh, [Shard(0)], shape=tokens.shape, stride=strides)
+        return whole.full_tensor()
+
+    kind.__call__ = exchange_with_all

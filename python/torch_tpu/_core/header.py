@@ -122,6 +122,7 @@ class TtOptimization(enum.IntEnum):
     LATE_STEP_CUTS = 13
     CHUNKED_LOSSES = 14
     RECOMPUTE = 15
+    STATIC_EXPERTS = 16
 
 
 class TtCut(enum.IntEnum):

@@ -1,0 +1,28 @@
+"""Has the ranks' hosts agree on a size, while their pending work stays pending."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.distributed import PrefixStore, ProcessGroup, ReduceOp
+
+from torch_tpu.tpu.distributed import _backend
+
+# A host tensor sent by the group itself would first launch the group's pending collectives.
+_connections: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
+
+
+@torch.compiler.disable
+def common_size(size: int, group: ProcessGroup) -> int:
+    """Gives the size if all ranks have it, and otherwise one of few that hold the largest."""
+    if _backend._is_rehearsing:
+        return max(size, 1)
+    if group not in _connections:
+        store = PrefixStore("sizes", group.get_group_store())
+        timeout = group._get_backend(torch.device("tpu")).options._timeout
+        _connections[group] = _backend._connect(store, group.rank(), group.size(), timeout)
+    extremes = torch.tensor([size, -size], device="cpu")
+    _connections[group].allreduce(extremes, ReduceOp.MAX).wait()
+    largest, least = extremes.abs().tolist()
+    step = 1 if largest == least else 1 << max(largest.bit_length() - 3, 0)
+    return max(largest + -largest % step, 1)
