@@ -19,8 +19,7 @@ def common_size(size: int, group: ProcessGroup) -> int:
         return max(size, 1)
     if group not in _connections:
         store = PrefixStore("sizes", group.get_group_store())
-        timeout = group._get_backend(torch.device("tpu")).options._timeout
-        _connections[group] = _backend._connect(store, group.rank(), group.size(), timeout)
+        _connections[group] = _backend._connect(store, group.rank(), group.size(), store.timeout)
     extremes = torch.tensor([size, -size], device="cpu")
     _connections[group].allreduce(extremes, ReduceOp.MAX).wait()
     largest, least = extremes.abs().tolist()
