@@ -77,7 +77,9 @@ def agree_on_sizes():
 
 
 def test_ranks_agree_on_a_size_with_no_launch(ranks):
-    assert ranks.run(2, agree_on_sizes, carrier="stablehlo") == [([37, 1, 3, 640, 640], 0, [4, 4])] * 2
+    assert (
+        ranks.run(2, agree_on_sizes, carrier="stablehlo") == [([37, 1, 3, 640, 640], 0, [4, 4])] * 2
+    )
 
 
 def loss_of(model, step, part, lengths):

@@ -21,21 +21,23 @@ def counts():
     return stats["compiles"] + stats["disk_hits"], stats["launches"], stats["cuts"].get("read", 0)
 
 
-def steps_of(model, forward=None):
+def steps_of(model, forward):
     def loss_of(step):
         ids = experts.batch_for(step).to(model.device)
-        return (forward or model)(ids, labels=ids, output_router_logits=True).loss
+        return forward(ids, labels=ids, output_router_logits=True).loss
 
     return experts.train(model.train(), loss_of)
 
 
-def check_training(make, wrap=None):
+def check_training(make, wrap=lambda model: model):
     reference, model = make(), make().to("tpu")
-    expected = torch.stack(list(steps_of(reference)))
+    expected = torch.stack(list(steps_of(reference, reference)))
     torch.tpu.synchronize()
     with torch.tpu.full_compiles():
-        losses, seen = zip(*((x, counts()) for x in steps_of(model, wrap and wrap(model))), strict=True)
-    programs, launches, reads = (last - third for last, third in zip(seen[-1], seen[2], strict=True))
+        losses, seen = zip(*((x, counts()) for x in steps_of(model, wrap(model))), strict=True)
+    programs, launches, reads = (
+        last - third for last, third in zip(seen[-1], seen[2], strict=True)
+    )
     assert (programs, launches, reads) == (0, len(seen) - 3, 0)
     torch.testing.assert_close(torch.stack([x.cpu() for x in losses]), expected, rtol=1e-4, atol=0)
     torch.testing.assert_close(
@@ -67,6 +69,7 @@ def test_routing_needs_no_new_programs_as_lengths_vary():
 
         return [(x.item(), counts()[0]) for x in experts.train(model, loss_of, steps=12)]
 
-    expected, found = run("cpu"), run("tpu")
+    with torch.tpu.full_compiles():  # a promotion is a compile too
+        expected, found = run("cpu"), run("tpu")
     assert [x for x, _ in found] == pytest.approx([x for x, _ in expected], rel=1e-4)
-    assert found[-1][1] == found[5][1], found
+    assert found[-1][1] == found[2][1]

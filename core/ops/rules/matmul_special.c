@@ -1,6 +1,7 @@
 /* Quantised, grouped and trilinear products. */
 #include "ops/lib/indices.h"
 #include "ops/lib/layers.h"
+#include "ops/lib/ragged_products.h"
 
 static const DotAxes MATRIX_AXES = {.left_contracted = {1, {1}}, .right_contracted = {1, {0}}};
 
@@ -80,108 +81,7 @@ static void lower_scaled_mm(Op *op) {
   result(op, ir_convert(b, y, dtype));
 }
 
-/* ---- Grouped products ----
- *
- * Run-time offsets cut one axis into groups. A loop walks along it in tiles of a fixed size, each
- * group starting a new one. */
-
-enum { STACKED = -1 };
-
-/* Which axis of an operand is cut, or STACKED where it has a matrix for each group. */
-typedef struct Ragged {
-  int left, right, output;
-} Ragged;
-
-typedef struct Tile {
-  Value group, start;
-  Value reach;     /* from its start to the end of its members */
-  Value is_member; /* [size] */
-  int64_t size;
-} Tile;
-
-static void tile_starts(Builder *b, const Tile *tile, int axis, Value *out_starts) {
-  for (int i = 0; i < 3; i++) out_starts[i] = ir_int(b, TT_I32, 0);
-  out_starts[axis == STACKED ? 0 : axis] = axis == STACKED ? tile->group : tile->start;
-}
-
-static Value read_tile(Builder *b, const Tile *tile, Value x, int axis) {
-  Value starts[3];
-  tile_starts(b, tile, axis, starts);
-  if (axis != STACKED)
-    return ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), axis, tile->size));
-  return ir_squeeze(b, ir_dynamic_slice(b, x, starts, dims_replace(shape_of(b, x), 0, 1)), 0);
-}
-
-/* Multiplies only as many quarters of the tile as hold members. */
-static Value tile_product(Builder *b, const Tile *tile, Ragged ragged, Value left, Value right) {
-  enum { PARTS = 4, MIN_PART = 32 };
-  int64_t part = tile->size / PARTS;
-  if (part < MIN_PART || tile->size % PARTS) return ir_dot(b, left, right, &MATRIX_AXES, TT_F32);
-  Value branches[PARTS], index = ir_div(b, plus(b, tile->reach, -1), ir_int(b, TT_I32, part));
-  for (int i = 0; i < PARTS; i++) {
-    int64_t size = (i + 1) * part;
-    Value block = ir_block(b, NULL, 0, NULL);
-    Value x = ragged.left == STACKED ? left : ir_narrow(b, left, ragged.left, 0, size);
-    Value y = ragged.right == STACKED ? right : ir_narrow(b, right, ragged.right, 0, size);
-    Value product = ir_dot(b, x, y, &MATRIX_AXES, TT_F32);
-    if (ragged.output != STACKED)
-      product =
-          ir_pad_axis(b, product, ir_like(b, product, 0), ragged.output, 0, tile->size - size);
-    branches[i] = ir_block_end(b, block, &product, 1);
-  }
-  Value product = 0;
-  ir_case(b, index, branches, PARTS, &product);
-  return product;
-}
-
-static Value multiply_tile(Builder *b, const Tile *tile, Ragged ragged, Value left, Value right,
-                           Value output) {
-  Value starts[3], old = read_tile(b, tile, output, ragged.output);
-  tile_starts(b, tile, ragged.output, starts);
-  left = read_tile(b, tile, left, ragged.left);
-  right = read_tile(b, tile, right, ragged.right);
-  if (ragged.output == STACKED) {
-    left = keep_where(b, tile->is_member, left);
-    right = keep_where(b, vector_along(b, tile->is_member, 0, 2), right);
-    return ir_dynamic_update(
-        b, output, ir_unsqueeze(b, ir_add(b, old, tile_product(b, tile, ragged, left, right)), 0),
-        starts);
-  }
-  Value product = ir_convert(b, tile_product(b, tile, ragged, left, right), dtype_of(b, output));
-  return ir_dynamic_update(
-      b, output, ir_select(b, vector_along(b, tile->is_member, ragged.output, 2), product, old),
-      starts);
-}
-
-static Value ragged_product(Builder *b, Ragged ragged, Value left, Value right, Value offsets,
-                            Value zeros) {
-  enum { GROUP, CURSOR, OUTPUT, CARRIED, ALIGNMENT = 128 };
-  int64_t length = ragged.left == STACKED ? size_of(b, right, 1) : size_of(b, left, ragged.left);
-  int64_t groups = numel_of(b, offsets);
-  if (!length || !groups) return zeros;
-  Tile tile = {.size = (length / groups / ALIGNMENT + 1) * ALIGNMENT};
-  if (tile.size > length) tile.size = length;
-  Value initial[CARRIED] = {ir_int(b, TT_I32, 0), ir_int(b, TT_I32, 0), zeros}, state[CARRIED];
-
-  Value condition = ir_block(b, initial, CARRIED, state);
-  condition = ir_block_end(b, condition, (Value[]){is_below(b, state[GROUP], (double)groups)}, 1);
-
-  Value body = ir_block(b, initial, CARRIED, state), cursor = state[CURSOR];
-  tile.group = state[GROUP];
-  tile.start = at_most(b, cursor, (double)(length - tile.size));
-  Value end = ir_squeeze(b, ir_dynamic_slice(b, offsets, &tile.group, DIMS(1)), 0);
-  end = at_most(b, ir_max(b, end, cursor), (double)length);
-  Value places = ir_add(b, tile.start, ir_iota(b, TT_I32, DIMS(tile.size), 0));
-  tile.is_member = ir_and(b, ir_ge(b, places, cursor), ir_lt(b, places, end));
-  tile.reach = ir_sub(b, end, tile.start);
-  state[OUTPUT] = multiply_tile(b, &tile, ragged, left, right, state[OUTPUT]);
-  state[CURSOR] = ir_min(b, plus(b, cursor, (double)tile.size), end);
-  state[GROUP] = ir_add(b, tile.group, ir_convert(b, ir_eq(b, state[CURSOR], end), TT_I32));
-  body = ir_block_end(b, body, state, CARRIED);
-
-  ir_while(b, initial, CARRIED, condition, body, state);
-  return state[OUTPUT];
-}
+/* ---- Grouped products ---- */
 
 static void check_grouped(Op *op, const Arg *left, const Arg *right, const Arg *offsets) {
   int left_rank = left->shape.count, right_rank = right->shape.count;
@@ -201,21 +101,19 @@ static void check_grouped(Op *op, const Arg *left, const Arg *right, const Arg *
           "matrix batch sizes have to match");
 }
 
+static bool is_column_major(const Arg *x) {
+  int last = x->shape.count - 1;
+  return last > 0 && x->strides.at[last - 1] < x->strides.at[last];
+}
+
 static Value grouped_product(Op *op, Value left, Value right, Arg *offsets, DType dtype) {
   Builder *b = op->b;
-  Dims shape = DIMS(size_of(b, left, -2), size_of(b, right, -1));
-  Value product;
-  if (!is_given(offsets)) {
-    product = ir_dot(b, left, right, &(DotAxes){DIMS(0), DIMS(0), DIMS(2), DIMS(1)}, TT_F32);
-  } else if (rank_of(b, left) == rank_of(b, right)) {
-    Value zeros = ir_full(b, TT_F32, dims_concat(offsets->shape, shape), 0);
-    product = ragged_product(b, (Ragged){1, 0, STACKED}, left, right, load(op, offsets), zeros);
-  } else {
-    Ragged ragged = rank_of(b, left) == 2 ? (Ragged){0, STACKED, 0} : (Ragged){STACKED, 1, 1};
-    product =
-        ragged_product(b, ragged, left, right, load(op, offsets), ir_full(b, dtype, shape, 0));
-  }
-  return ir_convert(b, product, dtype);
+  if (!is_given(offsets))
+    return ir_convert(
+        b, ir_dot(b, left, right, &(DotAxes){DIMS(0), DIMS(0), DIMS(2), DIMS(1)}, TT_F32), dtype);
+  return ragged_product(b, (Matrices){left, is_column_major(arg(op, "self"))},
+                        (Matrices){right, is_column_major(arg(op, "mat2"))}, load(op, offsets),
+                        dtype);
 }
 
 /* The least rows, and rows for each group, and the narrowest matrices, at which the grouped kernels
