@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 import transformers
 
-from torch_tpu import tpu
+from torch_tpu import _core, tpu
 
 WIDTH, VOCABULARY, WARM_STEPS, ROUNDS = 256, 1000, 3, 5
 # Experts, and how many of them each token takes.
-MIXTURES = [(2, 2), (8, 2), (32, 2), (32, 4), (32, 8), (32, 32)]
+MIXTURES = [(2, 2), (32, 1), (32, 2), (32, 4), (32, 8)]
 
 
 def make_step(device: str, experts: int, active: int, tokens: int) -> Callable[[], float]:
@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048, help="of a step. 1 means inference")
     parser.add_argument("--earned", action="store_true", help="start with the fastest programs")
     options = parser.parse_args()
+    _core.set_bounding("off")  # or the models would be taken for one whose sizes vary
     print(f"{'experts':>8}{'active':>8}{'CPU, ms':>10}{'ours, ms':>10}{'lead':>7}{'compiles':>10}")
     for experts, active in MIXTURES:
         steps = [make_step(device, experts, active, options.tokens) for device in ("cpu", "tpu")]

@@ -83,3 +83,26 @@ def test_the_work_follows_the_tokens_and_not_the_idle_experts():
         return programs[-1].estimate("v6e-1")
 
     assert estimate(32).flops == estimate(2).flops > 0
+
+
+def test_padded_rows_are_indexed_where_they_lie(set_bounds):
+    """Their number is a product of two sizes that vary, and so does the tiles' size."""
+    set_bounds("auto")
+    torch.manual_seed(0)
+    matrices = whole(2, HEIGHT, WIDTH, dtype=torch.float32)
+
+    def both_passes(multiply, device, x, upstream, ends):
+        x, stack = (each.to(device).requires_grad_() for each in (x.clone(), matrices.clone()))
+        y = multiply(x.neg().flatten(0, 1), stack, ends).view(upstream.shape)
+        return y.neg().detach(), *torch.autograd.grad(y, (x, stack), upstream.to(device))
+
+    for sizes in ((3, 150), (5, 170), (6, 190), (7, 131), (5, 201)):
+        inputs = [whole(*sizes, width, dtype=torch.float32) for width in (HEIGHT, WIDTH)]
+        ends = [sizes[1] + 7, sizes[0] * sizes[1]]
+        offsets = torch.tensor(ends, dtype=torch.int32).to("tpu")
+        with torch.tpu.capture() as programs:
+            found = [x.cpu() for x in both_passes(torch._grouped_mm, "tpu", *inputs, offsets)]
+        torch.testing.assert_close(
+            found, both_passes(by_groups, "cpu", *inputs, ends), rtol=0, atol=0
+        )
+    assert any("stablehlo.scatter" in program.stablehlo() for program in programs)

@@ -188,6 +188,14 @@ Value mask_packed(const Padding *padding, Value x, Dims extents, AxisSet axes, V
   return mask_axes(padding, x, extents, axes, filler, true);
 }
 
+Value window_positions(const Padding *padding, Extent whole, Extent window, Value start) {
+  Builder *b = padding->b;
+  Value real = ir_add(b, real_positions(padding, window), start);
+  return mask(padding, to_padded_positions(padding, factors_of(padding, DIMS(whole)), real),
+              DIMS(window), ALL_AXES,
+              ir_int(b, TT_I32, bounds_padded_size(padding->bounds, whole)));
+}
+
 /* ---- Reshaping ---- */
 
 /* Takes from both lists what they end in, and gives its padded size. */

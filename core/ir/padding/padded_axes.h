@@ -39,6 +39,10 @@ Value unpack(const Padding *padding, Value x, Dims extents, AxisSet axes);
 Value mask(const Padding *padding, Value x, Dims extents, AxisSet axes, Value filler);
 Value mask_packed(const Padding *padding, Value x, Dims extents, AxisSet axes, Value filler);
 
+/* For each element of a window that begins at the real place `start`, where it lies in the whole
+ * axis. The window's own padding lies out of range. */
+Value window_positions(const Padding *padding, Extent whole, Extent window, Value start);
+
 Value reshape_padded(const Padding *padding, Value x, Dims from, Dims to);
 
 #endif

@@ -179,11 +179,27 @@ static void clamp_starts(const Site *site, int first, Dims whole, Dims window, V
   }
 }
 
+/* Packing an array, or giving it room, copies all of it, which a loop over its windows would do in
+ * each pass. So there a window that needs either is indexed where it lies. Gives the one axis along
+ * which it moves, or -1 where this form does not suit. */
+static int axis_to_index(const Site *site, Dims whole, Dims window) {
+  AxisSet moved = differing(whole, window);
+  for (int i = 0; site->original->scope && i < whole.count; i++)
+    if (moved == (AxisSet)1 << i && (window.at[i] < 0 || !is_packed(site->padding, whole.at[i])))
+      return i;
+  return -1;
+}
+
 static Value pad_dynamic_slice(const Site *site) {
   Dims whole = operand_extents(site, 0);
   AxisSet moved = differing(whole, site->extents);
   Value starts[TT_MAX_RANK];
   clamp_starts(site, 1, whole, site->extents, starts);
+  int axis = axis_to_index(site, whole, site->extents);
+  if (axis >= 0)
+    return ir_take(
+        site->b, site->operands[0], axis,
+        window_positions(site->padding, whole.at[axis], site->extents.at[axis], starts[axis]));
   pack_operand(site, 0, moved);
   Value x = with_room(site->b, site->operands[0], moved & varying(site->extents), site->shape);
   return unpack(site->padding, ir_dynamic_slice(site->b, x, starts, site->shape), site->extents,
@@ -196,6 +212,12 @@ static Value pad_dynamic_update(const Site *site) {
   AxisSet moved = differing(site->extents, window), ragged = moved & varying(window);
   Value starts[TT_MAX_RANK];
   clamp_starts(site, 2, site->extents, window, starts);
+  int axis = axis_to_index(site, site->extents, window);
+  if (axis >= 0)
+    return ir_put(
+        b, SCATTER_REPLACE, site->operands[0], axis,
+        window_positions(site->padding, site->extents.at[axis], window.at[axis], starts[axis]),
+        site->operands[1]);
   pack_operand(site, 0, moved);
   pack_operand(site, 1, moved);
   Value x = with_room(b, site->operands[0], ragged, shape);
