@@ -145,6 +145,8 @@ def check_training(ranks, folder, size, degrees, lengths, carrier, family="mixtr
 def test_transformers_gives_one_processes_losses(ranks, tmp_path, size, degrees, lengths, carrier):
     for stats in check_training(ranks, tmp_path, size, degrees, lengths, carrier):
         assert (stats["compiles"], stats["disk_hits"], stats["cuts"].get("read", 0)) == (0, 0, 0)
+        if carrier == "stablehlo" and len(set(lengths)) == 1:
+            assert stats["launches"] == stats["cuts"]["step"] == 3
 
 
 @long

@@ -41,7 +41,7 @@ GROUPS = {
             "pyre-extensions",
             f"{TRITON} torchrec==1.9.2",
         ],
-        ["test_torchtitan.py", "test_torchrec.py"],
+        ["test_torchtitan.py", "test_titan_experts.py", "test_torchrec.py"],
     ),
     "serving": (
         [

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, all_to_all_single
 
 from torch_tpu import _core
 
@@ -34,10 +34,10 @@ def _from_all(rows: Tensor, group: ProcessGroup) -> Tensor:
 
 def _to_owners(rows: Tensor, group: ProcessGroup) -> Tensor:
     """A reduce-scatter would round each partial sum to the rows' dtype."""
-    ranks = group.size()
-    parts = [len(rows) // ranks] * ranks
-    coming = _collectives.all_to_all_single(rows.contiguous(), parts, parts, group.group_name)
-    return cast(Tensor, _collectives.wait_tensor(coming).unflatten(0, (ranks, parts[0])).sum(0))
+    parts = rows.new_empty(rows.shape)
+    # The functional form always names the parts' sizes, which the hosts would stop to compare.
+    all_to_all_single(parts, rows.contiguous(), group=group)
+    return parts.unflatten(0, (group.size(), len(rows) // group.size())).sum(0)
 
 
 class _Share(torch.autograd.Function):
