@@ -172,3 +172,9 @@ def choose_an_absent_expert(folder):
 def test_an_expert_that_no_rank_has_is_an_error(ranks, tmp_path):
     models.make_model("mixtral").save_pretrained(tmp_path)
     ranks.check(2, choose_an_absent_expert, tmp_path, carrier="stablehlo")
+
+
+def test_a_library_keeps_its_own_exchange_where_most_rows_would_be_empty():
+    tokens = torch.empty(0, device="tpu")
+    assert experts.suits(tokens, experts.MAX_ROOM)
+    assert not experts.suits(tokens, experts.MAX_ROOM + 1) and not experts.suits(tokens.cpu(), 2)

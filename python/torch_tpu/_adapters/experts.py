@@ -27,6 +27,10 @@ def suits(tokens: Tensor, room: float) -> bool:
     return tokens.device.type == "tpu" and is_on and room <= MAX_ROOM
 
 
+def _apply(function: Any, *arguments: object) -> Tensor:
+    return cast(Tensor, function.apply(*arguments))
+
+
 def _from_all(rows: Tensor, group: ProcessGroup) -> Tensor:
     coming = _collectives.all_gather_into_tensor(rows.contiguous(), group.size(), group.group_name)
     return cast(Tensor, _collectives.wait_tensor(coming))
@@ -37,7 +41,7 @@ def _to_owners(rows: Tensor, group: ProcessGroup) -> Tensor:
     parts = rows.new_empty(rows.shape)
     # The functional form always names the parts' sizes, which the hosts would stop to compare.
     all_to_all_single(parts, rows.contiguous(), group=group)
-    return parts.unflatten(0, (group.size(), len(rows) // group.size())).sum(0)
+    return parts.view(group.size(), -1, *rows.shape[1:]).sum(0)
 
 
 class _Share(torch.autograd.Function):
@@ -64,12 +68,12 @@ class _BringBack(torch.autograd.Function):
 
 def share(rows: Tensor, group: ProcessGroup) -> Tensor:
     """Gives the rows of all ranks, each of which must have as many."""
-    return cast(Tensor, _Share.apply(rows, group))
+    return _apply(_Share, rows, group)
 
 
 def bring_back(rows: Tensor, group: ProcessGroup) -> Tensor:
     """Takes a result for each row that `share` gave. Gives all ranks' sum for this rank's rows."""
-    return cast(Tensor, _BringBack.apply(rows, group))
+    return _apply(_BringBack, rows, group)
 
 
 def held_here(choices: Tensor, held: int, group: ProcessGroup) -> Tensor:
@@ -107,12 +111,12 @@ class Seating:
 
     def rows_of(self, tokens: Tensor) -> Tensor:
         token_in_row = self.choice_in_row // self.row_of_choice.size(1)
-        return cast(Tensor, _Take.apply(tokens, token_in_row, self.row_of_choice))
+        return _apply(_Take, tokens, token_in_row, self.row_of_choice)
 
     def weighted_sums(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Takes the experts' results, and gives one for each token."""
-        results = _Take.apply(rows, self.row_of_choice, self.choice_in_row.unsqueeze(1))
-        return cast(Tensor, (results.float() * weights.unsqueeze(-1)).sum(1).to(rows.dtype))
+        results = _apply(_Take, rows, self.row_of_choice, self.choice_in_row.unsqueeze(1))
+        return (results.float() * weights.unsqueeze(-1)).sum(1).to(rows.dtype)
 
 
 def seat(choices: Tensor, held: int) -> Seating:

@@ -4,7 +4,8 @@ import weakref
 from typing import Any
 
 import torch
-from torch.distributed import PrefixStore, ProcessGroup, ReduceOp
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed import ProcessGroup, ReduceOp
 
 from torch_tpu.tpu.distributed import _backend
 
@@ -12,13 +13,13 @@ from torch_tpu.tpu.distributed import _backend
 _connections: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def common_size(size: int, group: ProcessGroup) -> int:
     """Gives the size if all ranks have it, and otherwise one of few that hold the largest."""
     if _backend._is_rehearsing:
         return max(size, 1)
     if group not in _connections:
-        store = PrefixStore("sizes", group.get_group_store())
+        store: Any = PrefixStore("sizes", group.get_group_store())
         _connections[group] = _backend._connect(store, group.rank(), group.size(), store.timeout)
     extremes = torch.tensor([size, -size], device="cpu")
     _connections[group].allreduce(extremes, ReduceOp.MAX).wait()
