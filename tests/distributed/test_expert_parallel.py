@@ -178,3 +178,21 @@ def test_a_library_keeps_its_own_exchange_where_most_rows_would_be_empty():
     tokens = torch.empty(0, device="tpu")
     assert experts.suits(tokens, experts.MAX_ROOM)
     assert not experts.suits(tokens, experts.MAX_ROOM + 1) and not experts.suits(tokens.cpu(), 2)
+
+
+@long
+@pytest.mark.not_posed
+@pytest.mark.filterwarnings("error:.*returned a view tensor")
+def test_a_rehearsed_step_is_one_program(tmp_path):
+    models.make_model("mixtral").save_pretrained(tmp_path)
+    with torch.tpu.distributed.rehearse(world_size=4):
+        model = load(tmp_path, fsdp_size=4, ep_size=4).train()
+        steps = models.train(model, lambda step: loss_of(model, step, 0, (9,) * 4), steps=2)
+        with torch.tpu.full_compiles():
+            next(steps)
+            torch.tpu.synchronize()
+            with torch.tpu.capture() as programs:
+                next(steps)
+        (step,) = programs
+        assert "stablehlo.all_to_all" in step.stablehlo()
+        assert step.estimate("v6e-4").peak_bytes > 0

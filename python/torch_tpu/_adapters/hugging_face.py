@@ -171,7 +171,8 @@ def exchange_tokens_in_fixed_shapes(module: Any) -> None:
         )
         tokens, weights = (experts.share(pad(x, spare), group) for x in (tokens, weights))
         results = self.experts_forward(tokens, choices.long(), weights * (choices < held))
-        return experts.bring_back(results, group)[:count]
+        # FSDP2 would lose its hook on a view that the model then adds to.
+        return experts.bring_back(results, group)[:count].clone()
 
     @functools.wraps(exchange)
     def exchange_with_all(self: Any, tokens: Any, choices: Any, weights: Any) -> Any:
