@@ -29,6 +29,8 @@ _ADAPTERS = {
     "torchao.quantization.quantize_.workflows.int4.int4_tile_packed_to_4d_tensor": (
         "torchao.allow_packed_int4"
     ),
+    "transformers.distributed.expert_parallel": "hugging_face.exchange_tokens_in_fixed_shapes",
+    "torchtitan.models.common.token_dispatcher": "torchtitan.exchange_tokens_in_fixed_shapes",
     "torchtitan.distributed.utils": "torchtitan.supply_set_timeout",
     "torchtitan.experiments.graph_trainer.passes": "torchtitan.keep_passes_that_suit",
     "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx import GraphModule
 
+from torch_tpu._adapters import experts
+
 # These ask Triton about a GPU, or write kernels for one. XLA orders and fuses the step itself.
 _GPU_PASSES = {
     "joint_transformer_block_bucketing_reordering_pass",
@@ -55,3 +57,37 @@ def keep_passes_that_suit(module: Any) -> None:
         return apply(graph, inputs, passes, **options)
 
     module.apply_graph_passes = apply_ours
+
+
+def exchange_tokens_in_fixed_shapes(module: Any) -> None:
+    """Its expert parallelism reads the sizes of each exchange from the device."""
+    kind = getattr(module, "AllToAllTokenDispatcher", None)
+    if not hasattr(module, "BaseEPTokenDispatcher") or kind is None:  # another version's interface
+        return
+    dispatch, combine = kind.dispatch, kind.combine
+
+    def suits(self: Any, tokens: Tensor) -> bool:
+        if type(self) is not kind or self.ep_mesh is None:  # a subclass has rows of its own form
+            return False
+        return experts.suits(tokens, min(self.ep_mesh.size(), self.num_experts / self.top_k))
+
+    @functools.wraps(dispatch)
+    def dispatch_to_all(self: Any, x: Tensor, scores: Tensor, ids: Tensor, counts: Tensor) -> Any:
+        if not suits(self, x):
+            return dispatch(self, x, scores, ids, counts)
+        group = self.ep_mesh.get_group()
+        held = self.num_experts // group.size()
+        seating = experts.seat(
+            experts.held_here(experts.share(ids.int(), group), held, group), held
+        )
+        rows = seating.rows_of(experts.share(x, group))
+        return rows, seating.counts, (seating, experts.share(scores, group))
+
+    @functools.wraps(combine)
+    def combine_from_all(self: Any, rows: Tensor, metadata: Any, x: Tensor) -> Any:
+        if not suits(self, x):
+            return combine(self, rows, metadata, x)
+        seating, scores = metadata
+        return experts.bring_back(seating.weighted_sums(rows, scores), self.ep_mesh.get_group())
+
+    kind.dispatch, kind.combine = dispatch_to_all, combine_from_all
