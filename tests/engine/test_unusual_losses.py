@@ -1,4 +1,4 @@
-"""Work on wide logits that is near to what runs in chunks, and must be right whether or not it does.
+"""Work on wide logits that is near to what runs in chunks, and must be right either way.
 
 There are as many tokens as words, so that sizes alone do not tell their axes apart.
 """
