@@ -1,7 +1,9 @@
 """What `torchtpu check` finds in scripts, and what it says of those that it cannot check."""
 
 import json
+import os
 import re
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -328,3 +330,12 @@ def test_what_is_no_report_is_named(text, message, tmp_path):
     (file := tmp_path / "report.json").write_text(text)
     ended = show(file)
     assert ended.returncode == 2 and message in ended.stderr
+
+
+def test_the_script_ends_when_the_command_is_killed(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "train.py").write_text("import time\npipe = open('pipe', 'w')\ntime.sleep(200)")
+    command = [sys.executable, "-m", "torchtpu", "check", "--target", "v6e-1", "train.py"]
+    with subprocess.Popen(command, cwd=tmp_path) as process, (tmp_path / "pipe").open() as pipe:
+        process.terminate()
+        assert select.select([pipe], [], [], 60)[0]  # its end has closed

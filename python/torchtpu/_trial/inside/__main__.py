@@ -1,5 +1,6 @@
 """A worker. Its argument is the folder that jobs.py has made for it."""
 
+import ctypes
 import faulthandler
 import importlib
 import json
@@ -10,8 +11,11 @@ from pathlib import Path
 from torchtpu._trial import TrialError
 from torchtpu._trial.inside import Crash, Job
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main(folder: Path) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # in case the command is killed
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     sys.path.insert(0, "")  # a place for the script's folder
     described = json.loads((folder / "job").read_text())
@@ -24,7 +28,6 @@ def main(folder: Path) -> None:
         job.tell("crash", str(crash))
     except TrialError as error:
         job.tell("error", str(error))
-    signal.alarm(60)  # in case the command itself was killed
     while True:  # it kills all ranks together, once all have answered
         signal.pause()
 
