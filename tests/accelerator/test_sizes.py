@@ -50,7 +50,9 @@ def take_steps(workload):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gibibytes", [15.7, 39.4, 79.2])
+@pytest.mark.parametrize(
+    "gibibytes", [*(pytest.param(x, marks=pytest.mark.long) for x in (15.7, 39.4)), 79.2]
+)
 @pytest.mark.parametrize("name", [x for x in sizes.WORKLOADS if x not in sizes.UNSCALED])
 def test_a_workload_fills_a_device_and_leaves_room(name, gibibytes, monkeypatch):
     monkeypatch.setattr(masking_utils, "is_tracing", lambda *_: True)  # or it reads the mask

@@ -74,7 +74,7 @@ def train_until_whole(strategy, layers):
     return losses, launches
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=pytest.mark.long)])
 def test_the_step_becomes_one_program_with_the_same_losses(ranks, strategy):
     (first, launches), (second, _) = ranks.run(
         2, train_until_whole, strategy, 32, carrier="stablehlo"
@@ -97,6 +97,7 @@ def collectives_of_each_program(layers, steps):
     return [program.stablehlo().count("all_gather") for program in programs]
 
 
+@pytest.mark.long
 def test_ranks_that_differ_earn_the_stretch_that_they_share(ranks):
     for counts in ranks.run(2, collectives_of_each_program, 16, 70, carrier="stablehlo"):
         assert max(counts) >= 16

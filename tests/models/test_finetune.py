@@ -18,7 +18,10 @@ TEXT = "The café opened at nine.\n\nZoë said “good morning”.\n"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("effort", [contextlib.nullcontext, torch.tpu.full_compiles])
+@pytest.mark.parametrize(
+    "effort",
+    [contextlib.nullcontext, pytest.param(torch.tpu.full_compiles, marks=pytest.mark.long)],
+)
 def test_distilgpt2_has_the_cpus_losses_on_a_fixed_set_of_programs(effort):
     steps, batch = 5, 2
     tokenizer = transformers.AutoTokenizer.from_pretrained(finetune.MODEL)

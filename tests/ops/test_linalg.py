@@ -169,7 +169,7 @@ def test_spectra_by_way_of_a_band(errors, dtype, rows):
     assert_as_accurate_as_the_cpu(errors, hard_spectra(45, dtype)[:, :rows])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_band_that_takes_several_stages():
     assert_as_accurate_as_the_cpu(svd_errors, noise(1, 530, 530, dtype=torch.float32))
 

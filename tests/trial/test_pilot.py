@@ -41,6 +41,7 @@ def test_go_for_parity_and_memory_alone(trial, tmp_path):
     assert "Nothing ran on a TPU" in outcome.output
 
 
+@pytest.mark.long
 def test_wait_when_speed_matters_and_latency_for_inference(trial, tmp_path):
     (tmp_path / "pilot.toml").write_text(CRITERIA + SPEED)
     inference = MLP[: MLP.index("optimizer =")] + "while True:\n    model(torch.ones(4, 20).cuda())"
