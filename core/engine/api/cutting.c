@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "base/optimizations.h"
 #include "base/timeline.h"
-#include "engine/api/offloading.h"
 #include "engine/launch/recovery.h"
 #include "engine/policy/setup.h"
 
@@ -76,7 +75,7 @@ static TtStatus cut_once(Engine *engine, const Cut *cut) {
   return status;
 }
 
-static TtStatus wait_for_all(Engine *engine) {
+TtStatus wait_for_all(Engine *engine) {
   Queue *queue = &engine->launcher.queue;
   TtStatus status = queue_take_failure(queue);
   status = status_first(status, in_flight_wait(&queue->in_flight, 0));
@@ -179,15 +178,6 @@ TtStatus tt_resume_step(void) {
   return engine_leave(engine, is_due ? launch_step(engine) : NULL);
 }
 
-TtStatus tt_synchronize(void) {
-  if (!tt_is_open()) return NULL;
-  Engine *engine;
-  TRY(engine_enter(&engine));
-  TtStatus status = cut_all(engine, TT_CUT_SYNC, "the host waits for the device");
-  if (!status) status = finish_late_reads(engine);
-  return engine_leave(engine, status ? status : wait_for_all(engine));
-}
-
 static TtStatus report_failures(Engine *engine, bool may_launch) {
   if (may_launch) TRY(cut_if_too_large(engine, TT_CUT_SYNC));
   for (int i = 0; may_launch && i < engine->pending.records.count; i++)
@@ -200,17 +190,4 @@ static TtStatus report_failures(Engine *engine, bool may_launch) {
 TtStatus tt_report_failures(bool may_launch) {
   Engine *engine = engine_lock_if_usable();
   return engine ? engine_leave(engine, report_failures(engine, may_launch)) : NULL;
-}
-
-TtStatus tt_poll(bool *out_idle) {
-  *out_idle = true;
-  if (!tt_is_open()) return NULL;
-  Engine *engine;
-  TRY(engine_enter(&engine));
-  TtStatus status = cut_all(engine, TT_CUT_SYNC, "the host asks whether the device is idle");
-  InFlight *work = engine_in_flight(engine);
-  downloads_start(&engine->downloads, work);
-  *out_idle = in_flight_is_empty(work) && downloads_are_ready(&engine->downloads, work);
-  if (*out_idle && !status) status = finish_late_reads(engine);
-  return engine_leave(engine, status);
 }

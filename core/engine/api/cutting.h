@@ -22,4 +22,7 @@ static inline TtStatus cut_if_due(Engine *engine, CutQuestion question) {
 /* For a cut that the caller needs. It leaves nothing pending, and nothing in the queue. */
 TtStatus cut_all(Engine *engine, TtCut kind, const char *reason);
 
+/* Waits for all that has been launched, and gives the first failure. */
+TtStatus wait_for_all(Engine *engine);
+
 #endif

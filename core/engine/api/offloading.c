@@ -1,7 +1,6 @@
 #include "engine/api/offloading.h"
 
 #include "engine/api/cutting.h"
-#include "engine/api/storages.h"
 #include "engine/policy/buffers.h"
 
 static bool is_pending(const Engine *engine, int index) {
@@ -71,7 +70,7 @@ static int64_t sum_charges(const Engine *engine, bool of_pending) {
 
 /* The host waits only for a copy that has a whole allowance of later ones behind it, so the device
  * has work meanwhile. Without that wait it would fill up with values that are yet to leave. */
-static TtStatus keep_pace(Engine *engine) {
+TtStatus pace_late_reads(Engine *engine) {
   downloads_drop(&engine->downloads, engine_in_flight(engine), true);
   TRY(cut_if_due(engine,
                  (CutQuestion){AFTER_DOWNLOAD, .leaving_bytes = sum_charges(engine, true)}));
@@ -88,30 +87,11 @@ static TtStatus keep_pace(Engine *engine) {
   return NULL;
 }
 
-/* Takes over the loan, unless it fails. */
-static TtStatus add(Engine *engine, Download download) {
+TtStatus add_late_read(Engine *engine, Download download) {
   TRY(finish_within(engine, download.data, download.bytes));
   in_flight_return_loans_of(engine_in_flight(engine), download.loan.context);
   if (!VECTOR_PUSH(&engine->downloads, download)) return status_no_memory();
   cell_retain(download.cell);
   downloads_start(&engine->downloads, engine_in_flight(engine));
   return NULL;
-}
-
-TtStatus tt_storage_read_later(TtStorage *storage, void *out_data, TtLoan loan,
-                               TtIsWanted is_wanted) {
-  Engine *engine;
-  TtStatus status = engine_enter(&engine);
-  bool is_late = false;
-  if (!status) {
-    if (storage->cell && storage->bytes && !this_thread()->trace) {
-      status = add(engine, (Download){storage->cell, out_data, storage->bytes, loan, is_wanted});
-      is_late = !status;
-    } else {
-      status = read_cell(engine, storage->cell, out_data, storage->bytes);
-    }
-    status = engine_leave(engine, is_late ? keep_pace(engine) : status);
-  }
-  if (!is_late) loan.release(loan.context);
-  return status;
 }

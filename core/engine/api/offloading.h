@@ -4,6 +4,10 @@
 
 #include "engine/api/engine.h"
 
+/* The first takes over the loan, unless it fails. The second follows it, and may cut or wait. */
+TtStatus add_late_read(Engine *engine, Download download);
+TtStatus pace_late_reads(Engine *engine);
+
 /* Waits for all of them, and cuts first if one needs that. */
 TtStatus finish_late_reads(Engine *engine);
 

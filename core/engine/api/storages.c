@@ -232,3 +232,22 @@ TtStatus tt_storage_retype(TtStorage *storage, TtDType dtype, int rank, const in
   memory_free(data);
   return status;
 }
+
+TtStatus tt_storage_read_later(TtStorage *storage, void *out_data, TtLoan loan,
+                               TtIsWanted is_wanted) {
+  Engine *engine;
+  TtStatus status = engine_enter(&engine);
+  bool is_late = false;
+  if (!status) {
+    if (storage->cell && storage->bytes && !this_thread()->trace) {
+      status = add_late_read(engine,
+                             (Download){storage->cell, out_data, storage->bytes, loan, is_wanted});
+      is_late = !status;
+    } else {
+      status = read_cell(engine, storage->cell, out_data, storage->bytes);
+    }
+    status = engine_leave(engine, is_late ? pace_late_reads(engine) : status);
+  }
+  if (!is_late) loan.release(loan.context);
+  return status;
+}
