@@ -1,5 +1,7 @@
 """A wide projection and its loss run a few rows at a time, and give the CPU's answers."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,6 +110,17 @@ def test_varying_lengths_share_a_program():
     torch.tpu.reset_stats()
     assert compare(padded_labels, length=360) < 0.5
     assert torch.tpu.stats()["compiles"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [DEPTH, 528])
+def test_few_tokens_for_the_features_stay_whole(depth):
+    weight = torch.ones(WORDS, depth).to("tpu")
+    hidden, labels = torch.ones(BATCH, LENGTH, depth).to("tpu"), torch.ones(BATCH, LENGTH).long()
+    with torch.tpu.full_compiles(), torch.tpu.capture() as programs:
+        loss = summed(hidden @ weight.T, labels.to("tpu"))
+    assert loss.item() == pytest.approx(math.log(WORDS), rel=1e-4)
+    assert any("stablehlo.while" in each.stablehlo() for each in programs) == (depth == DEPTH)
 
 
 def test_a_bad_label_still_raises():

@@ -165,8 +165,8 @@ class Decoder(nn.Module):
     def forward(self, tokens: Tensor, *rotation: Tensor) -> Any:
         tokens = tokens.chunk(tensor_ranks, 1)[0]  # between layers each rank has a part
         x = self.embedding(tokens)
-        # save_on_cpu waits for each copy, where the recipes do not, so it is kept for when the
-        # layers' inputs would take much of the device.
+        # save_on_cpu divides the step into many programs, so it is kept for when the layers'
+        # inputs would take much of the device.
         is_large = row["layers"] * x.nbytes > 11 << 30 and "offloaded" in row
         with torch.autograd.graph.save_on_cpu() if is_large else contextlib.nullcontext():
             for layer in self.layers:

@@ -4,6 +4,8 @@
 
 bool logits_are_worth_chunks(int64_t rows, int64_t words, int64_t depth) {
   enum { MIN_ELEMENTS = 1 << 25, MIN_ROWS = 256, MIN_WORDS = 4096, WIDEST_HIDDEN_LAYER = 4 };
+  /* With fewer rows, summing the weight's gradient in float32 takes more than the chunks save. */
+  if (rows < 2 * depth) return false;
   return rows >= MIN_ROWS && rows <= INT32_MAX && words >= MIN_WORDS &&
          rows >= MIN_ELEMENTS / words && words / WIDEST_HIDDEN_LAYER > depth;
 }
