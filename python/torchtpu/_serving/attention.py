@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_tpu import tpu
-from torchtpu._serving.batches import Batch, Tiles, per_bucket
+from torchtpu._serving.batches import Batch, per_bucket
+from torchtpu._serving.tiles import Tiles
 
 _LOWEST = -1e30  # finite, so that a query with no key yet makes no NaN
 

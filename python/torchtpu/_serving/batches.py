@@ -3,16 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-CHUNK = 128  # the keys that one turn of attention reads for each request, if a page is no longer
-_LONE_QUERIES = 4  # requests that decode side by side in a turn
-_RUN_OF_QUERIES = 64  # a prompt's tokens in a turn
-_MAX_WITHOUT_RUNS = 16  # tokens in a step
+from torchtpu._serving.tiles import CHUNK, Span, Tiles, tile
 
 
 class Piece(NamedTuple):
@@ -21,23 +19,20 @@ class Piece(NamedTuple):
     tokens: Sequence[int]
     start: int  # the tokens before it, which are in the cache
     pages: Sequence[int]  # for all of them; never page 0, where padding is written
-
-
-class Tiles(NamedTuple):
-    """Groups of tiles. A tile is some queries of one request, and a group's are attended at
-    once."""
-
-    rows: Tensor  # [group, tile, query]: a token of the batch, or one past the last
-    requests: Tensor  # [group, tile]
-    chunks: Tensor  # [group]: how many its longest request has; the first 0 ends the list
+    adapter: int = 0  # the slot of its LoRA adapter, counted from 1, or 0 for none
 
 
 class Batch(NamedTuple):
-    tokens: Tensor
-    positions: Tensor
-    pages: Tensor  # of each token
-    table: Tensor  # [request, chunk, page]
-    last_rows: Tensor  # of each request
+    """Each field is an int32 array on the host, and a tensor once it is uploaded."""
+
+    tokens: Any
+    positions: Any
+    pages: Any  # of each token
+    adapters: Any  # of each token
+    table: Any  # [request, chunk, page]
+    bounds: Any  # [request + 1]: the first row of each, and from then on the number of tokens
+    lengths: Any  # [request]: its tokens, with those in the cache; 0 for padding
+    last_rows: Any  # of each request
     tiles: tuple[Tiles, ...]
 
 
@@ -62,12 +57,6 @@ def per_bucket(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return compile(function, backend="tpu", fullgraph=True, dynamic=False, recompile_limit=256)
 
 
-class _Tile(NamedTuple):
-    length: int  # the keys that its last query sees
-    request: int
-    rows: range
-
-
 @dataclasses.dataclass(frozen=True)
 class Limits:
     tokens: int  # in a step
@@ -79,11 +68,14 @@ class Limits:
     def chunk(self) -> int:
         return max(CHUNK // self.page, 1) * self.page
 
-    def lay_out(self, pieces: Sequence[Piece], device: str = "tpu") -> Batch:
+    def arrange(self, pieces: Sequence[Piece]) -> Batch:
+        """On the host."""
         size = bucket_of(sum(len(piece.tokens) for piece in pieces), self.tokens)
         requests, chunks = min(size, self.requests), -(-self.length // self.chunk)
-        tokens, positions, pages = numpy.zeros((3, size), numpy.int32)
+        tokens, positions, pages, adapters = numpy.zeros((4, size), numpy.int32)
         table = numpy.zeros((requests, chunks * self.chunk // self.page), numpy.int32)
+        bounds = numpy.zeros(requests + 1, numpy.int32)
+        lengths = numpy.zeros(requests, numpy.int32)
         last_rows = numpy.zeros(self.requests, numpy.int32)
         spans, row = [], 0
         for index, piece in enumerate(pieces):
@@ -91,33 +83,18 @@ class Limits:
             used = -(-end // self.page)
             table[index, :used] = piece.pages[:used]
             tokens[rows], positions[rows] = piece.tokens, range(piece.start, end)
-            pages[rows] = table[index, positions[rows] // self.page]
-            spans.append(_Tile(end, index, range(row, rows.stop)))
-            last_rows[index], row = rows.stop - 1, rows.stop
-        arrays = tokens, positions, pages, table.reshape(requests, chunks, -1), last_rows
-        a, b, c, d, e = (torch.from_numpy(array).to(device) for array in arrays)
-        return Batch(a, b, c, d, e, self._tile(spans, size, device))
+            pages[rows], adapters[rows] = table[index, positions[rows] // self.page], piece.adapter
+            spans.append(Span(end, index, range(row, rows.stop)))
+            row = bounds[index + 1 :] = rows.stop
+            lengths[index], last_rows[index] = end, row - 1
+        by_chunk, tiles = (
+            table.reshape(requests, chunks, -1),
+            tile(spans, size, requests, self.chunk),
+        )
+        return Batch(
+            tokens, positions, pages, adapters, by_chunk, bounds, lengths, last_rows, tiles
+        )
 
-    def _tile(self, spans: list[_Tile], size: int, device: str) -> tuple[Tiles, ...]:
-        def group(spans: list[_Tile], most: int, width: int, height: int) -> Tiles:
-            tiles = [
-                _Tile(length - (rows.stop - part.stop), request, part)
-                for length, request, rows in spans
-                for part in (rows[at : at + height] for at in range(0, len(rows), height))
-            ]
-            tiles.sort(key=lambda tile: -tile.length)  # so that a group's lengths are alike
-            count = -(-most // width) + 1
-            rows = numpy.full((count * width, height), size, numpy.int32)
-            requests, lengths = numpy.zeros((2, count * width), numpy.int32)
-            for index, tile in enumerate(tiles):
-                lengths[index], requests[index], rows[index, : len(tile.rows)] = tile
-            chunks = -(-lengths[::width] // self.chunk)
-            arrays = rows.reshape(count, width, height), requests.reshape(count, width), chunks
-            return Tiles(*(torch.from_numpy(array).to(device) for array in arrays))
-
-        if size <= _MAX_WITHOUT_RUNS:
-            return (group(spans, size, min(size, _LONE_QUERIES), 1),)
-        requests = min(size, self.requests)
-        lone, runs = ([x for x in spans if (len(x.rows) > 1) == is_run] for is_run in (False, True))
-        most_runs = size // _RUN_OF_QUERIES + requests
-        return group(lone, requests, _LONE_QUERIES, 1), group(runs, most_runs, 1, _RUN_OF_QUERIES)
+    def lay_out(self, pieces: Sequence[Piece], device: str = "tpu") -> Batch:
+        batch: Batch = tree_map(lambda x: torch.from_numpy(x).to(device), self.arrange(pieces))
+        return batch
