@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_tpu import tpu
-from torchtpu._serving.batches import Batch, per_bucket
+from torchtpu._serving.batches import Batch
+from torchtpu._serving.replay import while_loop
 from torchtpu._serving.tiles import Tiles
 
 _LOWEST = -1e30  # finite, so that a query with no key yet makes no NaN
@@ -42,9 +43,7 @@ def attend(
     places = batch.pages, batch.positions % cache.keys.size(1)
     for stored, new in zip(cache, (key, value), strict=True):
         stored.index_put_(places, new.flatten(1).contiguous().view(stored.dtype))
-    return per_bucket(_read)(
-        query.contiguous(), cache, batch.positions, batch.table, batch.tiles, scoring
-    )
+    return _read(query.contiguous(), cache, batch.positions, batch.table, batch.tiles, scoring)
 
 
 def _read(
@@ -125,5 +124,4 @@ def _read_tiles(
     counters = (tiles.chunks.new_zeros(1) for _ in range(2))
     shape = width, key_heads, height * sharing
     sums = (query.new_zeros(*shape, last, dtype=torch.float32) for last in (1, 1, features))
-    final: Tensor = torch.while_loop(has_more, read_chunk, (*counters, *sums, output))[-1]
-    return final
+    return while_loop(has_more, read_chunk, (*counters, *sums, output))[-1]

@@ -1,13 +1,11 @@
 """Lays out one step's requests as tensors whose shapes depend only on a bucket of token counts."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from torchtpu._serving.tiles import CHUNK, Span, Tiles, tile
@@ -20,6 +18,8 @@ class Piece(NamedTuple):
     start: int  # the tokens before it, which are in the cache
     pages: Sequence[int]  # for all of them; never page 0, where padding is written
     adapter: int = 0  # the slot of its LoRA adapter, counted from 1, or 0 for none
+    wanted: int = 1  # how many of its last tokens need logits
+    extras: Mapping[str, Any] = {}  # further numbers for each token; those left out are 0
 
 
 class Batch(NamedTuple):
@@ -32,7 +32,8 @@ class Batch(NamedTuple):
     table: Any  # [request, chunk, page]
     bounds: Any  # [request + 1]: the first row of each, and from then on the number of tokens
     lengths: Any  # [request]: its tokens, with those in the cache; 0 for padding
-    last_rows: Any  # of each request
+    wanted_rows: Any  # the tokens that need logits
+    extras: dict[str, Any]
     tiles: tuple[Tiles, ...]
 
 
@@ -50,19 +51,19 @@ def bucket_of(count: int, most: int) -> int:
     return next(size for size in buckets_up_to(most) if size >= count)
 
 
-@functools.cache
-def per_bucket(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Compiles it for each shape that it meets. Only so do its loops run on the device."""
-    compile: Callable[..., Callable[..., Tensor]] = torch.compile  # its stub lacks the limit
-    return compile(function, backend="tpu", fullgraph=True, dynamic=False, recompile_limit=256)
-
-
 @dataclasses.dataclass(frozen=True)
 class Limits:
     tokens: int  # in a step
     requests: int  # in a step
     length: int  # of a request
     page: int  # tokens
+    drafts: int = 0  # the most guessed tokens that a request brings to a step
+    extras: tuple[str, ...] = ()  # the names of a piece's
+
+    @property
+    def rows(self) -> int:
+        """The most tokens of a step that need logits."""
+        return self.requests * (1 + self.drafts)
 
     @property
     def chunk(self) -> int:
@@ -76,8 +77,8 @@ class Limits:
         table = numpy.zeros((requests, chunks * self.chunk // self.page), numpy.int32)
         bounds = numpy.zeros(requests + 1, numpy.int32)
         lengths = numpy.zeros(requests, numpy.int32)
-        last_rows = numpy.zeros(self.requests, numpy.int32)
-        spans, row = [], 0
+        extras = {name: numpy.zeros(size, numpy.int32) for name in self.extras}
+        spans, wanted, row = [], list[int](), 0
         for index, piece in enumerate(pieces):
             rows, end = slice(row, row + len(piece.tokens)), piece.start + len(piece.tokens)
             used = -(-end // self.page)
@@ -86,13 +87,21 @@ class Limits:
             pages[rows], adapters[rows] = table[index, positions[rows] // self.page], piece.adapter
             spans.append(Span(end, index, range(row, rows.stop)))
             row = bounds[index + 1 :] = rows.stop
-            lengths[index], last_rows[index] = end, row - 1
-        by_chunk, tiles = (
-            table.reshape(requests, chunks, -1),
-            tile(spans, size, requests, self.chunk),
-        )
+            lengths[index] = end
+            wanted += range(row - piece.wanted, row)
+            for name, numbers in piece.extras.items():
+                extras[name][rows] = numbers
         return Batch(
-            tokens, positions, pages, adapters, by_chunk, bounds, lengths, last_rows, tiles
+            tokens,
+            positions,
+            pages,
+            adapters,
+            table.reshape(requests, chunks, -1),
+            bounds,
+            lengths,
+            numpy.array(wanted + [0] * (self.rows - len(wanted)), numpy.int32),
+            extras,
+            tile(spans, size, requests, self.chunk),
         )
 
     def lay_out(self, pieces: Sequence[Piece], device: str = "tpu") -> Batch:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtpu._serving.batches import per_bucket
+from torchtpu._serving.replay import Replay, while_loop
 
 _TOP_BIT = 1 << 29  # of a float32 below 2
 
@@ -29,8 +29,7 @@ def _highest_threshold(chances: Tensor, weights: Tensor, wanted: Tensor) -> Tens
         return bit >> 1, torch.where(weight >= wanted, found | bit, found)
 
     start = bits.new_full((), _TOP_BIT), bits.new_zeros(wanted.shape)
-    found: Tensor = torch.while_loop(lambda bit, _: bit > 0, try_bit, start)[1]
-    return found.view(torch.float32)
+    return while_loop(lambda bit, _: bit > 0, try_bit, start)[1].view(torch.float32)
 
 
 def _filter(chances: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
@@ -41,22 +40,30 @@ def _filter(chances: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Ten
     return torch.where(chances >= least * (top_p < 1), chances, 0)
 
 
-def choose(logits: Tensor, settings: list[Settings]) -> Tensor:
-    """`logits` is [request, token], in float32. Rows past the settings are padding."""
-    likeliest = logits.argmax(1)
-    if not any(each.temperature for each in settings):
-        return likeliest
-    padded = settings + [Settings()] * (len(logits) - len(settings))
-    columns = (x[:, None].to(logits.device) for x in torch.tensor(padded).float().T.contiguous())
-    temperature, top_k, top_p, min_p, uniform = columns
+def _draw(logits: Tensor, settings: Tensor, filters: bool) -> Tensor:
+    temperature, top_k, top_p, min_p, uniform = settings.split(1, 1)
     chances = (logits / torch.where(temperature > 0, temperature, 1)).softmax(1)
-    if any(each.top_k > 0 or each.top_p < 1 or each.min_p > 0 for each in settings):
-        chances = per_bucket(_filter)(chances, top_k, top_p, min_p)
+    if filters:
+        chances = _filter(chances, top_k, top_p, min_p)
     sums = chances.cumsum(1)
     # Sums made in parallel can step by a rounding where the chance is 0.
     sums = torch.where(chances > 0, sums, 0)
     drawn = ((sums >= uniform * sums.amax(1, keepdim=True)) & (chances > 0)).byte().argmax(1)
-    return torch.where(temperature[:, 0] > 0, drawn, likeliest)
+    return torch.where(temperature[:, 0] > 0, drawn, logits.argmax(1))
+
+
+_draw_filtered = Replay(lambda logits, settings: _draw(logits, settings, filters=True))
+
+
+def choose(logits: Tensor, settings: list[Settings]) -> Tensor:
+    """`logits` is [request, token], in float32. Rows past the settings are padding."""
+    if not any(each.temperature for each in settings):
+        return logits.argmax(1)
+    padded = settings + [Settings()] * (len(logits) - len(settings))
+    table = torch.tensor(padded, dtype=torch.float32).to(logits.device)
+    if any(each.top_k > 0 or each.top_p < 1 or each.min_p > 0 for each in settings):
+        return _draw_filtered(logits, table)
+    return _draw(logits, table, filters=False)
 
 
 def adjust(logits: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
@@ -68,6 +75,6 @@ def describe(logits: Tensor, chosen: Tensor, count: int) -> tuple[Tensor, Tensor
     """The chosen token and the `count` likeliest, their log-probabilities, and the chosen one's
     rank."""
     logprobs = logits.log_softmax(1)
-    tokens = torch.cat([chosen[:, None], logprobs.topk(count).indices], 1)
+    tokens = torch.cat([chosen[:, None].long(), logprobs.topk(count).indices], 1)
     values = logprobs.gather(1, tokens)
     return tokens, values, (logprobs >= values[:, :1]).sum(1)
