@@ -3,6 +3,7 @@
  * The points go in chunks. */
 #include "ops/lib/chunks.h"
 #include "ops/lib/layers.h"
+#include "ops/lib/pixels.h"
 
 enum { BILINEAR, NEAREST, BICUBIC };
 enum { PAD_ZEROS, PAD_BORDER, PAD_REFLECTION };
@@ -170,8 +171,6 @@ static Value joint_weights(Builder *b, const Sampler *sampler, int derived) {
   if (sampler->count == 3) product = keep_where(b, sampler->is_inside, product);
   return ir_expand(b, product, shape_of(b, sampler->places));
 }
-
-static Value for_each_channel(Builder *b, Value x) { return ir_unsqueeze(b, x, rank_of(b, x)); }
 
 static Indexing row_indexing(const Sampler *sampler) {
   return (Indexing){.window_axes = DIMS(sampler->count + 2),

@@ -35,6 +35,7 @@ _ADAPTERS = {
     "torchtitan.experiments.graph_trainer.passes": "torchtitan.keep_passes_that_suit",
     "torchrec.distributed.batched_embedding_kernel": "torchrec.expose_the_tables",
     "fbgemm_gpu": "torchrec.register_jagged_ops",
+    "torchvision.extension": "torchvision.autocast_to_float32",
     "torchrec.experimental.torch_tpu.modules.embedding_modules": "torchrec.look_up_without_kernels",
 }
 
