@@ -82,14 +82,15 @@ static bool find_box_in_storage(const View *view, Value base, Box *box) {
 
 static DType index_dtype(const View *view) { return view->count <= INT32_MAX ? TT_I32 : TT_I64; }
 
-/* Where the box starts on each axis, at run time if it is placed by an offset that moves. */
+/* Where the box starts on each axis, at run time if it is placed by an offset that moves. That goes
+ * for an axis that it fills too, so that its structure is the same for sizes where it does not. */
 static void box_starts(const View *view, const Box *box, bool moves, Value *starts) {
   for (int i = 0; i < box->frame.count; i++) {
     int64_t unit = box->units.at[i], size = box->frame.at[i], room = size - box_span(box, i);
     if (moves) draft_ask(view->draft, (Guard){GUARD_START_AT_MOST, view->index, unit, size, room});
     Source start = {SOURCE_START, view->index, TT_I32, .number = unit, .modulus = size};
-    starts[i] = moves && room ? draft_parameter(view->draft, start)
-                              : ir_int(view->b, index_dtype(view), box->starts.at[i]);
+    starts[i] = moves && size > 1 ? draft_parameter(view->draft, start)
+                                  : ir_int(view->b, index_dtype(view), box->starts.at[i]);
   }
 }
 

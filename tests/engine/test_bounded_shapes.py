@@ -190,6 +190,31 @@ def test_dropout_has_one_form_whatever_numbers_its_cipher_holds():
     assert compiles() - before <= 2
 
 
+def test_sizes_that_vary_independently_do_not_need_each_combination_of_bounds():
+    def count(*shape):
+        x, before = torch.randn(shape), compiles()
+        torch.testing.assert_close(x.to("tpu").sinh().sum(2).cpu(), x.sinh().sum(2))
+        return compiles() - before
+
+    for shape in (2, 7, 13), (3, 6, 14), (24, 5, 15), (4, 25, 13), (3, 9, 26):
+        count(*shape)
+    assert count(22, 30, 5) + count(31, 6, 21) + count(20, 25, 30) == 0
+
+
+def test_pasting_into_a_batch_has_one_form_whether_or_not_an_axis_is_filled():
+    def count(index, height, width):
+        batch, image = torch.randn(3, 2, 30, 31), torch.randn(2, height, width)
+        ours, before = batch.to("tpu"), compiles()
+        ours[index, :, :height, :width] = image.to("tpu")
+        batch[index, :, :height, :width] = image
+        assert torch.equal(ours.cpu(), batch)
+        return compiles() - before
+
+    for case in (1, 20, 25), (2, 20, 25), (1, 23, 18), (2, 19, 27):
+        count(*case)
+    assert count(1, 30, 22) + count(2, 21, 31) + count(1, 30, 31) == 0
+
+
 def test_only_real_indices_are_checked_and_the_message_has_the_real_size():
     for length in (20, 13, 11):
         table = torch.ones(length, 2).to("tpu")

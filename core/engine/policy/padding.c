@@ -55,20 +55,34 @@ static Charge charge_for(const Costs *costs, const Batch *batch, const Sizing *s
 
 /* ---- New bounds ---- */
 
-static bool settle_within_reason(const Costs *costs, Bounds *bounds, const Batch *batch,
-                                 const Number *at_least) {
+static bool is_within_reason(const Costs *costs, const Bounds *bounds, const Batch *batch,
+                             const Number *at_least) {
   double most = count_elements(batch, NULL, batch->outline.numbers.items);
   if (at_least) most += count_elements(batch, NULL, at_least);
-  return bounds_settle(bounds, at_least) &&
-         count_elements(batch, bounds, NULL) <= MAX_INFLATION * most + NEGLIGIBLE_ELEMENTS &&
+  return count_elements(batch, bounds, NULL) <= MAX_INFLATION * most + NEGLIGIBLE_ELEMENTS &&
          waste_of(costs, batch, bounds) <= compile_cost(costs, batch->end.record);
+}
+
+/* Bounds that also reach the earlier ones only ever grow. Otherwise, sizes that vary independently
+ * would get a program for each combination of their bounds. */
+static bool settle_within_reason(const Costs *costs, Bounds *bounds, const Batch *batch,
+                                 const Bounds *earlier) {
+  if (earlier) {
+    const Number *at_least = earlier->numbers;
+    if (bounds_settle(bounds, at_least) && bounds_raise(bounds, earlier) &&
+        is_within_reason(costs, bounds, batch, at_least))
+      return true;
+    if (bounds_settle(bounds, at_least) && is_within_reason(costs, bounds, batch, at_least))
+      return true;
+  }
+  return bounds_settle(bounds, NULL) && is_within_reason(costs, bounds, batch, NULL);
 }
 
 /* They vary whatever `earlier` varies or differs in, and reach its sizes if `covers_it`. */
 static TtStatus choose_new_bounds(const Situation *situation, const Batch *batch,
                                   const Bounds *earlier, bool covers_it, Form *form) {
   const BatchOutline *outline = &batch->outline;
-  const Number *at_least = covers_it ? earlier->numbers : NULL;
+  const Bounds *covered = covers_it ? earlier : NULL;
   Bounds *bounds = NULL;
   TRY(bounds_create(outline->numbers.items, outline->numbers.count, earlier, &bounds));
   TtStatus status = NULL;
@@ -78,12 +92,9 @@ static TtStatus choose_new_bounds(const Situation *situation, const Batch *batch
   form->marks = situation->history.marks;
   form->has_new_marks =
       !status && marks_apply(&form->marks, situation->history.step, bounds, earlier);
-  bool is_settled =
-      form->has_new_marks
-          ? bounds_settle(bounds, at_least)
-          : !status &&
-                ((at_least && settle_within_reason(situation->costs, bounds, batch, at_least)) ||
-                 settle_within_reason(situation->costs, bounds, batch, NULL));
+  bool is_settled = form->has_new_marks
+                        ? bounds_settle(bounds, covered ? covered->numbers : NULL)
+                        : !status && settle_within_reason(situation->costs, bounds, batch, covered);
   if (!is_settled) {
     bounds_release(bounds);
     form->reason = "padding would be out of all proportion";

@@ -77,8 +77,24 @@ void copy_graph(Builder *b, const Graph *graph, const Value *arguments, Place *p
   memory_free(copies);
 }
 
+/* A window that fills an axis can only start at zero there, and a compiler does better when told.
+ * This is no fold, since it would give an op a structure for each set of such axes. */
+static Value emit_with_known_starts(Builder *b, Node node) {
+  bool is_update = node.prim == PRIM_DYNAMIC_UPDATE;
+  if (!is_update && node.prim != PRIM_DYNAMIC_SLICE) return emit_node(b, node);
+  Value *operands = join_values(b, node.operands, node.operand_count, NULL, 0);
+  if (!operands) return 0;
+  Dims whole = shape_of(b, operands[0]);
+  Dims window = is_update ? shape_of(b, operands[1]) : node_shape(&node);
+  Value *starts = operands + 1 + is_update;
+  for (int i = 0; i < whole.count; i++)
+    if (whole.at[i] == window.at[i]) starts[i] = ir_int(b, dtype_of(b, starts[i]), 0);
+  node.operands = operands;
+  return emit_node(b, node);
+}
+
 void ir_inline(Builder *b, const Graph *graph, const Value *arguments, Value *out_outputs) {
-  copy_graph(b, graph, arguments, emit_node, out_outputs);
+  copy_graph(b, graph, arguments, emit_with_known_starts, out_outputs);
 }
 
 Value emit_copy(Builder *b, Node node, const Value *copies) {

@@ -160,6 +160,16 @@ static bool place_tables(Bounds *bounds) {
   return true;
 }
 
+/* Finds what follows from the bounds of the plain sizes. */
+static bool complete(Bounds *bounds) {
+  Variable *variables = bounds->variables.items;
+  for (int i = 1; i < bounds->variables.count; i++) {
+    variables[i].bound = product_bound(bounds, -i);
+    if (variables[i].bound > INT32_MAX / 4) return false;
+  }
+  return place_tables(bounds) && bounds_admit(bounds, bounds->numbers);
+}
+
 bool bounds_settle(Bounds *bounds, const Number *at_least) {
   Variable *variables = bounds->variables.items;
   for (int i = 1; i < bounds->variables.count; i++) {
@@ -168,11 +178,17 @@ bool bounds_settle(Bounds *bounds, const Number *at_least) {
     variables[i].bound = bound_for(bounds, &variables[i], bounds->numbers);
     if (variables[i].bound < least) variables[i].bound = least;
   }
+  return complete(bounds);
+}
+
+bool bounds_raise(Bounds *bounds, const Bounds *earlier) {
   for (int i = 1; i < bounds->variables.count; i++) {
-    variables[i].bound = product_bound(bounds, -i);
-    if (variables[i].bound > INT32_MAX / 4) return false;
+    Variable *variable = &bounds->variables.items[i];
+    const Variable *before = &earlier->variables.items[earlier->variable_at[variable->position]];
+    if (is_plain_size(bounds, variable) && !before->factor_count && before->bound > variable->bound)
+      variable->bound = before->bound;
   }
-  return place_tables(bounds) && bounds_admit(bounds, bounds->numbers);
+  return complete(bounds);
 }
 
 int bounds_count_misfits(const Bounds *bounds, const Number *numbers) {

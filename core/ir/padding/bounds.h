@@ -50,6 +50,9 @@ TtStatus bounds_find_factors(Bounds *bounds, const Graph *graph, int position);
  * if a size is empty, or too large to count in 32 bits. */
 bool bounds_settle(Bounds *bounds, const Number *at_least);
 
+/* Raises settled bounds to those of earlier ones of the same structure. False as bounds_settle. */
+bool bounds_raise(Bounds *bounds, const Bounds *earlier);
+
 /* How many of the numbers break what is fixed, or equal. */
 int bounds_count_misfits(const Bounds *bounds, const Number *numbers);
 
