@@ -61,7 +61,15 @@ bool is_pinned_in_use(void *context);  // whether a storage still has that loan'
 
 // Takes over the caller's ownership.
 c10::Storage adopt_storage(TtStorage *storage);
-TtStorage *core_storage(const c10::Storage &storage);
+
+// A slice of a storage, or what came through DLPack, may be only a part of one of the core's.
+struct StoragePart {
+  TtStorage *whole;
+  int64_t start;  // in bytes
+  bool is_whole;
+};
+StoragePart core_part(const c10::Storage &storage);
+TtStorage *core_storage(const c10::Storage &storage);  // refuses such a part
 void resize_storage(const c10::Storage &storage, size_t bytes);
 
 // ---- generator.cpp ----

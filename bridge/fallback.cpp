@@ -1,9 +1,13 @@
 // Runs an op with PyTorch's CPU kernel on host copies of its tensors.
-#include "operator.h"
+#include "layouts.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/SparseCsrTensorUtils.h>
 #include <ATen/native/SparseTensorUtils.h>
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
+#include <ATen/quantized/QTensorImpl.h>
+#include <ATen/quantized/Quantizer.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -15,6 +19,30 @@ namespace {
 
 std::string_view bytes_of(const c10::Storage &storage) {
   return {static_cast<const char *>(storage.data()), storage.nbytes()};
+}
+
+using at::sparse_csr::is_sparse_compressed;
+using Mover = c10::function_ref<at::Tensor(const at::Tensor &)>;
+
+// The same sparse or nested tensor, made of the parts that `move` gives for its own.
+at::Tensor from_moved_parts(const at::Tensor &tensor, Mover move) {
+  if (tensor.is_nested()) {
+    const at::native::NestedTensorImpl *impl = at::native::get_nested_tensor_impl(tensor);
+    return at::detail::make_tensor<at::native::NestedTensorImpl>(
+        move(impl->get_unsafe_storage_as_tensor()), impl->get_nested_sizes(),
+        impl->get_nested_strides(), impl->get_storage_offsets());
+  }
+  const at::Tensor values = move(values_of(tensor));
+  if (tensor.is_sparse()) {
+    return make_coo(tensor.sizes(), move(tensor._indices()), values, tensor.is_coalesced());
+  }
+  const auto [compressed, plain] = at::sparse_csr::getCompressedPlainIndices(tensor);
+  return at::_sparse_compressed_tensor_unsafe(move(compressed), move(plain), values, tensor.sizes(),
+                                              values.options().layout(tensor.layout()));
+}
+
+bool has_parts(const at::Tensor &tensor) {
+  return tensor.is_sparse() || is_sparse_compressed(tensor) || tensor.is_nested();
 }
 
 // Copies whole storages, so the CPU's kernel meets the same strides and aliases, and whatever it
@@ -35,12 +63,8 @@ class Mirror {
 
   void write_back() {
     for (const auto &[device, host, is_written] : tensors_) {
-      if (device.is_sparse()) {
-        if (is_written) write_back_sparse(device, host);
-        continue;
-      }
-      if (!is_on_device(device)) {
-        if (is_written) device.copy_(host);
+      if (has_parts(device)) {
+        if (is_written) write_back_parts(device, to_device_by_parts(host));
         continue;
       }
       const c10::Storage storage = device_storage(host);
@@ -52,6 +76,8 @@ class Mirror {
         impl->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
       }
       impl->_set_conj(host.is_conj());
+      if (!device.is_quantized()) continue;
+      at::set_quantizer_(device, at::get_qtensorimpl(quantized_over(storage, host))->quantizer());
     }
   }
 
@@ -59,11 +85,11 @@ class Mirror {
     for (const TensorPair &pair : tensors_) {
       if (pair.host.is_same(host)) return pair.device;
     }
-    if (host.is_sparse() || host._is_zerotensor()) return host.to(the_device());
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        host.layout() == c10::kStrided && !host.is_quantized() && !host.is_nested(),
-        "The TPU device has only strided and sparse COO tensors, not ", host.toString());
-    return view_over(device_storage(host), host);
+    if (host._is_zerotensor()) return host.to(the_device());
+    if (has_parts(host)) return to_device_by_parts(host);
+    TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == c10::kStrided,
+                                "The TPU device has no tensors of layout ", host.layout());
+    return (host.is_quantized() ? quantized_over : view_over)(device_storage(host), host);
   }
 
  private:
@@ -78,19 +104,27 @@ class Mirror {
   };
 
   at::Tensor host_twin(const at::Tensor &tensor) {
-    if (is_on_device(tensor)) return view_over(host_storage(tensor), tensor);
-    if (!tensor.is_sparse()) return tensor.cpu();
-    return at::_sparse_coo_tensor_unsafe(to_host(tensor._indices(), false),
-                                         to_host(tensor._values(), false), tensor.sizes(),
-                                         tensor.options().device(c10::kCPU), tensor.is_coalesced());
+    if (has_parts(tensor)) {
+      return from_moved_parts(tensor, [&](const at::Tensor &part) { return to_host(part, false); });
+    }
+    return (tensor.is_quantized() ? quantized_over : view_over)(host_storage(tensor), tensor);
   }
 
-  // A kernel may have written to the parts, or put new ones in their place.
-  void write_back_sparse(const at::Tensor &device, const at::Tensor &host) {
-    at::SparseTensorImpl *impl = at::sparse::get_sparse_impl(device);
-    impl->raw_resize_(host.sparse_dim(), host.dense_dim(), host.sizes());
-    impl->set_indices_and_values_unsafe(to_device(host._indices()), to_device(host._values()));
-    impl->set_coalesced(host.is_coalesced());
+  at::Tensor to_device_by_parts(const at::Tensor &host) {
+    return from_moved_parts(
+        host, [&](const at::Tensor &part) { return view_over(device_storage(part), part); });
+  }
+
+  // A kernel may have written to the parts, or put new ones in the place of a sparse tensor's.
+  static void write_back_parts(const at::Tensor &device, const at::Tensor &written) {
+    if (device.is_sparse()) {
+      at::SparseTensorImpl *impl = at::sparse::get_sparse_impl(device);
+      impl->raw_resize_(written.sparse_dim(), written.dense_dim(), written.sizes());
+      impl->set_indices_and_values_unsafe(written._indices(), written._values());
+      impl->set_coalesced(written.is_coalesced());
+    } else if (!device.is_nested()) {
+      set_compressed_parts(device, written);
+    }
   }
 
   c10::Storage host_storage(const at::Tensor &tensor) {
@@ -113,7 +147,7 @@ class Mirror {
     }
     if (pair->original && pair->original != bytes_of(storage)) {
       if (pair->device.nbytes() != storage.nbytes()) resize_storage(pair->device, storage.nbytes());
-      write_storage(pair->device, host, storage.data());
+      write_storage(pair->device, host.is_quantized() ? storage_bytes(host) : host, storage.data());
     }
     pair->original.reset();
     return pair->device;

@@ -223,16 +223,32 @@ c10::Storage adopt_storage(TtStorage *storage) {
           data_pointer(storage), device_allocator(), /*resizable=*/true};
 }
 
-TtStorage *core_storage(const c10::Storage &storage) {
+StoragePart core_part(const c10::Storage &storage) {
   const c10::DataPtr &data = storage.data_ptr();
-  if (data.get_deleter() == release_storage) return static_cast<TtStorage *>(data.get_context());
+  if (data.get_deleter() == release_storage) {
+    return {static_cast<TtStorage *>(data.get_context()), 0, true};
+  }
 
-  // Pickling and DLPack borrow a storage by its address.
-  TtStorage *lender = tt_storage_find(data.get(), static_cast<int64_t>(storage.nbytes()));
-  TORCH_CHECK(lender,
-              "TPU memory has no real addresses: what borrows one, such as a DLPack capsule or a "
-              "slice of a storage, must span a whole storage. Clone the part first");
-  return lender;
+  // Pickling, slicing and DLPack borrow a storage by its address.
+  const auto bytes = static_cast<int64_t>(storage.nbytes());
+  TtStorage *lender = tt_storage_find(data.get(), bytes);
+  if (lender == nullptr && bytes == 0) {  // an empty tensor has no address to lend
+    static TtStorage *const empty = tt_storage_create(0);
+    TORCH_CHECK_WITH(OutOfMemoryError, empty, "TPU out of memory: cannot make an empty storage");
+    return {empty, 0, false};
+  }
+  TORCH_CHECK(lender, "No TPU storage has this address: it was resized, or is from elsewhere");
+  const int64_t start =
+      static_cast<char *>(data.get()) - static_cast<char *>(tt_storage_address(lender));
+  return {lender, start, bytes == tt_storage_bytes(lender)};
+}
+
+TtStorage *core_storage(const c10::Storage &storage) {
+  const StoragePart part = core_part(storage);
+  TORCH_CHECK(part.is_whole,
+              "This needs a whole TPU storage, but the tensor has a part of one, from a slice of a "
+              "storage or through DLPack. Clone it first");
+  return part.whole;
 }
 
 void resize_storage(const c10::Storage &storage, size_t bytes) {

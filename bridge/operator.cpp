@@ -20,14 +20,17 @@ using c10::TypeKind;
 using Cause = Refusal::Cause;
 using HostTensor = Operator::HostTensor;
 
-// Where CUDA accepts a tensor on the host among those on the device.
+// Where a tensor on the host may stand among those on the device: as on CUDA, and as any index.
 constexpr struct {
   std::string_view op_prefix, parameter;
   HostTensor use;
 } kHostTensors[] = {
-    {"aten::index", "indices", HostTensor::kUploaded},
-    {"aten::_index_put_impl", "indices", HostTensor::kUploaded},
-    {"aten::_unsafe_index", "indices", HostTensor::kUploaded},
+    {"aten::", "index", HostTensor::kUploaded},
+    {"aten::", "indices", HostTensor::kUploaded},
+    {"aten::", "offsets", HostTensor::kUploaded},
+    {"aten::segment_reduce", "lengths", HostTensor::kUploaded},
+    {"aten::_segment_reduce", "lengths", HostTensor::kUploaded},
+    {"aten::searchsorted", "sorter", HostTensor::kUploaded},
     {"aten::_ctc_loss", "input_lengths", HostTensor::kUploaded},
     {"aten::_ctc_loss", "target_lengths", HostTensor::kUploaded},
     {"aten::bernoulli", "p", HostTensor::kUploaded},
@@ -35,9 +38,14 @@ constexpr struct {
     {"aten::_foreach_", "scalars", HostTensor::kScalarList},
 };
 
-HostTensor host_tensor_use(std::string_view op, std::string_view parameter) {
+bool is_written(const c10::Argument &argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+HostTensor host_tensor_use(std::string_view op, const c10::Argument &argument) {
+  if (is_written(argument)) return HostTensor::kRefused;
   for (const auto &entry : kHostTensors) {
-    if (op.starts_with(entry.op_prefix) && parameter == entry.parameter) return entry.use;
+    if (op.starts_with(entry.op_prefix) && argument.name() == entry.parameter) return entry.use;
   }
   return HostTensor::kRefused;
 }
@@ -45,10 +53,6 @@ HostTensor host_tensor_use(std::string_view op, std::string_view parameter) {
 bool is_integer(TypeKind kind) {
   return kind == TypeKind::IntType || kind == TypeKind::SymIntType || kind == TypeKind::BoolType ||
          kind == TypeKind::SymBoolType || kind == TypeKind::MemoryFormatType;
-}
-
-bool is_written(const c10::Argument &argument) {
-  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
 int returned_parameter(const c10::FunctionSchema &schema, const c10::Argument &result) {
@@ -127,7 +131,9 @@ Refusal refusal_or_raise(TtStatus status) {
 }
 
 // A view shares its base's version, so that autograd notices a write to what it has saved.
-at::Tensor view_of(const at::Tensor &base, const TtTensor &geometry) {
+at::Tensor view_of(const at::Tensor &base, TtTensor geometry) {
+  geometry.offset -=
+      core_part(base.storage()).start / c10::elementSize(torch_dtype(geometry.dtype));
   at::Tensor view = torch_tensor(base.storage(), geometry);
   if (!view.is_inference() && !base.is_inference()) {
     view.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
@@ -189,7 +195,7 @@ Operator::Operator(c10::FunctionSchema function_schema, bool draws)
   std::vector<TtParameter> core_parameters;
   for (const c10::Argument &argument : schema.arguments()) {
     const Parameter parameter{item_kind(argument.real_type()), is_written(argument),
-                              host_tensor_use(schema.name(), argument.name())};
+                              host_tensor_use(schema.name(), argument)};
     parameters.push_back(parameter);
     core_parameters.push_back({versions::parameter_name(schema.name(), argument.name()),
                                parameter.is_written, argument.is_out()});

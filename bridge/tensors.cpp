@@ -157,7 +157,8 @@ at::Tensor &set_storage(at::Tensor &self, c10::Storage storage, int64_t offset,
 
   // torch.load uploads plain bytes, and only here says what they are.
   const StorageType type(self);
-  if (self.numel() > 0 && (type.dtype != TT_U8 || type.rank() != 1)) {
+  if (self.numel() > 0 && (type.dtype != TT_U8 || type.rank() != 1) &&
+      core_part(self.storage()).is_whole) {
     check_patiently([&] {
       return tt_storage_retype(core_storage(self.storage()), type.dtype, type.rank(),
                                type.sizes.data());
@@ -220,7 +221,13 @@ ScalarType torch_dtype(TtDType dtype) { return kTorchDtypes[dtype]; }
 
 TtTensor core_tensor(const at::TensorBase &tensor) {
   TtTensor core = geometry_of(tensor);
-  core.storage = core_storage(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  const StoragePart part = core_part(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  core.storage = part.whole;
+  if (part.start == 0) return core;
+  const auto item_bytes = static_cast<int64_t>(tensor.itemsize());
+  TORCH_CHECK(part.start % item_bytes == 0, "A slice of a TPU storage that starts at byte ",
+              part.start, " cannot hold ", tensor.scalar_type(), ". Clone the slice first");
+  core.offset += part.start / item_bytes;
   return core;
 }
 
@@ -242,7 +249,8 @@ void resize(const at::Tensor &tensor, c10::IntArrayRef sizes, c10::IntArrayRef s
 
 bool covers_storage(const at::Tensor &tensor) {
   return tensor.storage_offset() == 0 && tensor.nbytes() == tensor.storage().nbytes() &&
-         tensor.is_non_overlapping_and_dense();
+         tensor.is_non_overlapping_and_dense() &&
+         (!tensor.is_privateuseone() || core_part(tensor.storage()).is_whole);
 }
 
 StorageType::StorageType(const at::Tensor &tensor) : dtype(core_dtype(tensor.scalar_type())) {

@@ -97,7 +97,10 @@ Stack make_stand_ins(Arguments arguments, c10::ArrayRef<TtStorage *> core_storag
   for (const c10::IValue &argument : arguments) {
     stand_ins.push_back(map_tensors(argument, [&](const at::Tensor &tensor) {
       TtStorage *storage = is_on_device(tensor) ? *next++ : nullptr;
-      return storage == nullptr ? tensor : view_over(storages.at(storage), tensor);
+      if (storage == nullptr) return tensor;
+      at::Tensor stand_in = view_over(storages.at(storage), tensor);
+      stand_in.unsafeGetTensorImpl()->set_storage_offset(core_tensor(tensor).offset);
+      return stand_in;
     }));
   }
   return stand_ins;
@@ -302,9 +305,14 @@ void fall_back(const c10::OperatorHandle &handle, Stack &stack, const std::strin
     trace_needs_host = true;
     raise(TT_DECLINED, name + " needs the CPU, and cannot be traced");
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(handle.hasComputedKernelForDispatchKey(DispatchKey::CPU) ||
-                                  handle.hasComputedKernelForDispatchKey(DispatchKey::SparseCPU),
-                              name, " runs neither on the TPU (", reason, ") nor on the CPU");
+  constexpr DispatchKey kHostKeys[] = {DispatchKey::CPU, DispatchKey::SparseCPU,
+                                       DispatchKey::SparseCsrCPU, DispatchKey::NestedTensorCPU,
+                                       DispatchKey::QuantizedCPU};
+  const auto has_kernel = [&](DispatchKey key) {
+    return handle.hasComputedKernelForDispatchKey(key);
+  };
+  TORCH_CHECK_NOT_IMPLEMENTED(std::ranges::any_of(kHostKeys, has_kernel), name,
+                              " runs neither on the TPU (", reason, ") nor on the CPU");
   hooks::on_fallback(name, reason);
   const PlainDispatch plain;
   run_on_host(handle, Operator::of(handle), stack);

@@ -10,6 +10,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <cstring>
 #include <utility>
 
 namespace torchtpu {
@@ -122,7 +123,8 @@ void copy_on_device(const at::Tensor &target, const at::Tensor &source) {
       target.storage_offset() == source.storage_offset()) {
     return;
   }
-  if (are_alike && covers_storage(target) && covers_storage(source)) {
+  if (are_alike && covers_storage(target) && covers_storage(source) &&
+      !tt_storage_is_held_elsewhere(core_storage(target.storage()))) {
     tt_storage_share(core_storage(target.storage()), core_storage(source.storage()));
   } else {
     copy_by_rule(target, source);
@@ -248,11 +250,14 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 bool set_late_conversions(bool are_late) { return std::exchange(are_conversions_late, are_late); }
 
 c10::Storage read_storage(const at::Tensor &tensor) {
-  c10::Storage host = host_storage(tensor.storage().nbytes());
-  if (host.nbytes() > 0) {
-    check_patiently(
-        [&] { return tt_storage_read(core_storage(tensor.storage()), host.mutable_data()); });
-  }
+  const size_t bytes = tensor.storage().nbytes();
+  if (bytes == 0) return host_storage(0);
+  const StoragePart part = core_part(tensor.storage());
+  c10::Storage host = host_storage(tt_storage_bytes(part.whole));
+  check_patiently([&] { return tt_storage_read(part.whole, host.mutable_data()); });
+  if (part.is_whole) return host;
+  std::memmove(host.mutable_data(), static_cast<const char *>(host.data()) + part.start, bytes);
+  host.set_nbytes(bytes);
   return host;
 }
 

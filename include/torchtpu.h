@@ -331,13 +331,20 @@ TT_API void tt_storage_release(TtStorage *storage);
 TT_API void *tt_storage_address(const TtStorage *storage);
 TT_API int64_t tt_storage_bytes(const TtStorage *storage);
 
-/* The live storage with just this address and size, or NULL. It searches them all. */
+/* The live storage that has these bytes among its own, or NULL. It searches them all. */
 TT_API TtStorage *tt_storage_find(const void *address, int64_t bytes);
 
 /* Keeps the leading bytes. Resizing to zero frees the value. */
 TT_API TtStatus tt_storage_resize(TtStorage *storage, int64_t bytes);
 
-/* Gives target the value of source, which has the same size. Copies and launches nothing. */
+/* Says that a copy goes to another process, which passes the descriptor to tt_storage_receive. That
+ * takes it over. From then on, a write or a resize fails while any other holder is left. */
+TT_API TtStatus tt_storage_send(TtStorage *storage, int *out_descriptor);
+TT_API void tt_storage_receive(TtStorage *storage, int descriptor);
+TT_API bool tt_storage_is_held_elsewhere(const TtStorage *storage);
+
+/* Gives target the value of source, which has the same size. Copies and launches nothing. The
+ * target must not be held elsewhere. */
 TT_API void tt_storage_share(TtStorage *target, const TtStorage *source);
 
 /* Replaces the whole value with row-major host data, which is copied before this returns. */

@@ -11,7 +11,8 @@ static void test_storages(void) {
   Tensor zeros = unwritten(TT_F32, 2), x = ramp(4), copy = unwritten(TT_F32, 4);
   CHECK(HOLDS(&zeros, float, 0, 0));
   CHECK(tt_storage_find(tt_storage_address(x.storage), 16) == x.storage);
-  CHECK(!tt_storage_find(tt_storage_address(x.storage), 12));
+  CHECK(tt_storage_find((char *)tt_storage_address(x.storage) + 4, 12) == x.storage);
+  CHECK(!tt_storage_find((char *)tt_storage_address(x.storage) + 4, 16));
   tt_storage_share(copy.storage, x.storage);
   CHECK_OK(add_in_place(&x, number(1)));
   CHECK(HOLDS(&x, float, 1, 2, 3, 4));

@@ -67,6 +67,7 @@ GROUPS = {
     ),
     "litert": (["litert-torch==0.10.0"], ["test_litert.py"]),
     "quantised": (["torchao==0.18.0 bitsandbytes==0.51.0"], ["test_quantised.py"]),
+    "graphs": (["torch_geometric==2.8.1"], ["test_graphs.py"]),
 }
 
 

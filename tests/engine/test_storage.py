@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -289,19 +288,6 @@ def test_a_loaded_tensor_runs_the_same_programs():
             assert_close((loaded[0] * loaded[1] + loaded[2]).cpu(), expected)
         assert "bitcast" not in programs[0].stablehlo()
     assert torch.tpu.stats()["compiles"] == compiles
-
-
-def test_dlpack_lends_whole_storages_to_pytorch_alone():
-    def borrow(tensor):
-        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
-
-    x = numbers(3).to("tpu")
-    borrow(x).add_(1)
-    assert x.tolist() == [1, 2, 3]
-    with pytest.raises(RuntimeError, match="DLPack"):
-        borrow(x[1:]).cpu()
-    with pytest.raises((BufferError, RuntimeError, ValueError), match="device"):
-        np.from_dlpack(x)
 
 
 def test_the_legacy_file_format():

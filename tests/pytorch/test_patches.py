@@ -44,6 +44,22 @@ def test_chunked_losses_still_sum_in_half_precision_on_other_devices():
     assert chosen.acc_dtype == torch.bfloat16
 
 
+def test_dlpack_still_does_not_know_the_devices_name():
+    with pytest.raises(ValueError, match="Unknown device type"):
+        inspect.unwrap(torch.Tensor.__dlpack_device__)(torch.empty(1, device="tpu"))
+
+
+def test_multiprocessing_still_takes_the_device_for_the_cpu():
+    with pytest.raises(RuntimeError, match="only available on CPU"):
+        torch.multiprocessing.reductions.reduce_storage(torch.UntypedStorage(1, device="tpu"))
+
+
+def test_jagged_attention_still_splits_its_sequences_on_other_devices():
+    from torch.nested._internal import sdpa
+
+    assert "split(list(lengths)" in inspect.getsource(sdpa.jagged_scaled_dot_product_attention)
+
+
 def test_the_default_group_still_lacks_gloo():
     config = torch.distributed.distributed_c10d.BackendConfig("gloo")
     inspect.unwrap(type(config).__init__)(config, "undefined")

@@ -128,6 +128,14 @@ static TtStorage *written_storage(const Thread *thread, const Output *output) {
   return thread->signature.operands.tensors.items[output->tensor].tensor->storage;
 }
 
+static TtStatus allow_writes(const Thread *thread, const Fragment *fragment) {
+  for (int i = 0; i < fragment->outputs.count; i++) {
+    TtStorage *storage = written_storage(thread, &fragment->outputs.items[i]);
+    if (storage && storage->holders != NO_HOLDERS) TRY(holders_allow_write(&storage->holders));
+  }
+  return NULL;
+}
+
 /* Moves the values that the call overwrites to thread->overwritten. */
 static void assign_outputs(Thread *thread, const Fragment *fragment, const Recording *recording) {
   if (!fragment->outputs.count) return;
@@ -196,6 +204,7 @@ static TtStatus run(Engine *engine, Thread *thread, const TtCall *call, bool *ou
   TRY(prepare_results(engine, thread, fragment));
   *out_must_resize = fragment->kind == FRAGMENT_RESIZE;
   if (*out_must_resize) return NULL;
+  TRY(allow_writes(thread, fragment));
   TRY(record(engine, thread, fragment));
   TtRandom *random = generator_of(call, trace);
   if (random) random->offset += fragment->random_advance;

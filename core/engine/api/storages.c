@@ -32,8 +32,7 @@ TtStorage *tt_storage_find(const void *address, int64_t bytes) {
   if (tt_is_forked()) return NULL;
   Engine *engine = engine_lock();
   TtStorage *storage = engine->heap.newest_storage;
-  while (storage && (tt_storage_address(storage) != address || storage->bytes != bytes))
-    storage = storage->older;
+  while (storage && !storage_contains(storage, (uintptr_t)address, bytes)) storage = storage->older;
   engine_unlock(engine);
   return storage;
 }
@@ -57,6 +56,7 @@ TtStatus tt_storage_resize(TtStorage *storage, int64_t bytes) {
   TtTrace *trace = this_thread()->trace;
   TtStatus status = trace && storage->is_lent ? trace_refuse(trace, "it resizes an argument")
                                               : trace_admit(trace, storage);
+  if (!status) status = holders_allow_write(&storage->holders);
   if (!status) storage_resize(&engine->heap, storage, bytes);
   return engine_leave(engine, status);
 }
@@ -69,6 +69,29 @@ void tt_storage_share(TtStorage *target, const TtStorage *source) {
   TtStatus refusal = status_first(trace_admit(trace, target), trace_admit(trace, source));
   if (!refusal) storage_assign(target, cell_retain(source->cell));
   tt_status_free(engine_leave(engine, refusal));
+}
+
+/* ---- Other processes ---- */
+
+TtStatus tt_storage_send(TtStorage *storage, int *out_descriptor) {
+  Engine *engine;
+  TRY(engine_enter(&engine));
+  return engine_leave(engine, holders_add(&storage->holders, out_descriptor));
+}
+
+void tt_storage_receive(TtStorage *storage, int descriptor) {
+  Engine *engine = engine_lock();
+  holders_leave(&storage->holders);
+  storage->holders = descriptor;
+  engine_unlock(engine);
+}
+
+bool tt_storage_is_held_elsewhere(const TtStorage *storage) {
+  if (tt_is_forked()) return false;
+  Engine *engine = engine_lock();
+  bool is_held = holders_are_others(storage->holders);
+  engine_unlock(engine);
+  return is_held;
 }
 
 /* ---- Writing ---- */
@@ -128,17 +151,17 @@ static TtStatus upload(Engine *engine, TtStorage *storage, ValueType type, const
   return cut_if_due(engine, (CutQuestion){AFTER_UPLOAD});
 }
 
-TtStatus tt_storage_write_later(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
-                                const void *data, TtLoan loan) {
-  int64_t count = storage->bytes / dtype_bytes(dtype);
-  ValueType type =
-      rank < TT_MAX_RANK ? (ValueType){dtype, rank, sizes} : (ValueType){dtype, 1, &count};
+static TtStatus write_bytes(TtStorage *storage, ValueType type, const void *data, TtLoan loan,
+                            bool are_new) {
+  int64_t count = storage->bytes / dtype_bytes(type.dtype);
+  if (type.rank >= TT_MAX_RANK) type = (ValueType){type.dtype, 1, &count};
   TtTrace *trace = this_thread()->trace;
   Engine *engine;
   TtStatus status = engine_enter(&engine);
   if (!status) {
     Cell *leaving = NULL;
-    status = settle_late_reads(engine, data, storage->bytes, &leaving);
+    if (are_new) status = holders_allow_write(&storage->holders);
+    if (!status) status = settle_late_reads(engine, data, storage->bytes, &leaving);
     if (leaving && loan.release)
       storage_assign(storage, cell_retain(leaving));
     else if (!status && trace)
@@ -149,6 +172,11 @@ TtStatus tt_storage_write_later(TtStorage *storage, TtDType dtype, int rank, con
   }
   if (loan.release) loan.release(loan.context);
   return status;
+}
+
+TtStatus tt_storage_write_later(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
+                                const void *data, TtLoan loan) {
+  return write_bytes(storage, (ValueType){dtype, rank, sizes}, data, loan, true);
 }
 
 TtStatus tt_storage_write(TtStorage *storage, TtDType dtype, int rank, const int64_t *sizes,
@@ -228,7 +256,8 @@ TtStatus tt_storage_retype(TtStorage *storage, TtDType dtype, int rank, const in
   TtStatus status = tt_storage_read(storage, data);
   bool is_valid = !status;
   for (int64_t i = 0; is_valid && dtype == TT_BOOL && i < bytes; i++) is_valid = data[i] <= 1;
-  if (is_valid) status = tt_storage_write(storage, dtype, rank, sizes, data);
+  if (is_valid)
+    status = write_bytes(storage, (ValueType){dtype, rank, sizes}, data, (TtLoan){0}, false);
   memory_free(data);
   return status;
 }

@@ -14,8 +14,13 @@ static uint64_t take_address(Heap *heap, int64_t bytes) {
 TtStorage *storage_create(Heap *heap, int64_t bytes, uint64_t step, uint64_t trace) {
   TtStorage *storage = memory_allocate(sizeof *storage);
   if (!storage) return NULL;
-  *storage = (TtStorage){NULL, bytes, take_address(heap, bytes),
-                         step, trace, .older = heap->newest_storage};
+  *storage = (TtStorage){NULL,
+                         bytes,
+                         take_address(heap, bytes),
+                         step,
+                         trace,
+                         .holders = NO_HOLDERS,
+                         .older = heap->newest_storage};
   if (storage->older) storage->older->newer = storage;
   heap->newest_storage = storage;
   if (trace) return storage;
@@ -34,6 +39,7 @@ void storage_release(Heap *heap, TtStorage *storage) {
   }
   if (storage->older) storage->older->newer = storage->newer;
   *(storage->newer ? &storage->newer->older : &heap->newest_storage) = storage->older;
+  holders_leave(&storage->holders);
   cell_release(storage->cell);
   memory_free(storage);
 }
@@ -46,6 +52,11 @@ void storage_resize(Heap *heap, TtStorage *storage, int64_t bytes) {
   if (bytes > storage->bytes) storage->address = take_address(heap, bytes);
   if (!bytes) storage_assign(storage, NULL);
   storage->bytes = bytes;
+}
+
+bool storage_contains(const TtStorage *storage, uint64_t address, int64_t bytes) {
+  return bytes <= storage->bytes && address >= storage->address &&
+         address - storage->address <= (uint64_t)(storage->bytes - bytes);
 }
 
 void storage_assign(TtStorage *storage, Cell *cell) {

@@ -73,6 +73,17 @@ Value marks_passed(Builder *b, Value marks, int64_t length) {
   return scan(b, PRIM_ADD, count_hits(b, marks, length), 0);
 }
 
+Value mask_of_memory(Builder *b, Value mask, const Arg *tensor) {
+  Dims shared = NO_DIMS;
+  for (int axis = 0; axis < tensor->shape.count; axis++) {
+    if (tensor->strides.at[axis] == 0 && tensor->shape.at[axis] > 1) {
+      shared = dims_append(shared, axis);
+    }
+  }
+  if (shared.count == 0) return mask;
+  return ir_reduce_keepdim(b, PRIM_OR, ir_expand(b, mask, tensor->shape), shared);
+}
+
 Value true_positions(Builder *b, Value mask, int64_t count) {
   mask = ir_flatten(b, mask);
   Value positions = axis_positions(b, shape_of(b, mask), 0);

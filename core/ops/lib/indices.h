@@ -25,6 +25,9 @@ Dims shape_at_least_1d(Dims shape);
 Value checked_index(Op *op, Value index, int axis, int64_t size, TtCode code);
 Value wrapped_index(Op *op, Value index, int axis, int64_t size, TtCode code);
 
+/* Elements of an expanded tensor that share their memory are filled if any of them is chosen. */
+Value mask_of_memory(Builder *b, Value mask, const Arg *tensor);
+
 /* The flat positions of the first `count` true elements, in order. The rest, if there are too few,
  * are the mask's number of elements. */
 Value true_positions(Builder *b, Value mask, int64_t count);

@@ -6,6 +6,7 @@
 static Value relu(Builder *b, Value x) { return at_least(b, x, 0); }
 
 static Value threshold(Op *op, const Value *x) {
+  if (op->is_in_place) allow_self_overlap(op); /* doing it twice changes nothing */
   Value is_cut = ir_le(op->b, x[0], scalar_like(op, "threshold", x[0]));
   return ir_select(op->b, is_cut, scalar_like(op, "value", x[0]), x[0]);
 }

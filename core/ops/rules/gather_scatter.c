@@ -290,6 +290,10 @@ static void lower_index_fill(Op *op) {
   Value is_hit = ir_put(b, SCATTER_REPLACE, ir_full(b, TT_BOOL, DIMS(shape.at[axis]), 0), 0,
                         positions, ir_full(b, TT_BOOL, index->shape, 1));
   is_hit = ir_reshape(b, ir_broadcast(b, is_hit, shape, DIMS(axis)), self->shape);
+  if (op->is_in_place) {
+    allow_self_overlap(op);
+    is_hit = mask_of_memory(b, is_hit, self);
+  }
   result_like(op, ir_select(b, is_hit, load_checked(op, value, self->dtype), load(op, self)), self);
 }
 

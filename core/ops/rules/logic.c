@@ -1,5 +1,6 @@
 /* Comparisons, logical and bitwise ops, and choices between values. */
 #include "ops/lib/elementwise.h"
+#include "ops/lib/indices.h"
 
 /* ---- Predicates ---- */
 
@@ -77,18 +78,6 @@ static void lower_where(Op *op) {
   for (int i = 0; i < 2 && x.compute != x.dtype; i++)
     x.at[i] = load_as(op, i ? other : self, x.dtype);
   result_of_operands(op, &x, ir_select(op->b, load_as(op, condition, TT_BOOL), x.at[0], x.at[1]));
-}
-
-/* Elements of an expanded tensor that share their memory are filled if any of them is chosen. */
-static Value mask_of_memory(Builder *b, Value mask, const Arg *tensor) {
-  Dims shared = NO_DIMS;
-  for (int axis = 0; axis < tensor->shape.count; axis++) {
-    if (tensor->strides.at[axis] == 0 && tensor->shape.at[axis] > 1) {
-      shared = dims_append(shared, axis);
-    }
-  }
-  if (shared.count == 0) return mask;
-  return ir_reduce_keepdim(b, PRIM_OR, ir_expand(b, mask, tensor->shape), shared);
 }
 
 /* What load_checked does for a number, for a value that is on the device. */

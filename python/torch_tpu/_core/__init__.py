@@ -173,6 +173,25 @@ def is_forked() -> bool:
     return bool(call("tt_is_forked"))
 
 
+def _whole_storage(storage: torch.UntypedStorage) -> int:
+    found: int = call("tt_storage_find", storage.data_ptr(), storage.nbytes())
+    if not found:
+        raise RuntimeError("No TPU storage has this address: it was resized, or is from elsewhere")
+    return found
+
+
+def send_storage(storage: torch.UntypedStorage) -> int:
+    """Gives the descriptor that goes with a copy to another process. The caller closes it."""
+    descriptor = ctypes.c_int()
+    check("tt_storage_send", _whole_storage(storage), byref(descriptor))
+    return descriptor.value
+
+
+def receive_storage(storage: torch.UntypedStorage, descriptor: int) -> None:
+    """Takes over the descriptor."""
+    call("tt_storage_receive", _whole_storage(storage), descriptor)
+
+
 def device_info() -> DeviceInfo:
     info = header.TtDeviceInfo()
     check("tt_device_info", byref(info))

@@ -566,6 +566,9 @@ FUNCTIONS: dict[str, list[Any]] = {
     "tt_storage_bytes": [c.c_int64, c.c_void_p],
     "tt_storage_find": [c.c_void_p, c.c_void_p, c.c_int64],
     "tt_storage_resize": [TtStatus, c.c_void_p, c.c_int64],
+    "tt_storage_send": [TtStatus, c.c_void_p, c.POINTER(c.c_int)],
+    "tt_storage_receive": [None, c.c_void_p, c.c_int],
+    "tt_storage_is_held_elsewhere": [c.c_bool, c.c_void_p],
     "tt_storage_share": [None, c.c_void_p, c.c_void_p],
     "tt_storage_write": [TtStatus, c.c_void_p, c.c_int, c.c_int, c.POINTER(c.c_int64), c.c_void_p],
     "tt_storage_write_later": [

@@ -3,7 +3,6 @@
 The last keep their padding, so that the shapes on the device never depend on the lengths.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,29 +13,12 @@ _aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
 _MASK_OF_KEYS = 1
 
-# The CPU's kernels for these touch no element, so they serve any device. Autograd asks for the
-# sizes where it cannot raise, and would abort the process without them.
-_PORTABLE = (
-    "_nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets is_same_size "
-    "values unbind.int select.int detach alias clone _to_copy empty_like copy_"
-)
-
 
 def register() -> None:
-    for name in _PORTABLE.split():
-        _borrow(name, "NestedTensorCPU", "NestedTensorPrivateUse1")
-    for name in ("_nested_view_from_buffer", "_nested_from_padded"):
-        _borrow(name, "CPU", "PrivateUse1")
     _library.impl("_nested_tensor_from_mask", _from_mask, "PrivateUse1")
     _library.impl("_transformer_encoder_layer_fwd", _encoder_layer, "NestedTensorPrivateUse1")
     _library.impl("to_padded_tensor", _to_padded, "NestedTensorPrivateUse1")
     _library.impl("_nested_get_jagged_dummy", _jagged_dummy, "PrivateUse1")
-
-
-def _borrow(name: str, lender: str, borrower: str) -> None:
-    packet, _, overload = name.partition(".")
-    op = getattr(getattr(_aten, packet), overload or "default")
-    _library.impl(op, functools.partial(op._op_dk, getattr(torch._C.DispatchKey, lender)), borrower)
 
 
 def _jagged_dummy(like: Tensor) -> Tensor:

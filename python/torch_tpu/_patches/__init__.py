@@ -6,6 +6,8 @@ Those that only wait for the device to be asked for, and are then undone, are in
 from torch_tpu._patches import (
     _backward,
     _compiling,
+    _exchange,
+    _jagged,
     _late_errors,
     _losses,
     _offload,
@@ -19,6 +21,7 @@ def apply() -> None:
     """When the device is registered."""
     _backward.watch_passes()
     _compiling.route_the_default_compiler()
+    _exchange.name_the_device_for_dlpack()
     _losses.sum_chunked_losses_in_float32()
     _offload.save_without_waiting()
     _optimizers.make_adam_one_op()
@@ -33,6 +36,8 @@ def apply() -> None:
         "torch.distributed.tensor.experimental._context_parallel._attention",
         _parallel.share_the_rings_program,
     )
+    after_import("torch.multiprocessing", _exchange.send_copies_to_other_processes)
+    after_import("torch.nested._internal.ops", _jagged.attend_with_padding)
     after_import("torch._meta_registrations", _compiling.trace_grouped_products_of_any_dtype)
     after_import("torch.utils._pallas", _compiling.forget_our_absence)
     after_import("torch.nn.attention.flex_attention", _compiling.let_flex_attention_in)

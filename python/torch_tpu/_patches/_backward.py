@@ -48,7 +48,8 @@ def _drop_gradients(roots: Any, also_new: bool) -> None:
     lost = _core.lost_addresses()
     for leaf in _leaves(roots):
         gradient = leaf.grad
-        if type(gradient) is not torch.Tensor or gradient.is_sparse or leaf.device.type != "tpu":
+        is_plain = type(gradient) is torch.Tensor and gradient.layout == torch.strided
+        if gradient is None or not is_plain or leaf.device.type != "tpu":
             continue
         if gradient.untyped_storage().data_ptr() in lost or (also_new and not gradient._version):
             leaf.grad = None

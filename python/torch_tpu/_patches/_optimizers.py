@@ -101,7 +101,7 @@ def start_momentum_at_zero() -> None:
             and settings.get("momentum")
             and not settings.get("dampening")
             and all(buffer is None for buffer in momentum_buffer_list)
-            and all(grad.is_tpu and not grad.is_sparse for grad in d_p_list)
+            and all(grad.is_tpu and grad.layout == torch.strided for grad in d_p_list)
         ):
             momentum_buffer_list[:] = map(torch.zeros_like, d_p_list)
         update(params, d_p_list, momentum_buffer_list, *others, **settings)
