@@ -19,6 +19,9 @@ void write_result(const at::Tensor &target, const at::Tensor &result, bool may_r
   TORCH_CHECK(c10::canCast(result.scalar_type(), target.scalar_type()),
               "Can't convert result type ", result.scalar_type(), " to output ",
               target.scalar_type());
+  if (target.layout() == c10::kStrided && result.layout() != c10::kStrided) {
+    return write_result(target, result.to_dense(), may_resize);
+  }
   TORCH_CHECK(target.layout() == result.layout(), "Expected the output to have layout ",
               result.layout(), ", but it has ", target.layout());
   TORCH_CHECK(may_resize || target.sizes() == result.sizes(), "output with shape ", target.sizes(),
@@ -76,16 +79,38 @@ void add_to_each(torch::Library &library, std::string_view overloads, const Argu
 // The CPU's kernels for these touch no element. Autograd asks for the sizes where it cannot raise.
 constexpr std::string_view kPortableForNested =
     "_nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets is_same_size "
-    "values unbind.int select.int detach alias clone _to_copy empty_like copy_ transpose.int view "
+    "values unbind.int select.int detach alias clone empty_like copy_ transpose.int view "
     "squeeze squeeze.dim unsqueeze chunk split_with_sizes";
 
+// PyTorch reads the sizes, strides and offsets by their address, and torch.load may have moved
+// them.
+void nest(const c10::OperatorHandle &handle, Stack *stack) {
+  const size_t count = handle.schema().arguments().size();
+  for (size_t index = 1; index < count; index++) {
+    c10::IValue &argument = torch::jit::peek(*stack, index, count);
+    if (argument.isTensor()) argument = argument.toTensor().cpu();
+  }
+  handle.callBoxedForDispatchKey(DispatchKey::CPU, *stack);
+}
+
+// PyTorch's kernel copies the whole buffer, and refuses a view that leaves gaps or changes its
+// order.
+void convert_nested(const c10::OperatorHandle &handle, Stack *stack) {
+  c10::IValue &self = torch::jit::peek(*stack, 0, handle.schema().arguments().size());
+  self = self.toTensor().contiguous();
+  handle.callBoxedForDispatchKey(DispatchKey::NestedTensorCPU, *stack);
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
-  borrow_kernels(library, DispatchKey::CPU, "_nested_view_from_buffer _nested_from_padded");
+  for (const char *name : {"_nested_view_from_buffer", "_nested_from_padded"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<nest>());
+  }
 }
 
 // torch_tpu/_ops/_nested.py adds those of nn.TransformerEncoder.
 TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse1, library) {
   borrow_kernels(library, DispatchKey::NestedTensorCPU, kPortableForNested);
+  library.impl("_to_copy", torch::CppFunction::makeFromBoxedFunction<convert_nested>());
   fall_back_otherwise(library, DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU);
 }
 

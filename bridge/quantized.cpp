@@ -76,13 +76,16 @@ void check_is_float(const Tensor &tensor) {
               tensor.scalar_type());
 }
 
-// The CPU multiplies by a float32 inverse, which decides the values that lie near a half.
+// Values near a half come out as on the CPU, which multiplies by a float32 inverse, and for 8 bits
+// adds the zero point to the unrounded product.
 Tensor quantize(const Tensor &self, double scale, int64_t zero_point, ScalarType type) {
   check_is_float(self);
   const auto [lowest, highest] = range_of(type);
   TORCH_CHECK(lowest <= zero_point && zero_point <= highest, "quantize_per_tensor: zero_point ",
               zero_point, " is outside the range of ", type);
-  const Tensor whole = self.mul(1.0F / static_cast<float>(scale)).round().add(zero_point);
+  const Tensor wide = self.to(type == at::kQInt32 ? at::kFloat : at::kDouble);
+  const Tensor whole =
+      wide.mul(1.0F / static_cast<float>(scale)).add(zero_point).to(at::kFloat).round();
   return wrap(saturate(whole, type), at::make_per_tensor_affine_quantizer(scale, zero_point, type),
               self.suggest_memory_format());
 }
@@ -119,8 +122,7 @@ std::optional<Results> quantize_per_channel(Arguments arguments) {
   }
   const Tensor scaled = self.mul(along_axis(scales.to(at::kFloat).reciprocal(), self, axis));
   const Tensor shifts = along_axis(zero_points.to(at::kFloat), self, axis);
-  const Tensor whole =
-      zero_points.is_floating_point() ? scaled.add(shifts).round() : scaled.round().add(shifts);
+  const Tensor whole = scaled.add(shifts).round();
   return Results{wrap(saturate(whole, type), std::move(quantizer), self.suggest_memory_format())};
 }
 

@@ -38,7 +38,7 @@ constexpr std::string_view kPortable =
     "isnan isinf isposinf isposinf.out isneginf isneginf.out signbit signbit.out relu relu_ "
     "threshold_backward threshold_backward.grad_input conj_physical.out is_pinned";
 constexpr std::string_view kPortableForCoo =
-    "_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors zeros.out "
+    "_sparse_coo_tensor_with_dims zeros.out "
     "sparse_resize_ sparse_resize_and_clear_ _dimI _dimV is_coalesced _coalesced_ _indices "
     "_values indices copy_sparse_to_sparse_ view_as_real view_as_complex _sparse_broadcast_to "
     "permute unsqueeze narrow_copy cat any sub.Tensor sub_.Tensor sub.out div.Tensor div_.Tensor "
@@ -124,6 +124,10 @@ Tensor add_to_sparse(const Tensor &self, const Tensor &other, const Tensor &valu
 std::optional<Results> add(Arguments arguments) {
   const Tensor &self = arguments[0].toTensor(), &other = arguments[1].toTensor();
   const bool is_dense = self.layout() == c10::kStrided;
+  if (!self.is_sparse() && has_entries(self) && other.layout() == c10::kStrided &&
+      arguments[2].toScalar().toComplexDouble() == 1.0) {
+    return Results{other.add(self)};
+  }
   if (!has_entries(other)) return std::nullopt;
   TORCH_CHECK(self.sizes() == other.sizes(), "add: expected 'self' and 'other' to have the same ",
               "size, but got ", self.sizes(), " and ", other.sizes());
@@ -214,6 +218,13 @@ std::optional<Results> spdiags(Arguments arguments) {
   return Results{with_values(places, diagonals.flatten().index_select(0, values_of(places)))};
 }
 
+// The indices may be on the host, as are those of an embedding's gradient if its own were.
+void coo_from_parts(const c10::OperatorHandle &handle, Stack *stack) {
+  c10::IValue &indices = torch::jit::peek(*stack, 3, handle.schema().arguments().size());
+  if (indices.toTensor().is_cpu()) indices = indices.toTensor().to(the_device());
+  handle.callBoxedForDispatchKey(DispatchKey::SparseCPU, *stack);
+}
+
 // Runs only if invariants are to be checked, which must raise at once and so needs a read anyway.
 void validate_indices(bool is_crow, const Tensor &compressed, const Tensor &plain,
                       int64_t compressed_size, int64_t plain_size, int64_t count) {
@@ -243,6 +254,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) {
   add_shared_kernels(library, DispatchKey::SparseCPU);
   library.impl("_coalesce", TORCH_FN(coalesce));
+  library.impl("_sparse_coo_tensor_with_dims_and_tensors",
+               torch::CppFunction::makeFromBoxedFunction<coo_from_parts>());
   add_kernels(
       library,
       {{"mul.out", mul}, {"_sparse_mask_projection", project}, {"index_select", index_select}});

@@ -48,9 +48,8 @@ Tensor multiply(const Tensor &left, const Tensor &right) {
   if (!is_matrix(left) || !is_matrix(right) || (is_dense(left) && is_dense(right))) return {};
   check_factors(left, right);
   if (!is_dense(left) && !is_dense(right)) {
-    return left.layout() == right.layout() && left.layout() != c10::kSparseCsc
-               ? multiply_sparse_pair(left, right)
-               : Tensor();
+    if (left.is_sparse() != right.is_sparse()) return {};
+    return multiply_sparse_pair(left.is_sparse() ? left : left.to_sparse_csr(), right);
   }
   const bool is_left = !is_dense(left);
   const Tensor &sparse = is_left ? left : right;
@@ -81,7 +80,8 @@ std::optional<Results> add_product(Arguments arguments) {
   const Tensor &left = arguments[1].toTensor(), &right = arguments[2].toTensor();
   const at::Scalar beta = arguments[3].toScalar(), alpha = arguments[4].toScalar();
   const c10::Layout layout = is_dense(right) ? c10::kStrided : left.layout();
-  if (self.layout() != layout || self.dtype() != left.dtype() || layout == c10::kSparse) {
+  if (self.layout() != layout || self.dtype() != left.dtype() ||
+      (layout != c10::kStrided && layout != c10::kSparseCsr)) {
     return std::nullopt;
   }
   Tensor result = product_of(left, right);

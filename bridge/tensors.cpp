@@ -183,10 +183,7 @@ bool has_compatible_shallow_copy_type(const at::Tensor &self, const at::Tensor &
     return keys.remove_backend(c10::BackendComponent::PrivateUse1Bit) |
            c10::DispatchKeySet(c10::BackendComponent::CPUBit);
   };
-  const auto are_both = [&](c10::DispatchKey key) {
-    return on_host(self).has(key) && on_host(from).has(key);
-  };
-  return are_both(c10::DispatchKey::CPU) || are_both(c10::DispatchKey::SparseCPU) ||
+  return (on_host(self).has(c10::DispatchKey::CPU) && on_host(from).has(c10::DispatchKey::CPU)) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 

@@ -41,6 +41,12 @@ def test_indices_may_be_on_the_host(name):
     assert_close(run("tpu"), run("cpu"), check_device=False)
 
 
+def test_a_sparse_gradient_from_indices_on_the_host():
+    table = torch.ones(3, 2, device="tpu", requires_grad=True)
+    F.embedding(PLACES, table, sparse=True).sum().backward()
+    assert table.grad.is_sparse and table.grad.to_dense().tolist() == [[2, 2], [2, 2], [0, 0]]
+
+
 def test_indices_that_are_results_must_be_on_the_device():
     x = torch.ones(3, device="tpu")
     with pytest.raises(RuntimeError, match="same device"):

@@ -1,5 +1,7 @@
 """Nested tensors: the basics of strided ones, their fallback, and attention over jagged ones."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,18 @@ def test_nesting_keeps_values_and_gradients(shapes):
         return padded, gradients, nested[1], nested.clone().unbind(), nested.cpu().unbind()
 
     assert_close(program("tpu"), program("cpu"), check_device=False)
+
+
+def test_loading_onto_the_device_and_moving_a_view_back():
+    nested, stream = (
+        torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)]),
+        io.BytesIO(),
+    )
+    torch.save(nested, stream)
+    stream.seek(0)
+    loaded = torch.load(stream, map_location="tpu")
+    assert loaded.is_tpu
+    assert_close(loaded.chunk(2, -1)[1].cpu().unbind(), nested.chunk(2, -1)[1].unbind())
 
 
 def sequences(lengths, device, heads=2, seed=0):

@@ -40,6 +40,15 @@ def test_quantising_and_back(scheme):
     assert_same(ours, expected)
 
 
+def test_halves_are_rounded_as_on_the_cpu():
+    halves = torch.arange(-96, 96) * 0.035
+    ours, expected = (
+        torch.quantize_per_tensor(halves.to(device), 0.07, -3, torch.qint8)
+        for device in ("tpu", "cpu")
+    )
+    assert_same(ours, expected)
+
+
 @pytest.mark.parametrize("scheme", ["quint8", "qint8 by channel"])
 def test_moving_copying_and_saving(scheme):
     expected = SCHEMES[scheme](numbers())

@@ -1,6 +1,5 @@
 """COO, CSR and CSC matrices as graph and recommendation code uses them, with no fallback."""
 
-import copy
 import io
 
 import pytest
@@ -74,6 +73,8 @@ PROGRAMS = {
         (COO, CSR),
         lambda a, b, x: (a @ b.t().to_sparse(layout=a.layout)).to_dense(),
     ),
+    "similarities": (LAYOUTS, lambda a, b, x: [(a @ b.t()).to_dense(), (a.t() @ b).to_dense()]),
+    "sums with a dense matrix": ((CSR, CSC), lambda a, b, x: a + b.to_dense()),
     "gradients of a product": ((COO, CSR), lambda a, b, x: gradients(torch.sparse.mm, a, x)),
     "gradients of the dense factor": (LAYOUTS, lambda a, b, x: gradients(lambda x: a @ x, x)),
     "gradients of edge weights": (
@@ -145,11 +146,12 @@ def test_it_gives_the_cpus_results(name, layout, is_empty):
     assert_close(on_host(run("tpu")), run("cpu"))
 
 
-def test_a_module_moves_with_its_sparse_buffers():
+def test_a_module_moves_with_its_sparse_tensors():
     module = torch.nn.Module()
     for layout in LAYOUTS:
         module.register_buffer(str(layout)[6:], with_gaps(5, 4).to_sparse(layout=layout))
-    expected = copy.copy(module.state_dict())
+    module.weight = torch.nn.Parameter(with_gaps(3, 4).to_sparse())
+    expected = module.state_dict()
     assert_close(on_host(dict(module.to("tpu").state_dict())), dict(expected))
 
 
