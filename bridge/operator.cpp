@@ -4,8 +4,10 @@
 #include <ATen/Context.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/ops/take_along_dim_native.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/library.h>
 
 #include <mutex>
 #include <string_view>
@@ -48,6 +50,21 @@ HostTensor host_tensor_use(std::string_view op, const c10::Argument &argument) {
     if (op.starts_with(entry.op_prefix) && argument.name() == entry.parameter) return entry.use;
   }
   return HostTensor::kRefused;
+}
+
+// PyTorch's kernel compares the devices before it comes to the gather.
+at::Tensor take_along_dim(const at::Tensor &self, const at::Tensor &indices,
+                          std::optional<int64_t> dim) {
+  return at::native::take_along_dim(self, indices.is_cpu() ? indices.to(self.device()) : indices,
+                                    dim);
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("take_along_dim", TORCH_FN(take_along_dim));
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("take_along_dim", TORCH_FN(take_along_dim));
 }
 
 bool is_integer(TypeKind kind) {

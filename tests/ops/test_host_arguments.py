@@ -17,6 +17,7 @@ INDEXED = {
     "gather and scatter": lambda x: [
         *(x.gather(1, PLACES), x.scatter(0, PLACES, x[1:]), x.scatter_add(0, PLACES, x[1:])),
         x.scatter_reduce(0, PLACES, x[1:], "sum"),
+        x.take_along_dim(PLACES, 0),
     ],
     "embeddings": lambda x: [
         F.embedding(PLACES, x),
