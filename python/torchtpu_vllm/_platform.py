@@ -6,33 +6,47 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms.interface import Platform, PlatformEnum
 
-_REFUSED_SETTINGS = (
-    "prompt_logprobs",
-    "logprob_token_ids",
-    "thinking_token_budget",
-    "trace_decode_token_ids",
-)
+_REFUSED_SETTINGS = ("logprob_token_ids", "thinking_token_budget", "trace_decode_token_ids")
+
+
+def _refused_speculation(config: Any) -> dict[str, Any]:
+    if not (asked := config.speculative_config):
+        return {}
+    has_model = asked.method == "draft_model"
+    ranks = config.parallel_config.tensor_parallel_size
+    return {
+        f"speculation by {asked.method}": asked.method not in ("ngram", "draft_model"),
+        "parallel drafting": asked.parallel_drafting,
+        "a draft model with another vocabulary": asked.use_heterogeneous_vocab,
+        "a draft model on fewer devices": has_model
+        and asked.draft_parallel_config.tensor_parallel_size != ranks,
+        "a draft model for a multimodal model": has_model
+        and config.model_config.is_multimodal_model,
+    }
 
 
 def _refused_features(config: Any) -> list[str]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     features = {
         "LoRA adapters": config.lora_config,
-        "speculative decoding": config.speculative_config,
+        **_refused_speculation(config),
         "KV transfer": config.kv_transfer_config,
+        "weight transfer engines": config.weight_transfer_config,
+        "sleep mode": model.enable_sleep_mode,
         "quantised weights": model.quantization,
         "a KV cache of another dtype": cache.cache_dtype != "auto",
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
-        "pooling models": model.runner_type != "generate",
         "mixtures of experts": model.is_moe,
-        "multimodal models": model.is_multimodal_model or model.uses_mrope,
+        "attention in both directions within images": model.is_mm_prefix_lm,
+        "positions in four axes": model.uses_xdrope_dim,
+        "pruning of media": model.multimodal_config
+        and model.multimodal_config.is_multimodal_pruning_enabled(),
         "encoder-decoder models": model.is_encoder_decoder,
         "state-space layers": model.is_hybrid or model.is_attention_free,
         "prompt embeddings": model.enable_prompt_embeds,
         f"--logprobs-mode {model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
-        "custom logits processors": model.logits_processors,
     }
     return [name for name, is_asked in features.items() if is_asked]
 
@@ -45,7 +59,11 @@ class TpuPlatform(Platform):
     simple_compile_backend = "eager"  # its ops join the step's program as they are
 
     @classmethod
-    def get_attn_backend_cls(cls, *_args: Any, **_kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, **_others: Any
+    ) -> str:
+        if attn_selector_config.attn_type == "encoder_only":
+            return "torchtpu_vllm._encoder_attention.Backend"
         return "torchtpu_vllm._attention.Backend"
 
     @classmethod
@@ -81,7 +99,8 @@ class TpuPlatform(Platform):
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
         compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
         compilation.custom_ops, compilation.ir_enable_torch_wrap = ["none"], False
-        vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.speculative_config:  # the next guesses need the tokens on the host
+            vllm_config.scheduler_config.async_scheduling = False
         parallel.disable_custom_all_reduce = True
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "torchtpu_vllm._worker.Worker"

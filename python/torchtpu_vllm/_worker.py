@@ -3,24 +3,19 @@
 import time
 from typing import Any
 
-import numpy
 import torch
 from vllm import distributed
-from vllm.config import set_current_vllm_config
-from vllm.forward_context import set_forward_context
-from vllm.model_executor.model_loader import get_model
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.kv_cache_interface import FullAttentionSpec
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from torch_tpu import tpu
 from torchtpu._serving import steps
-from torchtpu._serving.attention import Cache
-from torchtpu._serving.batches import Batch, Limits
-from torchtpu._serving.sampling import Settings
-from torchtpu_vllm import _choosing
-from torchtpu_vllm._requests import Request, Requests
+from torchtpu_vllm import _weights
+from torchtpu_vllm._generation import Generation
+from torchtpu_vllm._runner import Runner
+from torchtpu_vllm._pooling import Pooling
+from torchtpu_vllm._requests import Requests
 
 
 class Worker(WorkerBase):
@@ -40,50 +35,24 @@ class Worker(WorkerBase):
         set_random_seed(self.model_config.seed)
         self.device = torch.device("tpu", tpu.current_device())
         self._requests = Requests(self.model_config.seed)
-        most = self.model_config.max_logprobs
-        self._logprobs = self.vocab_size if most < 0 else min(most, self.vocab_size)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with set_current_vllm_config(self.vllm_config):
-            self._model = get_model(vllm_config=self.vllm_config)
-        self._layers = self.compilation_config.static_forward_context
+        self.model_runner = runner = Runner(self.vllm_config)
+        pools = self.model_config.runner_type == "pooling"
+        self._work: Generation | Pooling = Pooling(runner) if pools else Generation(runner)
 
     def get_model(self) -> Any:
-        return self._model
+        return self.model_runner.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self._work.tasks
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        """A sliding window is only a mask, so all layers share one table of pages."""
-        return {
-            name: FullAttentionSpec(
-                block_size=self.cache_config.block_size,
-                num_kv_heads=layer.num_kv_heads,
-                head_size=layer.head_size,
-                dtype=self.model_config.dtype,
-            )
-            for name, layer in self._layers.items()
-        }
+        specifications = (runner.cache_specifications() for runner in self._work.runners)
+        return {name: one for each in specifications for name, one in each.items()}
 
-    def _run_layers(self, batch: Batch) -> Any:
-        with set_forward_context(batch, self.vllm_config):
-            return self._model(input_ids=batch.tokens, positions=batch.positions)
-
-    def _create_caches(self, pages: int) -> None:
-        scheduler, page = self.scheduler_config, self.cache_config.block_size
-        limits = Limits(
-            scheduler.max_num_batched_tokens,
-            scheduler.max_num_seqs,
-            self.model_config.max_model_len,
-            page,
-        )
-        for layer in self._layers.values():
-            width = layer.num_kv_heads * layer.head_size
-            layer.kv_cache = Cache.create(pages, page, width, self.model_config.dtype)
-        caches = [layer.kv_cache for layer in self._layers.values()]
-        head = self._model.compute_logits
-        self.stepper = steps.Stepper(limits, self._run_layers, head, self._model, caches)
+    def create_caches(self, pages: int) -> None:
+        self._work.create_caches(pages)
         tpu.synchronize()
 
     @torch.no_grad()
@@ -93,10 +62,10 @@ class Worker(WorkerBase):
             return int(given)
         if tpu.get_device_properties().platform == "cpu":
             return steps.CACHE_BYTES_ON_A_CPU
-        self._create_caches(1)
+        self.create_caches(1)
         tpu.reset_peak_memory_stats()
-        limits = self.stepper.limits
-        _choosing.rehearse(self.stepper.rehearse(limits.tokens, limits.requests), self._logprobs)
+        self.model_runner.media.rehearse()
+        self._work.rehearse_largest()
         return steps.bytes_for_cache(self.cache_config.gpu_memory_utilization)
 
     def update_max_model_len(self, length: int) -> None:
@@ -104,80 +73,60 @@ class Worker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self._create_caches(kv_cache_config.num_blocks)
+        self.create_caches(kv_cache_config.num_blocks)
 
     @torch.no_grad()
     def compile_or_warm_up_model(self) -> Any:
         start = time.monotonic()
         if not self.model_config.enforce_eager:
-            self.stepper.compile_all(lambda logits: _choosing.rehearse(logits, self._logprobs))
+            self.model_runner.media.rehearse()
+            self._work.compile_all()
         return CompilationTimes(time.monotonic() - start, 0.0)
 
     @torch.no_grad()
     def execute_model(self, scheduler_output: Any) -> Any:
-        """Starts the device. vLLM works out its grammars meanwhile, and then asks for the
-        tokens."""
-        self._requests.follow(scheduler_output)
+        """Starts the device. vLLM works out its grammars meanwhile, and then asks for the tokens.
+        A pooling model answers at once."""
         if scheduler_output.kv_cache_block_copies:
             raise NotImplementedError('The "tpu" device does not copy pages of the KV cache.')
-        self._counts: dict[str, int] = scheduler_output.num_scheduled_tokens
-        if not self._counts:
-            return EMPTY_MODEL_RUNNER_OUTPUT
-        pieces = [self._requests[name].piece(count) for name, count in self._counts.items()]
-        self._logits = self.stepper.logits_of(pieces)
-        return None
+        turns = self._requests.follow(scheduler_output)
+        self.model_runner.media.follow(scheduler_output, self._requests)
+        if isinstance(self._work, Pooling):
+            self._work.follow(scheduler_output)
+            return self._work.run(turns) if turns else EMPTY_MODEL_RUNNER_OUTPUT
+        if turns:
+            return self._work.start(turns)
+        self._work.settle()
+        return EMPTY_MODEL_RUNNER_OUTPUT
 
     @torch.no_grad()
     def sample_tokens(self, grammar_output: Any) -> Any:
-        names = list(self._counts)
-        requests = [self._requests[name] for name in names]
-        # In the middle of a prompt there is nothing to choose, and a seed must not advance.
-        is_due = [
-            x.computed + n == len(x.tokens)
-            for x, n in zip(requests, self._counts.values(), strict=True)
-        ]
-        settings = [
-            x.draw() if due else Settings() for x, due in zip(requests, is_due, strict=True)
-        ]
-        describes = any(x.parameters.logprobs is not None for x in requests)
-        tokens, logprobs = _choosing.choose(
-            self._logits,
-            settings,
-            self._adjustments(names, requests, grammar_output),
-            self._logprobs if describes else None,
-        )
-        chosen = [[token] * due for token, due in zip(tokens, is_due, strict=False)]
-        for request, new in zip(requests, chosen, strict=True):
-            request.tokens += new
-        return ModelRunnerOutput(
-            names, {name: row for row, name in enumerate(names)}, chosen, logprobs
-        )
+        assert isinstance(self._work, Generation)
+        return self._work.finish(grammar_output)
 
-    def _adjustments(
-        self, names: list[str], requests: list[Request], grammars: Any
-    ) -> _choosing.Adjustments | None:
-        rows = [row for row, request in enumerate(requests) if request.needs_adjusting()]
-        if not rows and grammars is None:
-            return None
-        factors, offsets = _choosing.no_adjustments(self._logits)
-        for row in rows:
-            requests[row].adjust(factors[row], offsets[row])
-        if grammars is not None:
-            for name, words in zip(
-                grammars.structured_output_request_ids, grammars.grammar_bitmask, strict=True
-            ):
-                bits = numpy.unpackbits(
-                    words.view(numpy.uint8), count=offsets.shape[1], bitorder="little"
-                )
-                offsets[names.index(name), bits == 0] = -numpy.inf
-        return factors, offsets
+    def take_draft_token_ids(self) -> Any:
+        assert isinstance(self._work, Generation)
+        return self._work.take_guesses()
+
+    @torch.no_grad()
+    def reload_weights(
+        self,
+        weights_iterator: _weights.Weights | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        """For `collective_rpc`, with the arguments of vLLM's own workers."""
+        if weights_iterator is None:
+            _weights.load(self.model_runner, _weights.read(self.model_runner, weights_path))
+        else:
+            (_weights.load if is_checkpoint_format else _weights.copy)(
+                self.model_runner, weights_iterator
+            )
+        self.reset_encoder_cache()
+
+    def reset_encoder_cache(self) -> None:
+        self.model_runner.media.encoded.clear()
 
     def device_statistics(self) -> dict[str, Any]:
         """For `collective_rpc`."""
         return steps.statistics()
-
-    def take_draft_token_ids(self) -> None:
-        """Nothing is drafted."""
-
-    def reset_encoder_cache(self) -> None:
-        """Nothing is encoded."""

@@ -48,11 +48,11 @@ with (
     worker = Worker(config, 0, 0, "env://")
     worker.init_device()
     worker.load_model()
-    worker._create_caches(PAGES)
+    worker.create_caches(PAGES)
     report = {"held": torch.tpu.memory_allocated(), "cache": PAGES * 16 * 2 * 128 * 2}
     for name, tokens in (("decode", 16), ("prefill", 2048)):
         with torch.tpu.capture() as programs:
-            worker.stepper.rehearse(tokens, 16)
+            worker.model_runner.stepper.rehearse(tokens, 16)
         estimates = [program.compile_for("v6e-4") for program in programs]
         report[name] = max(each.peak_bytes - each.argument_bytes for each in estimates)
         report["memory"], report["collectives"] = (
