@@ -10,9 +10,9 @@ from vllm.v1.outputs import DraftTokenIds, LogprobsTensors
 
 from torchtpu._serving.steps import States
 from torchtpu_vllm import _choosing, _guessing
-from torchtpu_vllm._runner import Runner
 from torchtpu_vllm._processors import Processors
 from torchtpu_vllm._requests import Turn
+from torchtpu_vllm._runner import Runner
 
 
 class Generation:

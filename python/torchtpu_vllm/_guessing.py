@@ -9,8 +9,8 @@ from vllm.config import replace
 
 from torchtpu._serving.batches import Piece
 from torchtpu_vllm import _choosing
-from torchtpu_vllm._runner import Runner
 from torchtpu_vllm._requests import Turn
+from torchtpu_vllm._runner import Runner
 
 
 class FromText:

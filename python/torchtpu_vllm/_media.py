@@ -7,7 +7,6 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
@@ -29,16 +28,21 @@ class Media:
         self.extras = ("media_rows", *self._axes) if self._is_used else ()
         self.encoded: dict[str, Tensor] = {}  # on the host, where slicing them compiles nothing
         self.state: list[Tensor] = []
-        if not self._is_used:
-            return
-        if type(model).embed_input_ids is not SupportsMultiModal.embed_input_ids:
+        if self._is_used:
+            rows = 1 + config.scheduler_config.max_num_batched_tokens  # the first is for text
+            shape = rows, described.get_inputs_embeds_size()
+            self.state = [torch.zeros(shape, dtype=described.dtype).to("tpu")]
+            self._check_joining(torch.ones(1, shape[1], dtype=described.dtype))
+
+    def _check_joining(self, embedding: Tensor) -> None:
+        """A step puts embeddings in place as they are, so the model must do likewise."""
+        tokens, is_media = torch.zeros(1, dtype=torch.int32, device="tpu"), torch.tensor([True])
+        joined = self._model.embed_input_ids(tokens, [embedding.to("tpu")], is_multimodal=is_media)
+        if not torch.equal(joined.cpu(), embedding):
             raise ValueError(
-                f'vLLM on the "tpu" device does not support the media of {type(model).__name__}, '
-                "which joins them to the text in a way of its own. Pass --language-model-only."
+                f'vLLM on the "tpu" device does not support how {type(self._model).__name__} '
+                "joins media to text. With --language-model-only it serves text alone."
             )
-        rows = 1 + config.scheduler_config.max_num_batched_tokens  # the first is for text
-        shape = rows, described.get_inputs_embeds_size()
-        self.state = [torch.zeros(shape, dtype=described.dtype).to("tpu")]
 
     def follow(self, step: Any, requests: Requests) -> None:
         """Encodes and forgets what a SchedulerOutput says."""

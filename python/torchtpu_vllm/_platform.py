@@ -27,6 +27,7 @@ def _refused_speculation(config: Any) -> dict[str, Any]:
 
 def _refused_features(config: Any) -> list[str]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    takes_media = model.is_multimodal_model and not model.multimodal_config.language_model_only
     features = {
         "LoRA adapters": config.lora_config,
         **_refused_speculation(config),
@@ -40,6 +41,8 @@ def _refused_features(config: Any) -> list[str]:
         or parallel.prefill_context_parallel_size > 1,
         "mixtures of experts": model.is_moe,
         "attention in both directions within images": model.is_mm_prefix_lm,
+        "images that enter several layers (DeepStack)": takes_media
+        and getattr(getattr(model.hf_config, "vision_config", None), "deepstack_visual_indexes", 0),
         "positions in four axes": model.uses_xdrope_dim,
         "pruning of media": model.multimodal_config
         and model.multimodal_config.is_multimodal_pruning_enabled(),

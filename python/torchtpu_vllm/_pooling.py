@@ -16,8 +16,8 @@ from vllm.v1.pool.metadata import PoolingCursor, PoolingMetadata
 from torch_tpu._internal.sync import synchronize as end_program
 from torchtpu._serving.batches import buckets_up_to
 from torchtpu._serving.replay import Replay, tensors_of
-from torchtpu_vllm._runner import Runner
 from torchtpu_vllm._requests import Turn, output_order
+from torchtpu_vllm._runner import Runner
 
 
 class _Mean(seqwise.MeanPool):

@@ -13,9 +13,9 @@ from torch_tpu import tpu
 from torchtpu._serving import steps
 from torchtpu_vllm import _weights
 from torchtpu_vllm._generation import Generation
-from torchtpu_vllm._runner import Runner
 from torchtpu_vllm._pooling import Pooling
 from torchtpu_vllm._requests import Requests
+from torchtpu_vllm._runner import Runner
 
 
 class Worker(WorkerBase):

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import json
 import time
@@ -37,12 +38,21 @@ def serving(folder, model, *words, **options):
         *SIZES.split(),
         *words,
     ]
-    return servers.serving(folder, words, **options)
+    return servers.serving(folder, words, TORCH_TPU_FALLBACK="error", **options)
 
 
 def statistics(server):
     reply = server.http.post("/collective_rpc", json={"method": "device_statistics"})
     return reply.json()["results"][0]
+
+
+@contextlib.contextmanager
+def steady(server):
+    """What is asked inside compiles nothing, and runs none of the model's Python."""
+    before = statistics(server)
+    yield server
+    after = statistics(server)
+    assert all(after[name] == before[name] for name in ("compiles", "python_runs")), (before, after)
 
 
 def test_the_extra_names_the_version_that_is_tested():
@@ -101,12 +111,36 @@ def test_penalties_biases_grammars_and_logprobs(server, path):
     assert sorted(top.values(), reverse=True) == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
+def test_prompt_logprobs_are_transformers(server, path):
+    """The prompts span no step, one and several, beside each other."""
+    tokenizer, model = reference(path)
+
+    def check(prompt):
+        tokens = tokenizer(prompt, return_tensors="pt").input_ids
+        expected = model(tokens).logits[0].log_softmax(1)
+        first, *others = server.create(prompt, 1, prompt_logprobs=2).choices[0].prompt_logprobs
+        assert first is None
+        for found, token, row in zip(others, tokens[0, 1:], expected[:-1], strict=True):
+            assert set(map(int, found)) == {token.item(), *row.topk(2).indices.tolist()}
+            assert found[str(token.item())]["rank"] == (row >= row[token]).sum()
+            for other, described in found.items():
+                assert described["logprob"] == pytest.approx(row[int(other)].item(), abs=1e-3)
+
+    at_once(check, ["A", STORY, STORY * 7, STORY * 7])
+
+
+def test_steps_are_scheduled_ahead_by_default(server):
+    settings = server.http.get("/server_info", params={"config_format": "json"}).json()
+    assert settings["vllm_config"]["scheduler_config"]["async_scheduling"]
+
+
 def test_refused_and_cancelled_requests_leave_it_answering(server, path):
     openai = pytest.importorskip("openai")
     with pytest.raises(openai.BadRequestError, match="256"):
         server.complete(STORY * 30)
-    with pytest.raises(openai.BadRequestError, match="does not support prompt_logprobs"):
-        server.complete(STORY, prompt_logprobs=1)
+    with pytest.raises(openai.BadRequestError, match="out of vocabulary"):
+        server.complete([1, 2, 10**6])
+    assert server.http.post("/v1/completions", content="{").status_code == 400
     before = server.metric("vllm:generation_tokens_total")
     with server.create(STORY, 200, stream=True, ignore_eos=True) as stream:
         next(stream)
@@ -135,6 +169,7 @@ def test_it_has_the_endpoints_that_llm_d_reads(server):
 
 def test_mixed_requests_compile_nothing_and_memory_is_flat(server):
     check_steady(server, statistics)
+    assert statistics(server)["python_runs"] == server.at_first["python_runs"]
 
 
 def test_a_restart_compiles_nothing(server, start, path):
@@ -167,9 +202,8 @@ def test_other_families_give_transformers_text(family, make_small_model, tmp_pat
 
 def test_tensor_parallelism_gives_transformers_text(small_llama, tmp_path):
     with serving(tmp_path, small_llama, "--tensor-parallel-size=2") as server:
-        at_first = statistics(server)
-        check_greedy_texts(server, small_llama)
-        assert statistics(server)["compiles"] == at_first["compiles"]
+        with steady(server):
+            check_greedy_texts(server, small_llama)
 
 
 def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
