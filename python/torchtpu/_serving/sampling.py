@@ -52,6 +52,7 @@ def _draw(logits: Tensor, settings: Tensor, filters: bool) -> Tensor:
     return torch.where(temperature[:, 0] > 0, drawn, logits.argmax(1))
 
 
+_draw_plainly = Replay(lambda logits, settings: _draw(logits, settings, filters=False))
 _draw_filtered = Replay(lambda logits, settings: _draw(logits, settings, filters=True))
 
 
@@ -63,7 +64,7 @@ def choose(logits: Tensor, settings: list[Settings]) -> Tensor:
     table = torch.tensor(padded, dtype=torch.float32).to(logits.device)
     if any(each.top_k > 0 or each.top_p < 1 or each.min_p > 0 for each in settings):
         return _draw_filtered(logits, table)
-    return _draw(logits, table, filters=False)
+    return _draw_plainly(logits, table)
 
 
 def adjust(logits: Tensor, factors: Tensor, offsets: Tensor) -> Tensor:
