@@ -30,6 +30,20 @@ static void test_storages(void) {
   release(&copy);
 }
 
+static void test_storages_that_others_hold(void) {
+  Tensor x = ramp(2), copy = ramp(2);
+  int descriptor = -1;
+  CHECK_OK(tt_storage_send(x.storage, &descriptor));
+  tt_storage_receive(copy.storage, descriptor);
+  CHECK_FAILS(add_in_place(&x, number(1)), TT_RUNTIME_ERROR, "another process");
+  CHECK_FAILS(tt_storage_resize(copy.storage, 0), TT_RUNTIME_ERROR, "another process");
+  release(&copy);
+  CHECK(!tt_storage_is_held_elsewhere(x.storage));
+  CHECK_OK(add_in_place(&x, number(1)));
+  CHECK(HOLDS(&x, float, 1, 2));
+  release(&x);
+}
+
 static void test_writes_through_views(void) {
   Tensor x = ramp(6), odd = view(&x, 1, 3, 2), head = view(&x, 0, 3, 1), next = view(&x, 1, 3, 1);
   Tensor transposed = {x.storage, TT_F32, 2, {3, 2}, {1, 3}}, expanded = view(&x, 0, 3, 0), sum;
@@ -292,6 +306,7 @@ int main(void) {
   for (int i = 0; i < LENGTH_OF(modes); i++) {
     CHECK_OK(tt_set_mode(modes[i]));
     run(test_storages);
+    run(test_storages_that_others_hold);
     run(test_writes_through_views);
     run(test_out_is_resized_first);
     run(test_sizes_are_read_back);

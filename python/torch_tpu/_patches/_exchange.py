@@ -28,7 +28,7 @@ def name_the_device_for_dlpack() -> None:
 def send_copies_to_other_processes(module: Any) -> None:
     """torch.multiprocessing shares the memory of a CPU or a GPU, and takes any other for a CPU's.
 
-    A copy is sent in its place. core/engine/values/holders.h says why the two cannot come to differ.
+    A copy is sent in its place. core/engine/values/holders.h says why the two stay equal.
     """
 
     def reduce_storage(storage: torch.UntypedStorage) -> Any:

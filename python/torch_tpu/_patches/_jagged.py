@@ -84,9 +84,11 @@ def _longest(jagged: Any) -> int:
     """It costs a read unless the tensor knows it. A compiled graph cannot read, and takes all."""
     from torch._subclasses.fake_tensor import is_fake
 
-    if jagged._maybe_max_seqlen is None and is_fake(jagged):
-        return torch.sym_max(jagged._values.size(-2), 1)  # type: ignore[no-any-return]
-    return torch.sym_max(jagged._get_max_seqlen(), 1)  # type: ignore[no-any-return]
+    is_unknown = jagged._maybe_max_seqlen is None and is_fake(jagged)
+    longest: int = torch.sym_max(
+        jagged._values.size(-2) if is_unknown else jagged._get_max_seqlen(), 1
+    )
+    return longest
 
 
 def _pad(jagged: Any, longest: int) -> tuple[Tensor, Tensor]:
