@@ -74,6 +74,10 @@ class TpuPlatform(Platform):
         return "torchtpu"
 
     @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """A worker has one device, which all its threads use."""
+
+    @classmethod
     def import_kernels(cls) -> None:
         """None of vLLM's compiled ops is used."""
 
