@@ -29,7 +29,7 @@ C_HEADERS = $(shell find bridge core include tests -name '*.h')
 CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so)
 
 .PHONY: build demo test test-slow test-switches test-strict test-posed verify-programs test-long test-install sanitize sanitize-threads fuzz lint format bench \
-	bench-serve vllm-environment sglang-environment ecosystem architectures \
+	bench-serve soak-serve vllm-environment sglang-environment ecosystem architectures \
 	conformance random-programs rounding-programs replay accelerator accelerator-kit clean
 .NOTPARALLEL:
 
@@ -140,6 +140,9 @@ bench-%: build $(VENV)/.extra-dev
 
 # These time the programs that a long run ends with.
 bench-ddp bench-generate bench-start: export TORCH_TPU_DISABLE ?= blocks,quick_compiles
+
+soak-serve: vllm-environment
+	TORCH_TPU_PLATFORM=$${TORCH_TPU_PLATFORM:-auto} build/ecosystem/serving/bin/python -m tests.ecosystem.soak $(ARGS)
 
 bench-serve: vllm-environment
 	build/ecosystem/serving/bin/python -m bench.serve $(ARGS)

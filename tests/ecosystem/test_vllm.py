@@ -129,6 +129,41 @@ def test_prompt_logprobs_are_transformers(server, path):
     at_once(check, ["A", STORY, STORY * 7, STORY * 7])
 
 
+def test_lm_eval_scores_a_task_as_through_transformers(server, path, tmp_path, monkeypatch):
+    lm_eval = pytest.importorskip("lm_eval")
+    endings = [" water", " the sky, mostly", " Paris"]
+    openings = ["Fish swim in", "Birds fly in", "The capital of France is", STORY * 4 + "It is on"]
+    lines = (json.dumps({"text": x, "answer": n % 3}) for n, x in enumerate(openings))
+    (tmp_path / "task.jsonl").write_text("\n".join(lines))
+    task = {
+        "task": "endings",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": str(tmp_path / "task.jsonl"), "cache_dir": str(tmp_path)},
+        "test_split": "train",
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_target": "answer",
+        "doc_to_choice": endings,
+        "target_delimiter": "",
+    }
+
+    def post(url, json, **_):  # the server has a socket file, and no port
+        response = server.http.post(url, json=json)
+        response.ok = response.is_success
+        return response
+
+    def evaluate(kind, settings, **others):
+        found = lm_eval.simple_evaluate(kind, settings, tasks=[dict(task)], **others)
+        scores = [x[0] for sample in found["samples"]["endings"] for x in sample["filtered_resps"]]
+        return found["results"]["endings"]["acc,none"], *scores
+
+    expected = evaluate("hf", {"pretrained": path, "dtype": "float32"}, device="cpu")
+    monkeypatch.setattr("lm_eval.models.api_models.requests.post", post)
+    settings = {"base_url": "/v1/completions", "tokenizer_backend": "huggingface"}
+    found = evaluate("local-completions", {"model": "model", "tokenizer": path, **settings})
+    assert found == pytest.approx(expected, abs=1e-3) and len(found) == 1 + 12
+
+
 def test_steps_are_scheduled_ahead_by_default(server):
     settings = server.http.get("/server_info", params={"config_format": "json"}).json()
     assert settings["vllm_config"]["scheduler_config"]["async_scheduling"]
