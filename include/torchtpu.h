@@ -303,9 +303,10 @@ enum {
   /* How a new program of one op, or of several, differs from a recent one that is much like it. */
   TT_LOG_OP_CHANGES = 4,
   TT_LOG_PROGRAM_CHANGES = 8,
-  TT_LOG_SUSPECTS = 16, /* the op that changed last is being called in yet another way */
-  TT_LOG_WORK = 32,     /* see torchtpu_check.h */
-  TT_LOG_PROGRAMS = 64, /* comments on a new program, a blank line, and its text */
+  TT_LOG_SUSPECTS = 16,  /* the op that changed last is being called in yet another way */
+  TT_LOG_WORK = 32,      /* see torchtpu_check.h */
+  TT_LOG_PROGRAMS = 64,  /* comments on a new program, a blank line, and its text */
+  TT_LOG_WARNINGS = 128, /* PyTorch would have warned of this call */
 };
 
 /* Runs on the thread whose call caused the event, before that call returns, with no lock held. */

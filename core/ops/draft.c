@@ -93,6 +93,10 @@ void draft_check(Draft *draft, Value condition, TtCode code, const char *message
   PUSH_OR_FAIL(draft, &draft->conditions, condition);
 }
 
+void draft_warn(Draft *draft, const char *message) {
+  draft->fragment->warning = keep_string(draft, message);
+}
+
 void draft_result(Draft *draft, Result result) {
   TtTensor *tensor = &result.result.tensor;
   size_t bytes = (size_t)tensor->rank * sizeof *tensor->sizes;

@@ -27,6 +27,7 @@ void draft_fix_scalar(Draft *draft, int index);
 void draft_fix_offset(Draft *draft, int index);
 int draft_output(Draft *draft, Value value, int tensor);
 void draft_check(Draft *draft, Value condition, TtCode code, const char *message);
+void draft_warn(Draft *draft, const char *message);
 void draft_result(Draft *draft, Result result); /* copies its geometry */
 
 /* Hands the fragment over; a draft that failed with TT_DECLINED gives a FRAGMENT_DECLINED. */

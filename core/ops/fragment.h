@@ -135,6 +135,7 @@ typedef struct Fragment {
   uint64_t random_advance;
   bool raises_at_call; /* its checks are waited for, in every mode */
   const char *name, *description, *reason;
+  const char *warning; /* for each call, or NULL */
   Arena arena;
 
   /* The cache's, under its lock. */

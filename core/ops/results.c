@@ -1,4 +1,6 @@
 /* Where a rule's results go: new tensors, in-place and out= arguments, and checks on the device. */
+#include <string.h>
+
 #include "ops/geometry.h"
 #include "ops/lowering.h"
 #include "ops/view.h"
@@ -19,6 +21,15 @@ void require_on_device(Op *op, Value is_valid, TtCode code, const char *format, 
   tt_status_free(fault);
 }
 
+void warn_user(Op *op, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  TtStatus warning = status_create_v(TT_OK, format, arguments);
+  va_end(arguments);
+  draft_warn(&op->lowering->draft, tt_status_message(warning));
+  tt_status_free(warning);
+}
+
 static void check_nans(Op *op, Value value) {
   DType dtype = dtype_of(op->b, value);
   if (!op->lowering->draft.operands->check_nans || !dtype_is(dtype, KIND_INEXACT)) return;
@@ -27,6 +38,16 @@ static void check_nans(Op *op, Value value) {
 }
 
 void allow_self_overlap(Op *op) { op->lowering->may_overlap_itself = true; }
+
+void deprecate_self_overlap(Op *op, const char *name) {
+  const Arg *self = arg(op, "self");
+  allow_self_overlap(op);
+  if (geometry_is_expanded(&(Geometry){self->shape, self->strides}))
+    warn_user(op,
+              "Use of %s on expanded tensors is deprecated. Please clone() the tensor before "
+              "performing this operation.",
+              name);
+}
 
 static void refuse_self_overlap(Op *op, const Arg *tensor) {
   REQUIRE(op,
@@ -166,6 +187,9 @@ void result_elementwise(Op *op, Value value) {
   int count = 0;
   for (int i = 0; inputs && i < op->arg_count; i++) {
     const Arg *input = &op->args[i];
+    /* PyTorch makes a tensor of a binary op's number, whose shape then counts too. */
+    bool is_operand = input->kind == TT_ARG_SCALAR && !strcmp(input->name, "other");
+    if (is_operand) inputs[count++] = (Geometry){NO_DIMS, NO_DIMS};
     if (input->kind != TT_ARG_TENSOR || input->is_out) continue;
     inputs[count++] = (Geometry){input->shape, input->strides};
     require_no_partial_overlap(op, target, input);

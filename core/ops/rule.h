@@ -83,6 +83,9 @@ struct Op {
 void require_on_device(Op *op, Value is_valid, TtCode code, const char *format, ...)
     PRINTF_LIKE(4, 5);
 
+/* A UserWarning at each such call, worded as PyTorch words it. Only an op's last one is given. */
+void warn_user(Op *op, const char *format, ...) PRINTF_LIKE(2, 3);
+
 /* An array that lives as long as the lowering. NULL, with the op failed, when memory is short. */
 #define SCRATCH(op, Item, count) ((Item *)builder_scratch((op)->b, sizeof(Item) * (size_t)(count)))
 
@@ -200,8 +203,10 @@ void store(Op *op, Arg *tensor, Value value);
 /* For batch norm's statistics, which the schema does not mark. */
 void store_unmarked(Op *op, Arg *tensor, Value value);
 
-/* Lets this op write through an expanded tensor, as fill_ may. */
+/* Lets this op write through an expanded tensor, as fill_ may. The second also warns if `self` is
+ * one, for the ops of which PyTorch has deprecated that. */
 void allow_self_overlap(Op *op);
+void deprecate_self_overlap(Op *op, const char *name);
 
 /* PyTorch's assert_no_overlap, against every other tensor argument, and assert_no_partial_overlap.
  */

@@ -292,3 +292,31 @@ def test_index_put_writes_through_an_expanded_tensor(accumulate):
             yield base
 
     torch.testing.assert_close([base.cpu() for base in list(bases("tpu"))], list(bases("cpu")))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: x[(x > 0).byte()], "torch.uint8 is now deprecated"),
+        (lambda x: x[:1].std(), r"std\(\): degrees of freedom is <= 0"),
+        (lambda x: x[:1].expand(3).masked_fill_(x > 0, 2), "masked_fill_ on expanded tensors"),
+        (lambda x: x[:1].expand(3).index_fill_(0, x.long(), 2), "index_fill_ on expanded tensors"),
+        (lambda x: x[:1].expand(3).index_put_([x.long()], x[1]), "index_put_ on expanded tensors"),
+    ],
+)
+def test_each_call_warns_where_the_cpu_does(call, words):
+    for device in ("cpu", "tpu", "tpu"):
+        with pytest.warns(UserWarning, match=words) as caught:
+            call(torch.ones(3).to(device))
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_number_keeps_the_format_of_images_of_one_pixel():
+    images = torch.ones(2, 3, 1, 1).to(memory_format=torch.channels_last)
+    for call in (
+        lambda x: x * 5,
+        lambda x: x > 5,
+        lambda x: x.clamp(0),
+        lambda x: x.add(x, alpha=2),
+    ):
+        assert call(images.to("tpu")).stride() == call(images).stride()

@@ -209,6 +209,7 @@ static TtStatus run(Engine *engine, Thread *thread, const TtCall *call, bool *ou
   TtRandom *random = generator_of(call, trace);
   if (random) random->offset += fragment->random_advance;
   assign_outputs(thread, fragment, recording_of(engine, trace));
+  if (fragment->warning) log_event(TT_LOG_WARNINGS, "%s", fragment->warning);
   engine->stats.ops += !trace;
   span_end(TT_SPAN_RECORD, start, 0);
   CutQuestion question = {AFTER_CALL, NULL, call, fragment, overwrites_computed(thread, fragment)};

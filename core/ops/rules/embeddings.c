@@ -93,8 +93,14 @@ static void require_bags(Op *op, const Arg *indices, const Arg *offsets, const A
   REQUIRE(op, dtype_is(weight->dtype, KIND_FLOAT),
           "embedding_bag: weight must be of a floating point type, but got %s",
           dtype_name(weight->dtype));
-  REQUIRE(op, indices->shape.count == 1 && offsets->shape.count == 1,
-          "embedding_bag: input and offsets have to be 1D Tensors");
+  REQUIRE(
+      op, indices->shape.count == 1,
+      "input has to be a 1D or 2D Tensor, and 1D if it has offsets, but got Tensor of dimension %d",
+      indices->shape.count);
+  REQUIRE(op, offsets->shape.count == 1,
+          "offsets has to be a 1D Tensor, but got Tensor of dimension %d", offsets->shape.count);
+  REQUIRE(op, weight->shape.count == 2,
+          "weight has to be a 2D Tensor, but got Tensor of dimension %d", weight->shape.count);
   REQUIRE(op, offsets->shape.at[0] >= bool_arg(op, "include_last_offset", false),
           "include_last_offset: number of offset should be at least 1");
   if (!is_given(scales)) return;

@@ -291,7 +291,7 @@ static void lower_index_fill(Op *op) {
                         positions, ir_full(b, TT_BOOL, index->shape, 1));
   is_hit = ir_reshape(b, ir_broadcast(b, is_hit, shape, DIMS(axis)), self->shape);
   if (op->is_in_place) {
-    allow_self_overlap(op);
+    deprecate_self_overlap(op, "index_fill_");
     is_hit = mask_of_memory(b, is_hit, self);
   }
   result_like(op, ir_select(b, is_hit, load_checked(op, value, self->dtype), load(op, self)), self);

@@ -87,11 +87,12 @@ static Value find_neighbours(Builder *b, Sampler *sampler, Value coordinate, int
 static void check_sampler(Op *op, const Sampler *sampler) {
   Dims input = sampler->input->shape, grid = sampler->grid->shape;
   int rank = sampler->count + 2;
-  REQUIRE(op,
-          input.count == rank && grid.count == rank && input.at[0] == grid.at[0] &&
-              grid.at[rank - 1] == sampler->count,
-          "grid_sampler(): expected %dD input and grid with the same batch size, and grid to have "
-          "size %d in last "
+  REQUIRE(op, !input.count || !grid.count || input.at[0] == grid.at[0],
+          "grid_sampler(): expected grid and input to have same batch size, but got input with "
+          "sizes %s and grid with sizes %s",
+          dims_text(input).text, dims_text(grid).text);
+  REQUIRE(op, input.count == rank && grid.count == rank && grid.at[rank - 1] == sampler->count,
+          "grid_sampler(): expected %dD input and grid, and grid to have size %d in last "
           "dimension, but got input with sizes %s and grid with sizes %s",
           rank, sampler->count, dims_text(input).text, dims_text(grid).text);
   int64_t pixels = dims_product(dims_slice(input, 2, rank));

@@ -112,7 +112,7 @@ static void lower_masked_fill(Op *op) {
     REQUIRE(op, dims_equal(shape, self->shape),
             "output with shape %s doesn't match the broadcast shape %s",
             dims_text(self->shape).text, dims_text(shape).text);
-    allow_self_overlap(op);
+    deprecate_self_overlap(op, "masked_fill_");
     chosen = mask_of_memory(b, chosen, self);
   }
   if (filler->kind == TT_ARG_TENSOR) require_fit(op, load(op, filler), self->dtype);

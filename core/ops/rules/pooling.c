@@ -36,6 +36,17 @@ static void read_input(Op *op, Pool *pool) {
   REQUIRE_KIND(op, self->dtype, KIND_REAL);
 }
 
+static void require_channels(Op *op, const Pool *pool) {
+  REQUIRE(op, pool->leading.count < 2 || pool->leading.at[1] > 0,
+          "%s: Expected input to have non-zero size for non-batch dimensions, but got %s",
+          op->rule->name, dims_text(pool->self->shape).text);
+}
+
+static void require_outputs(Op *op, const Pool *pool) {
+  REQUIRE(op, dims_product(pool->sliding.output) > 0,
+          "Expected grad_output to have non-zero size for non-batch dimensions");
+}
+
 static void read_windows(Op *op, Pool *pool) {
   read_input(op, pool);
   Sliding *sliding = &pool->sliding;
@@ -44,10 +55,11 @@ static void read_windows(Op *op, Pool *pool) {
   sliding->stride = expanded_ints_arg(op, "stride", count, sliding->kernel);
   sliding->padding = expanded_ints_arg(op, "padding", count, NO_DIMS);
   sliding->dilation = expanded_ints_arg(op, "dilation", count, dims_filled(count, 1));
+  REQUIRE(op, !dims_contain(sliding->stride, 0), "stride should not be zero");
   check_sliding(op, sliding);
   REQUIRE(op, pool->leading.at[pool->leading.count - 1] > 0,
-          "Expected input to have non-zero size for non-batch dimensions, but got %s",
-          dims_text(pool->self->shape).text);
+          "Expected %dD or %dD input to have non-zero size for non-batch dimensions, but got %s",
+          count + 1, count + 2, dims_text(pool->self->shape).text);
   for (int i = 0; i < count; i++) {
     REQUIRE(
         op, sliding->padding.at[i] <= sliding->kernel.at[i] / 2,
@@ -284,8 +296,7 @@ static void lower_average_backward(Op *op) {
     grad = sum_covering_windows(b, &pool,
                                 ir_div(b, grad, window_divisors(op, &pool, dtype_of(b, grad))));
   } else {
-    REQUIRE(op, dims_product(pool.sliding.output) > 0,
-            "Expected grad_output to have non-zero size for non-batch dimensions");
+    require_outputs(op, &pool);
     for (int i = 0; i < pool.sliding.input.count; i++) {
       Taps forward = adaptive_taps(op, &pool, i), taps = taps_transposed(op, &forward);
       grad = taps_apply(op, &taps, grad, pool.leading.count + i);
@@ -418,6 +429,7 @@ static void adaptive_maxima(Op *op, const Pool *pool) {
 static void lower_maximum(Op *op) {
   Pool pool;
   read_pool(op, &pool);
+  require_channels(op, &pool);
   if (builder_failed(op->b)) return;
   (pool.is_regular ? regular_maxima : adaptive_maxima)(op, &pool);
 }
@@ -473,20 +485,21 @@ static void result_maximum_grad(Op *op, const Pool *pool) {
 static void lower_maximum_backward(Op *op) {
   Pool pool;
   read_pool(op, &pool);
+  require_outputs(op, &pool);
   result_maximum_grad(op, &pool);
 }
 
 static void read_fractional(Op *op, Pool *pool) {
   read_input(op, pool);
-  REQUIRE(op, pool->leading.count < 2 || pool->leading.at[1] > 0,
-          "%s: Expected input to have non-zero size for non-batch dimensions, but got %s",
-          op->rule->name, dims_text(pool->self->shape).text);
+  require_channels(op, pool);
   Sliding *sliding = &pool->sliding;
   int count = op->rule->variant;
   sliding->kernel = ints_arg(op, "kernel_size");
   sliding->output = ints_arg(op, "output_size");
   REQUIRE(op, sliding->kernel.count == count && sliding->output.count == count,
-          "%s: kernel_size and output_size must each be a tuple of %d ints", op->rule->name, count);
+          "%s: %s must either be a single int or a tuple of %d ints", op->rule->name,
+          sliding->kernel.count == count ? "output_size" : "kernel_size", count);
+  static const char *const sides[] = {"time", "height", "width"};
   for (int i = 0; i < count; i++) {
     int64_t kernel = sliding->kernel.at[i], output = sliding->output.at[i];
     REQUIRE(op, kernel > 0 && output >= 0,
@@ -494,8 +507,8 @@ static void read_fractional(Op *op, Pool *pool) {
             op->rule->name);
     /* PyTorch leaves one element more to spare in three dimensions than in two. */
     REQUIRE(op, output <= sliding->input.at[i] - kernel + (count == 2),
-            "%s: pool size %s too large relative to input size %s", op->rule->name,
-            dims_text(sliding->kernel).text, dims_text(sliding->input).text);
+            "%s: pool size %s too large relative to input %s %" PRId64, op->rule->name,
+            dims_text(sliding->kernel).text, sides[3 - count + i], sliding->input.at[i]);
   }
 }
 
@@ -519,7 +532,8 @@ static Value load_samples(Op *op, const Pool *pool) {
   require_dtype(op, samples, pool->self->dtype);
   if (samples->shape.at[0] < needed.at[0] ||
       !dims_equal(dims_remove(samples->shape, 0), dims_remove(needed, 0)))
-    require_shape(op, samples, needed);
+    builder_fail(op->b, TT_RUNTIME_ERROR, "Expect _random_samples to have size %s, but got %s",
+                 dims_text(needed).text, dims_text(samples->shape).text);
   Value used = ir_narrow(op->b, load_wide(op, samples), 0, 0, needed.at[0]);
   return ir_reshape(op->b, used, dims_append(pool->leading, op->rule->variant));
 }
@@ -565,8 +579,7 @@ static void lower_unpool(Op *op) {
           "There should be exactly %d elements in output_size, but got %d elements.",
           op->rule->variant, plane.count);
   require_shape(op, indices, pool.self->shape);
-  REQUIRE(op, pool.leading.count == 1 || pool.leading.at[1] > 0,
-          "Expected input to have non-zero size for non-batch dimensions");
+  require_channels(op, &pool);
   for (int i = 0; i < plane.count; i++) {
     REQUIRE(op, plane.at[i] >= 0,
             "output_size must contain non-negative spatial dimensions, but got %s",

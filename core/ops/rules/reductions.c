@@ -238,6 +238,11 @@ static void lower_variance(Op *op) {
   Dims axes = reduced_axes(op, self);
   Value x = load_widened(op, self, self->dtype);
   double freedom = (double)reduced_count(self->shape, axes) - fixed_arg(op, "correction", 1);
+  if (freedom <= 0)
+    warn_user(op,
+              "%s(): degrees of freedom is <= 0. Correction should be strictly less than the "
+              "reduction factor (input numel divided by output numel).",
+              op->name);
   Value spread = divide_by_count(b, squared_deviations(b, x, axes), fmax(freedom, 0));
   result_reduced(op, op->rule->variant & TAKES_ROOT ? ir_sqrt(b, spread) : spread, axes, dtype);
   if (op->rule->variant & GIVES_MEAN)

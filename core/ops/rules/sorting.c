@@ -111,6 +111,13 @@ static void lower_mode(Op *op) {
   Builder *b = op->b;
   Arg *self = arg(op, "self");
   int axis = statistic_axis(op, self);
+  for (int i = 0; i < 2; i++) {
+    const Arg *out = destination(op, i);
+    DType dtype = i ? TT_I64 : self->dtype;
+    REQUIRE(op, !is_given(out) || out->dtype == dtype,
+            "expected scalar type '%s' but got '%s' for %s output", dtype_name(dtype),
+            dtype_name(out->dtype), out->name);
+  }
   Value x = load_sortable(op, self);
   if (builder_failed(b)) return;
   Located sorted = sort_located(b, x, axis, false);

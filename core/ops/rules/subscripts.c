@@ -26,6 +26,10 @@ static void require_subscripts(Op *op, const Arg *self, const Arg *indices) {
     REQUIRE_AS(op, TT_INDEX_ERROR, !is_given(index) || is_masking || is_index_dtype(index->dtype),
                "tensors used as indices must be long, int, byte or bool tensors");
     DECLINE_UNLESS(op, width > 0, "a mask has no dimensions");
+    if (is_masking && index->dtype == TT_U8)
+      warn_user(op,
+                "indexing with dtype torch.uint8 is now deprecated, please use a dtype torch.bool "
+                "instead.");
     for (int j = 0; is_masking && j < width; j++)
       REQUIRE_AS(op, TT_INDEX_ERROR, index->shape.at[j] == self->shape.at[axis + j],
                  "The shape of the mask %s at index %d does not match the shape of the indexed "
@@ -34,8 +38,8 @@ static void require_subscripts(Op *op, const Arg *self, const Arg *indices) {
     axis += width;
     given += is_given(index);
   }
-  REQUIRE_AS(op, indices->count ? TT_RUNTIME_ERROR : TT_INDEX_ERROR, given > 0,
-             "at least one index must be provided");
+  REQUIRE_AS(op, indices->count || has_parameter(op, "values") ? TT_RUNTIME_ERROR : TT_INDEX_ERROR,
+             given > 0, "at least one index must be provided");
 }
 
 static void add_positions(Op *op, Subscripts *subscripts, int axis, Value positions) {
@@ -83,7 +87,9 @@ static Subscripts load_subscripts(Op *op, const Arg *self, Arg *indices) {
     int axis = (int)subscripts.axes.at[i];
     /* As on the CPU, an index that selects nothing may be out of range, unless there is no range.
      */
-    if (needs_check[axis] && (dims_product(subscripts.selected) > 0 || self->shape.at[axis] == 0))
+    if (needs_check[axis] && self->shape.at[axis] == 0)
+      builder_fail(op->b, TT_INDEX_ERROR, "index is out of bounds for dimension with size 0");
+    if (needs_check[axis] && dims_product(subscripts.selected) > 0)
       subscripts.positions[i] =
           wrapped_index(op, subscripts.positions[i], axis, self->shape.at[axis], TT_INDEX_ERROR);
   }
@@ -253,7 +259,7 @@ static void lower_index_put(Op *op) {
     updated = put_selection(op, self, &subscripts, values, combiner);
   }
   if (op->is_in_place) {
-    allow_self_overlap(op);
+    deprecate_self_overlap(op, "index_put_");
     forbid_overlap(op);
   }
   result_like(op, updated, self);
@@ -318,6 +324,10 @@ static Value unravel_rows(Builder *b, Value flat, Dims shape) {
 static void lower_nonzero(Op *op) {
   Builder *b = op->b;
   Arg *self = arg(op, "self");
+  const Arg *out = destination(op, 0);
+  REQUIRE(op, !is_given(out) || out->dtype == TT_I64,
+          "nonzero: Expected out tensor to have scalar type Long but got scalar type %s",
+          dtype_name(out->dtype));
   Value mask = load_as(op, self, TT_BOOL);
   int64_t count = read_true_count(op, mask);
   forbid_overlap(op);

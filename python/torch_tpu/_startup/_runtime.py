@@ -3,6 +3,7 @@
 import atexit
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -45,7 +46,7 @@ def configure() -> None:
             _core.check("tt_set_check_nans", True)
             keep_forward_tracebacks()
         topics = sum(_core.LOG_TOPICS.get(topic, 0) for topic in _settings.log_topics())
-        _C.set_log_topics(topics | _recompiles.TOPICS | _dump_topic())
+        _C.set_log_topics(topics | header.TT_LOG_WARNINGS | _recompiles.TOPICS | _dump_topic())
         atexit.register(_before_exit)
         _is_configured = True
 
@@ -121,6 +122,8 @@ def watch_work(watcher: Callable[[str], None] | None) -> None:
 def on_log_event(topic: int, message: str) -> None:
     if topic == header.TT_LOG_PROGRAMS and _programs:
         _programs.write(message)
+    elif topic == header.TT_LOG_WARNINGS:
+        warnings.warn(message, stacklevel=2)
     elif _watcher:
         _watcher(message)
     elif topic & _recompiles.TOPICS:
