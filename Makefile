@@ -30,7 +30,7 @@ CPU_PLUGIN = $(wildcard $(VENV)/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/xla
 
 .PHONY: build demo test test-slow test-switches test-strict test-posed verify-programs test-long test-install sanitize sanitize-threads fuzz lint format bench \
 	bench-serve soak-serve vllm-environment sglang-environment ecosystem architectures \
-	conformance random-programs rounding-programs replay accelerator accelerator-kit clean
+	conformance device-generic random-programs rounding-programs replay accelerator accelerator-kit clean
 .NOTPARALLEL:
 
 build: $(VENV)/.base
@@ -173,6 +173,11 @@ WHOLE_SWEEP = --whole --workers $(JOBS) --save build/conformance.jsonl --write-t
 
 conformance: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.conformance $(or $(ARGS),$(WHOLE_SWEEP))
+
+# FOLDER is test/ in a checkout of PyTorch.
+device-generic: build $(VENV)/.extra-dev
+	@test -n "$(FOLDER)" || { echo "Name PyTorch's tests: make $@ FOLDER=path/to/pytorch/test"; exit 1; }
+	$(BIN)/python -m tests.device_generic "$(FOLDER)" $(ARGS) --workers $(JOBS)
 
 random-programs: build $(VENV)/.extra-dev
 	$(BIN)/python -m tests.random_programs $(ARGS)
