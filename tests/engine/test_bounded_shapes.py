@@ -215,6 +215,18 @@ def test_pasting_into_a_batch_has_one_form_whether_or_not_an_axis_is_filled():
     assert count(1, 30, 22) + count(2, 21, 31) + count(1, 30, 31) == 0
 
 
+def test_resizing_a_square_image_needs_no_program_of_its_own():
+    def count(height, width, size):
+        x, before = torch.randn(1, 2, height, width), compiles()
+        ours = functional.interpolate(x.to("tpu"), size, mode="bilinear").cpu()
+        torch.testing.assert_close(ours, functional.interpolate(x, size, mode="bilinear"))
+        return compiles() - before
+
+    count(29, 21, (50, 41))
+    count(19, 26, (37, 59))
+    assert count(23, 23, (45, 45)) == 0
+
+
 def test_only_real_indices_are_checked_and_the_message_has_the_real_size():
     for length in (20, 13, 11):
         table = torch.ones(length, 2).to("tpu")

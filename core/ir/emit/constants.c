@@ -17,12 +17,15 @@ static Value emit_constant(Builder *b, DType dtype, Dims shape, const void *data
   int64_t *words = word_count <= 2 ? few_words : builder_scratch(b, word_count * sizeof *words);
   if (!words) return 0;
   if (bytes) memcpy(words, data, bytes);
-  return emit_node(b, (Node){.prim = PRIM_CONSTANT,
-                             .dtype = dtype,
-                             .rank = (uint8_t)shape.count,
-                             .sizes = shape.at,
-                             .words = words,
-                             .word_count = (int)word_count});
+  Node node = {.prim = PRIM_CONSTANT,
+               .dtype = dtype,
+               .rank = (uint8_t)shape.count,
+               .sizes = shape.at,
+               .words = words,
+               .word_count = (int)word_count};
+  /* Tables that happen to be equal, as for the two axes of a square image, stay apart until the
+   * graph is inlined. Merged, they would give an op another structure at those sizes. */
+  return numel > 1 ? emit_distinct(b, node) : emit_node(b, node);
 }
 
 Value ir_literal(Builder *b, DType dtype, Dims shape, const void *data) {

@@ -162,7 +162,7 @@ static bool has_identity(Prim prim) {
          prim == PRIM_BLOCK_END || is_collective(prim);
 }
 
-Value emit_node(Builder *b, Node node) {
+static Value place_node(Builder *b, Node node, bool may_reuse) {
   if (b->error) return 0;
   Type type;
   node.scope = scope_for(b, &node);
@@ -173,10 +173,13 @@ Value emit_node(Builder *b, Node node) {
   node.dtype = type.dtype;
   node.rank = (uint8_t)type.shape.count;
   node.sizes = type.shape.at;
-  if (has_identity(node.prim)) return append_node(b, node);
+  if (!may_reuse) return append_node(b, node);
   Value folded = fold_node(b, &node);
   return folded || b->error ? folded : intern_node(b, &node);
 }
+
+Value emit_node(Builder *b, Node node) { return place_node(b, node, !has_identity(node.prim)); }
+Value emit_distinct(Builder *b, Node node) { return place_node(b, node, false); }
 
 Value emit(Builder *b, NodeSpec spec) {
   int64_t words[MAX_LISTS * (TT_MAX_RANK + 1)];

@@ -29,6 +29,7 @@ static inline Node node_at(const Builder *b, Value x) {
 
 /* Checks the node, infers its type, folds it, and reuses an equal node or else appends it. */
 Value emit_node(Builder *b, Node node);
+Value emit_distinct(Builder *b, Node node); /* with no folding, and no reuse of an equal node */
 
 /* Appends a node that is known to be right, and copies what it points to. */
 Value append_node(Builder *b, Node node);

@@ -49,11 +49,12 @@ static void read_regions(Op *op, Regions *regions) {
   regions->image = checked_index(op, ir_convert(b, ir_narrow(b, table, 1, 0, 1), TT_I32), 0,
                                  regions->images.at[0], TT_INDEX_ERROR);
   /* Two constants would merge whenever they were equal, and so give the op another structure. */
-  int32_t sizes[] = {(int32_t)regions->images.at[2], (int32_t)regions->images.at[3]};
+  int32_t plane[] = {(int32_t)regions->images.at[2], (int32_t)regions->images.at[3]};
+  Value sizes = ir_literal(b, TT_I32, DIMS(2), plane);
   DECLINE_UNLESS(op, dims_product(dims_slice(regions->images, 2, 4)) < INT32_MAX,
                  "an image is too large");
   for (int i = 0; i < 2; i++) {
-    regions->sizes[i] = ir_element(b, ir_literal(b, TT_I32, DIMS(2), sizes), i);
+    regions->sizes[i] = ir_element(b, sizes, i);
     regions->low[i] = ir_mul(b, ir_narrow(b, table, 1, 2 - i, 1), scale);
     regions->high[i] = ir_mul(b, ir_narrow(b, table, 1, 4 - i, 1), scale);
   }
