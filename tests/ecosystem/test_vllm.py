@@ -236,9 +236,8 @@ def test_other_families_give_transformers_text(family, make_small_model, tmp_pat
 
 
 def test_tensor_parallelism_gives_transformers_text(small_llama, tmp_path):
-    with serving(tmp_path, small_llama, "--tensor-parallel-size=2") as server:
-        with steady(server):
-            check_greedy_texts(server, small_llama)
+    with serving(tmp_path, small_llama, "--tensor-parallel-size=2") as server, steady(server):
+        check_greedy_texts(server, small_llama)
 
 
 def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
