@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from torchtpu import _agents, _cache, _info, _scripts, _selftest, _trial
+from torchtpu import _agents, _cache, _info, _launcher, _scripts, _selftest, _trial
 
 
 def main() -> int:
@@ -15,6 +15,7 @@ def main() -> int:
     info.set_defaults(run=_info.run)
     _selftest.add_command(commands)
     _scripts.add_command(commands)
+    _launcher.add_command(commands)
     _cache.add_commands(commands)
     _trial.add_commands(commands)
     _agents.add_command(commands)
