@@ -20,6 +20,7 @@ spec:
           image: torchtpu-vllm # built from the Dockerfile here, and pushed to your registry
           args:
             - meta-llama/Meta-Llama-3-8B-Instruct
+            - --host=0.0.0.0
             - --port=8000
             - --tensor-parallel-size=4
             - --max-num-seqs=64
@@ -27,7 +28,6 @@ spec:
           env:
             - { name: TORCH_TPU_CACHE_DIR, value: /cache/programs }
             - { name: HF_HOME, value: /cache/models }
-            - { name: VLLM_NO_USAGE_STATS, value: "1" }
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: hugging-face, key: token, optional: true }
