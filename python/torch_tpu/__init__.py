@@ -4,7 +4,7 @@ import importlib
 import sys
 from types import ModuleType
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # PyTorch's autoload imports this package from inside `import torch`. Any other import asks for the
 # device, whatever hardware the machine has.
