@@ -13,7 +13,7 @@ from torchtpu._trial.jobs import free_port, launcher_variables
 pytestmark = [pytest.mark.slow, pytest.mark.not_strict]
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 NOTEBOOKS = sorted(ROOT.glob("examples/notebooks/*.ipynb"))
 
 # What an example may take to be the reader's own.
