@@ -30,6 +30,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     command = commands.add_parser(
         "serve",
         help="serve a model with vLLM or SGLang, which it installs on first use",
+        usage="torchtpu serve [--engine ENGINE] [--install-dir FOLDER] MODEL [OPTIONS]",
         description="The server listens on 127.0.0.1 unless the engine's --host says otherwise.",
     )
     command.add_argument("--engine", choices=ENGINES, default="vllm")
