@@ -46,8 +46,11 @@ class Layer(AttentionImpl):
         is_seen = texts[:, None] == texts
         if self._window:
             is_seen &= (rows[:, None] - rows).abs() < self._window
+        query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
         mixed = torch.nn.functional.scaled_dot_product_attention(
-            *(each.transpose(0, 1)[None] for each in (query, key, value)),
+            query,
+            key,
+            value,
             attn_mask=is_seen,
             scale=self.scale,
             enable_gqa=self.num_heads != self.num_kv_heads,

@@ -111,7 +111,8 @@ class Pooling:
         def pooled(task: str, activates: bool) -> Tensor:
             return self._run(task, states.of_tokens, bounds)[activates].cpu()
 
-        outputs, asked = [], [turn.request.given.pooling_params for turn in turns]
+        outputs: list[Tensor | None] = []
+        asked = [turn.request.given.pooling_params for turn in turns]
         for row, (turn, parameters) in enumerate(zip(turns, asked, strict=True)):
             pooler, activates = self._poolers[parameters.task], bool(parameters.use_activation)
             output = pooled(parameters.task, activates and parameters.dimensions is None)

@@ -34,7 +34,8 @@ def at_once(function, items):
 def check_greedy_texts(server, path):
     expected = [greedy_text(path, prompt) for prompt in PROMPTS]
     for stream in (False, True):
-        assert at_once(functools.partial(server.complete, stream=stream), PROMPTS) == expected
+        found = at_once(functools.partial(server.complete, stream=stream), PROMPTS)
+        assert found == expected, [x for x in zip(found, expected, strict=True) if x[0] != x[1]]
 
 
 def check_steady(server, statistics):

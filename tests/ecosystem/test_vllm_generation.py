@@ -68,10 +68,10 @@ def test_a_draft_model_changes_no_answer_and_no_seeded_draw(small_llama, tmp_pat
         return at_once(lambda n: server.complete(STORY, 20, temperature=0.3, seed=n), range(4))
 
     draft = changed_copy(small_llama, tmp_path / "draft", 0.003)
-    with speculating(tmp_path, small_llama, method="draft_model", model=draft) as server:
-        with steady(server):
-            check_speculation(server, small_llama)
-            guessing = draws(server)
+    settings = {"method": "draft_model", "model": draft}
+    with speculating(tmp_path, small_llama, **settings) as server, steady(server):
+        check_speculation(server, small_llama)
+        guessing = draws(server)
     (plain := tmp_path / "plain").mkdir()
     with serving(plain, small_llama, "--no-async-scheduling") as server:
         assert draws(server) == guessing and len(set(guessing)) == 4

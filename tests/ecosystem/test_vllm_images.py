@@ -63,13 +63,56 @@ def check_answers(server, path, chats):
 
 
 def test_smolvlm_gives_transformers_answers(tmp_path):
-    """Each image is one tile, and takes two steps."""
+    """The image is cut into five tiles in place of seventeen, and takes several steps."""
     name, path = "HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "model"
     snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"], local_dir=path)
     processor = transformers.AutoProcessor.from_pretrained(path)
-    processor.image_processor.size = {"longest_edge": 512}
+    processor.image_processor.size = {"longest_edge": 1024}
     processor.save_pretrained(path)
     (path / "preprocessor_config.json").unlink()
-    chats = [[picture(0), "Which colours?"], [picture(0), picture(1), "Compare."], [STORY]]
-    with serving(tmp_path, path, "--max-num-batched-tokens=128") as server, steady(server):
-        check_answers(server, path, chats)
+    words = ["--max-model-len=400", "--num-gpu-blocks-override=40", "--max-num-seqs=2"]
+    with serving(tmp_path, path, *words) as server, steady(server):
+        check_answers(server, path, [[picture(0), "Which colours?"], [STORY]])
+
+
+@pytest.fixture
+def small_qwen(path, tmp_path):
+    """Its positions have three axes, and its images any size."""
+    marks = [f"<|{x}|>" for x in ("vision_start", "image_pad", "vision_end", "video_pad")]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    tokenizer.add_tokens(marks, special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for part in messages[0]['content'] %}{% if part['type'] == 'text' %}{{ part['text'] }}"
+        "{% else %}" + "".join(marks[:3]) + "{% endif %}{% endfor %}"
+    )
+    start, image, end, video = tokenizer.convert_tokens_to_ids(marks)
+    rotation = {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 100}
+    config = transformers.Qwen2VLConfig(
+        text_config=SMALL | {"vocab_size": len(tokenizer), "rope_parameters": rotation},
+        vision_config={"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 128},
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=image,
+        video_token_id=video,
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(tmp_path / "model")
+    size = {"shortest_edge": 56 * 56, "longest_edge": 224 * 224}
+    transformers.Qwen2VLProcessor(
+        transformers.Qwen2VLImageProcessor(size=size),
+        tokenizer,
+        transformers.Qwen2VLVideoProcessor(),
+        chat_template=tokenizer.chat_template,
+    ).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_several_images_of_several_sizes_compile_only_the_encoder(small_qwen, tmp_path):
+    def chats(seed):
+        wide, large = picture(seed, 140, 56), picture(seed + 1, 224, 224)
+        return [[wide, "What?"], [STORY, large, "and", wide, STORY], [large, "Why?"], [STORY]]
+
+    with serving(tmp_path, small_qwen, "--limit-mm-per-prompt.video=0") as server:
+        check_answers(server, small_qwen, chats(0))
+        with steady(server):
+            check_answers(server, small_qwen, chats(2) + chats(0))

@@ -53,7 +53,8 @@ class Replay(Generic[_Result]):
             torch._C._dispatch_tls_local_include_set(),
             torch._C._dispatch_tls_local_exclude_set(),
         )
-        tensors, run = [*self._state, *leaves], self._traced
+        tensors = [*self._state, *leaves]
+        run: Callable[[list[Tensor]], Any] = self._traced
         if dist.is_initialized() and dist.get_world_size() > 1:
             kind = tuple((x.shape, x.stride(), x.dtype) for x in leaves)
             if kind not in self._transcripts:

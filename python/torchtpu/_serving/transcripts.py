@@ -99,7 +99,7 @@ class _Stretch:
         return [values[slot] for slot in self._outputs]
 
     def run(self, values: dict[_Slot, Tensor]) -> None:
-        outputs = self._traced([values[slot] for slot in self.inputs])
+        outputs: list[Any] = self._traced([values[slot] for slot in self.inputs])
         values.update(zip(self._outputs, outputs, strict=True))
         for slot in self._last_uses:  # or it would be an output of the step's program
             del values[slot]
