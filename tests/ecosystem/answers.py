@@ -32,9 +32,11 @@ def at_once(function, items):
 
 
 def check_greedy_texts(server, path):
-    expected = [greedy_text(path, prompt) for prompt in PROMPTS]
+    """A random model may end with part of a character, which an engine may hold back."""
+    expected = [greedy_text(path, prompt).rstrip("\ufffd") for prompt in PROMPTS]
     for stream in (False, True):
-        found = at_once(functools.partial(server.complete, stream=stream), PROMPTS)
+        texts = at_once(functools.partial(server.complete, stream=stream), PROMPTS)
+        found = [text.rstrip("\ufffd") for text in texts]
         assert found == expected, [x for x in zip(found, expected, strict=True) if x[0] != x[1]]
 
 

@@ -112,7 +112,8 @@ def test_several_images_of_several_sizes_compile_only_the_encoder(small_qwen, tm
         wide, large = picture(seed, 140, 56), picture(seed + 1, 224, 224)
         return [[wide, "What?"], [STORY, large, "and", wide, STORY], [large, "Why?"], [STORY]]
 
-    with serving(tmp_path, small_qwen, "--limit-mm-per-prompt.video=0") as server:
+    words = ["--limit-mm-per-prompt.video=0", "--chat-template-content-format=openai"]
+    with serving(tmp_path, small_qwen, *words) as server:
         check_answers(server, small_qwen, chats(0))
         with steady(server):
             check_answers(server, small_qwen, chats(2) + chats(0))
