@@ -132,6 +132,7 @@ static void read_operand(const Run *run, Load *load, Value reader, int position)
   Value source = run->fused[node->operands[position]].source;
   double whole = stored_bytes(&run->nodes[source]);
   load->inputs_ready = fmax(load->inputs_ready, run->notes[source].ready);
+  if (position == 1 && is_paged_kernel(node)) return; /* its work has the pages that it reads */
   if (!position && reads_a_part(node)) {
     add_traffic(run, load, source, fmin(whole, stored_bytes(node)));
     return;
@@ -148,6 +149,7 @@ static void add_work(const Run *run, Load *load, Value at) {
   load->work.matrix_seconds += work.matrix_seconds;
   load->work.vector_seconds += work.vector_seconds;
   load->work.scratch_bytes += work.scratch_bytes;
+  load->data_bytes += work.paged_bytes;
   if (work.matrix_seconds > 0) load->main = at;
   const Node *node = &run->nodes[at];
   load->has_vectors |=
@@ -207,7 +209,9 @@ static TtKernelCost cost_on_cores(const Run *run, const Load *load) {
   if (load->work.matrix_seconds > 0) seconds += fmin(fmin(computing, moving), window_bytes / rate);
   bool is_of_data = run->notes[load->main].has_data;
   TtKernelCost cost = {.location = location_of(run, load->main),
-                       .kind = is_attention_kernel(main) ? TT_WORK_ATTENTION : TT_WORK_PRODUCTS,
+                       .kind = is_attention_kernel(main) || is_paged_kernel(main)
+                                   ? TT_WORK_ATTENTION
+                                   : TT_WORK_PRODUCTS,
                        .is_tuned = main->prim == PRIM_KERNEL,
                        .seconds = runs * seconds,
                        .matrix_seconds = runs * load->work.matrix_seconds,

@@ -213,8 +213,26 @@ static Work grouped_work(const Chip *chip, const Node *nodes, const Node *kernel
   return (Work){flops, (flops + 2 * LANES * numel(result)) / rate + bytes / chip_memory_rate(chip)};
 }
 
+/* The lengths are data, so each request is taken to fill its row of the table. The kernel copies
+ * its pages while it computes on those before, a whole block of queries at a time. */
+static Work paged_work(const Chip *chip, const Node *nodes, const Node *kernel) {
+  enum { BLOCK_OF_QUERIES = 32 }; /* as in torchtpu_kernels/tuning.py */
+  const Node *query = &nodes[kernel->operands[0]], *cache = &nodes[kernel->operands[1]];
+  const Node *table = &nodes[kernel->operands[2]];
+  double tokens = (double)query->sizes[0], heads = (double)query->sizes[1];
+  double keys = (double)table->sizes[1] * (double)cache->sizes[1],
+         pairs = (double)cache->sizes[2] / 2;
+  double visits = fmax((double)table->sizes[0], ceil(tokens / BLOCK_OF_QUERIES));
+  Product scores = {visits * pairs, fmin(tokens, BLOCK_OF_QUERIES) * heads / pairs, keys,
+                    (double)cache->sizes[3]};
+  return (Work){4 * numel(query) * keys, 2 * padded_flops(chip, scores) / chip_matrix_rate(chip),
+                .paged_bytes = visits * (double)table->sizes[1] * stored_bytes(cache) /
+                               (double)cache->sizes[0]};
+}
+
 Work node_work(const Chip *chip, const Node *nodes, const Node *node) {
   if (is_product(node)) return product_work(chip, nodes, node);
+  if (is_paged_kernel(node)) return paged_work(chip, nodes, node);
   if (is_attention_kernel(node)) return attention_work(chip, nodes, node);
   if (node->prim == PRIM_KERNEL) return grouped_work(chip, nodes, node);
   return (Work){.vector_seconds = vector_operations(nodes, node) / chip_vector_rate(chip)};

@@ -266,7 +266,7 @@ void ir_end_if(Builder *b, const Choice *choice, Value *results, int count);
  * the second branch is printed: see rewrite/kernels.h. Zeros at the end of any axis of its inputs
  * must change nothing in the rest of its results, whose types `results` has at first. It multiplies
  * in bfloat16, and so takes a first input of float32 only if the precision setting allows that. */
-void ir_kernel(Builder *b, Tuned name, int option, const Value *inputs, int input_count,
+void ir_kernel(Builder *b, Tuned name, Dims options, const Value *inputs, int input_count,
                Value *results, int result_count);
 
 /* A pure function that another tool wrote. Equal symbols must have equal definitions. */

@@ -62,7 +62,7 @@ enum {
 /* A kernel's last operands have the types of its results. */
 enum {
   KERNEL_NAME = PRECISION_LIST + 1,
-  KERNEL_OPTION,
+  KERNEL_OPTIONS,
   KERNEL_RESULT_COUNT,
   KERNEL_IS_PADDED,
   KERNEL_LIST_COUNT

@@ -127,7 +127,8 @@
   X(ATTENTION, "attention")                   \
   X(ATTENTION_BACKWARD, "attention_backward") \
   X(GROUPED_ROWS, "grouped_rows")             \
-  X(GROUPED_SUMS, "grouped_sums")
+  X(GROUPED_SUMS, "grouped_sums")             \
+  X(PAGED_ATTENTION, "paged_attention")
 
 #define TUNED_ENUMERATOR(NAME, ...) TUNED_##NAME,
 typedef enum Tuned { TUNED_KERNELS(TUNED_ENUMERATOR) TUNED_COUNT } Tuned;

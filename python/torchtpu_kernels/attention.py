@@ -132,7 +132,7 @@ def _for_each_mask(
 
     def run(one: tuple[_Sight, list[Array]]) -> Sequence[Array]:
         sight, parts = one
-        hides_nothing = call.option == _SEES_ALL and is_whole
+        hides_nothing = call.options[0] == _SEES_ALL and is_whole
         return kernel(sight, _mask(sight, parts[-1].shape[1], blocks, hides_nothing), *parts)
 
     if masks == 1:

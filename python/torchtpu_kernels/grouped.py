@@ -24,7 +24,7 @@ def _in_whole_tiles(x: Array, tile: int) -> Array:
 
 def rows(call: Call, left: Array, stack: Array, offsets: Array) -> list[Array]:
     """Each group of rows times its own matrix, which is transposed if the option is set."""
-    is_transposed = bool(call.option)
+    is_transposed = bool(call.options[0])
     tiles = tiles_for(call.tuning.rows, left.shape[1], stack.shape[1 if is_transposed else 2])
     sizes = _group_sizes(offsets, len(left))
     padded = _in_whole_tiles(left, tiles.rows)

@@ -15,6 +15,7 @@ from torchtpu_kernels import CHIPS, SYMBOL, tuning
 
 _KERNEL, _NONE, _ERROR = range(3)
 _DTYPES = {"bf16": "bfloat16", "f32": "float32", "i32": "int32", "i1": "bool"}
+_DTYPES |= {"f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}
 
 
 def write(request: dict[str, Any]) -> str | None:
@@ -25,7 +26,7 @@ def write(request: dict[str, Any]) -> str | None:
     try:
         import jax
 
-        from torchtpu_kernels import attention, grouped, stablehlo
+        from torchtpu_kernels import attention, grouped, paged, stablehlo
     except ImportError as error:
         raise ImportError(f"{error}. Run: pip install 'torchtpu[pallas]'") from error
 
@@ -35,9 +36,10 @@ def write(request: dict[str, Any]) -> str | None:
         "attention_backward": attention.backward,
         "grouped_rows": grouped.rows,
         "grouped_sums": grouped.sums,
+        "paged_attention": paged.attend,
     }
     function = functions[request["name"]]
-    call = tuning.Call(tuned, request["option"], bool(request["is_padded"]))
+    call = tuning.Call(tuned, request["options"], bool(request["is_padded"]))
     inputs, results = (
         [jax.ShapeDtypeStruct(shape, _DTYPES[dtype]) for dtype, shape in request[part]]
         for part in ("inputs", "results")

@@ -24,17 +24,23 @@ class Tiles(NamedTuple):
     right: int
 
 
+class PagedBlocks(NamedTuple):
+    queries: int
+    keys: int
+
+
 class Tuning(NamedTuple):
     forward: dict[int, Blocks]  # by the least length that they are for
     backward: dict[int, Blocks]
     rows: Tiles
     sums: Tiles
     vmem_bytes: int | None  # for one kernel
+    paged: PagedBlocks = PagedBlocks(32, 2048)  # the most common in JAX's tables for a v5 and a v6
 
 
 class Call(NamedTuple):
     tuning: Tuning
-    option: int
+    options: list[int]
     is_padded: bool  # zeros may follow the real elements of any axis
 
 
@@ -65,7 +71,9 @@ BY_CHIP = {
 }
 
 # For when the compiler refuses those: MaxText's defaults, within the compiler's own limit.
-CAUTIOUS = Tuning({0: _SMALL}, {0: _SMALL}, _DEFAULT_TILES, _DEFAULT_TILES, None)
+CAUTIOUS = Tuning(
+    {0: _SMALL}, {0: _SMALL}, _DEFAULT_TILES, _DEFAULT_TILES, None, PagedBlocks(32, 512)
+)
 
 _KINDS = {
     "TPU v5 lite": "v5e",

@@ -19,12 +19,13 @@ from torchtpu._serving.batches import Batch, Limits, Piece
 
 class Pool(MHATokenToKVPool):
     def _create_buffers(self) -> None:
-        width = self.head_num * self.head_dim
         self.caches = [
-            attention.Cache.create(self.size + 1, 1, width, self.dtype)
+            attention.Cache.create(self.size + 1, 1, self.head_num, self.head_dim, self.dtype)
             for _ in range(self.layer_num)
         ]
-        self.k_buffer, self.v_buffer = map(list, zip(*self.caches, strict=True))
+        # SGLang only asks their sizes.
+        halves = (cache.pages.chunk(2, -1) for cache in self.caches)
+        self.k_buffer, self.v_buffer = map(list, zip(*halves, strict=True))
 
 
 @dataclasses.dataclass

@@ -79,8 +79,8 @@ class Worker(WorkerBase):
             page,
         )
         for layer in self._layers.values():
-            width = layer.num_kv_heads * layer.head_size
-            layer.kv_cache = Cache.create(pages, page, width, self.model_config.dtype)
+            sizes = pages, page, layer.num_kv_heads, layer.head_size
+            layer.kv_cache = Cache.create(*sizes, self.model_config.dtype)
         caches = [layer.kv_cache for layer in self._layers.values()]
         head = self._model.compute_logits
         self.stepper = steps.Stepper(limits, self._run_layers, head, self._model, caches)

@@ -271,7 +271,7 @@ static void test_text(Builder *b) {
 static void test_an_offered_kernel_weighs_nothing(Builder *b) {
   Value x = input(b, DIMS(2)), result = x;
   Choice choice = ir_if(b, ir_int(b, TT_BOOL, true));
-  ir_kernel(b, TUNED_ATTENTION, 0, (Value[]){ir_cos(b, x)}, 1, &result, 1);
+  ir_kernel(b, TUNED_ATTENTION, DIMS(0), (Value[]){ir_cos(b, x)}, 1, &result, 1);
   ir_else(b, &choice, &result, 1);
   result = ir_sin(b, x);
   ir_end_if(b, &choice, &result, 1);

@@ -72,8 +72,8 @@ static void put_types(Text *text, const Builder *b, const Value *values, int cou
 /* What is the same for every chip, and so may go into the symbol. */
 static TtStatus describe(const KernelOffer *offer, char **out_fields) {
   Text text = {0};
-  text_format(&text, "\"name\": \"%s\", \"option\": %d, \"is_padded\": %d, \"inputs\": [",
-              offer->name, offer->option, offer->is_padded);
+  text_format(&text, "\"name\": \"%s\", \"options\": %s, \"is_padded\": %d, \"inputs\": [",
+              offer->name, dims_text(offer->options).text, offer->is_padded);
   put_types(&text, offer->b, offer->values, offer->input_count);
   text_append(&text, "], \"results\": [");
   put_types(&text, offer->b, offer->values + offer->input_count, offer->result_count);

@@ -18,11 +18,11 @@ static Value emit_dot(Builder *b, Value left, Value right, const DotAxes *axes, 
                     dtype});
 }
 
-void ir_kernel(Builder *b, Tuned name, int option, const Value *inputs, int input_count,
+void ir_kernel(Builder *b, Tuned name, Dims options, const Value *inputs, int input_count,
                Value *results, int result_count) {
   const Value *operands = join_values(b, inputs, input_count, results, result_count);
   NodeSpec spec = {PRIM_KERNEL, operands, input_count + result_count,
-                   LISTS(precision_for(b, dtype_of(b, inputs[0]), true), DIMS(name), DIMS(option),
+                   LISTS(precision_for(b, dtype_of(b, inputs[0]), true), DIMS(name), options,
                          DIMS(result_count), DIMS(false))};
   emit_results(b, spec, result_count, results);
 }

@@ -50,7 +50,7 @@ static bool find_callee(const Pass *pass, Value at) {
   if (!values || b->error) return false;
   int results = result_count(pass->nodes, node), inputs = node->operand_count - results;
   KernelOffer offer = {.name = names[node_number(node, KERNEL_NAME)],
-                       .option = (int)node_number(node, KERNEL_OPTION),
+                       .options = node_list(node, KERNEL_OPTIONS),
                        .is_padded = node_number(node, KERNEL_IS_PADDED),
                        .b = b,
                        .values = values,

@@ -7,7 +7,7 @@
 
 typedef struct KernelOffer {
   const char *name;
-  int option;
+  Dims options;
   bool is_padded;
   const Builder *b;
   const Value *values; /* they have the types of its inputs, and then of its results */

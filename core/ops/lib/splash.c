@@ -152,7 +152,7 @@ static void emit_kernel(const Splash *splash, Tuned name, Value *inputs, int cou
     if (splash->is_causal) end = ir_min(b, end, plus(b, positions_along(b, queries, 1, 2), 1));
     inputs[count++] = end;
   }
-  ir_kernel(b, name, option, inputs, count, results, result_count);
+  ir_kernel(b, name, DIMS(option), inputs, count, results, result_count);
 }
 
 void splash_forward(const Splash *splash, Value *out_results) {

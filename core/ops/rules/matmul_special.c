@@ -147,7 +147,7 @@ static Value grouped_product_by_kernel(Op *op, Arg *left, Arg *right, Arg *offse
   Dims shape = DIMS(size_of(b, inputs[0], -2), size_of(b, inputs[1], -1));
   if (left->shape.count == right->shape.count) {
     Value sums = ir_full(b, left->dtype, dims_concat(offsets->shape, shape), 0);
-    ir_kernel(b, TUNED_GROUPED_SUMS, 0, inputs, COUNT_OF(inputs), &sums, 1);
+    ir_kernel(b, TUNED_GROUPED_SUMS, NO_DIMS, inputs, COUNT_OF(inputs), &sums, 1);
     return sums;
   }
   bool cuts_columns = left->shape.count == 3;
@@ -159,7 +159,7 @@ static Value grouped_product_by_kernel(Op *op, Arg *left, Arg *right, Arg *offse
   bool is_transposed = cuts_columns ? left->strides.at[2] == 1 : right->strides.at[1] == 1;
   if (is_transposed) inputs[1] = ir_swap_axes(b, inputs[1], 1, 2);
   Value rows = ir_full(b, left->dtype, shape, 0);
-  ir_kernel(b, TUNED_GROUPED_ROWS, is_transposed, inputs, COUNT_OF(inputs), &rows, 1);
+  ir_kernel(b, TUNED_GROUPED_ROWS, DIMS(is_transposed), inputs, COUNT_OF(inputs), &rows, 1);
   return cuts_columns ? ir_swap_axes(b, rows, 0, 1) : rows;
 }
 

@@ -1,33 +1,59 @@
-"""Causal attention over a paged cache. A loop on the device reads one chunk of keys at a time, as
-often as the batch says, so the work follows the tokens present and the program fits any lengths."""
+"""Causal attention over a paged cache. The op is in core/ops/rules/paged.c."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from torch_tpu import tpu
 from torchtpu._serving.batches import Batch
-from torchtpu._serving.replay import while_loop
-from torchtpu._serving.tiles import Tiles
 
-_LOWEST = -1e30  # finite, so that a query with no key yet makes no NaN
+_LANES, _SUBLANES, _WORD_BYTES = 128, 8, 4
+_LEAST_PAGE_FOR_KERNEL = 16  # it starts a copy for each page
+_BITS = {1: torch.uint8, 2: torch.int16}
+
+_library = torch.library.Library("torchtpu", "FRAGMENT")
+_library.define(
+    "paged_attention(Tensor query, Tensor cache, Tensor table, Tensor bounds, Tensor lengths, "
+    "ScalarType dtype, float scale, int? window, float? cap) -> Tensor"
+)
 
 
-class Cache(NamedTuple):
-    """One layer's. Each is [page, token, head * feature], which a TPU tiles with no padding."""
+def _shape_of_token(page: int, heads: int, features: int, dtype: torch.dtype) -> list[int]:
+    """Rows of whole lanes in whole tiles, which the tuned kernel can read. Failing that one axis,
+    which a TPU also stores with no padding."""
+    width = max(features, _LANES)
+    pairs, rest = divmod(heads * features, width)
+    words, spare = divmod(2 * pairs * dtype.itemsize, _WORD_BYTES)
+    has_whole_rows = not (rest or spare or width % features or width % _LANES)
+    if has_whole_rows and page >= _LEAST_PAGE_FOR_KERNEL:
+        if _SUBLANES % words == 0 or words % _SUBLANES == 0:
+            return [2 * pairs, width]
+    return [2 * heads * features]
 
-    keys: Tensor
-    values: Tensor
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """One layer's. A token has a row of keys and then a row of values, and so on in turn. A row is
+    one head, or if it has an axis of its own, as many heads as fill it."""
+
+    pages: Tensor  # [page, token, ...]
+    dtype: torch.dtype  # the pages may hold its bits as integers
 
     @classmethod
     def create(
-        cls, pages: int, page: int, width: int, dtype: torch.dtype, device: str = "tpu"
+        cls, pages: int, page: int, heads: int, features: int, dtype: torch.dtype
     ) -> "Cache":
-        if dtype.itemsize == 2 and tpu.get_device_properties().platform == "cpu":
-            dtype = torch.int16  # XLA's CPU compiler would widen all of it to write one row
-        return cls(*(torch.zeros(pages, page, width, dtype=dtype, device=device) for _ in range(2)))
+        token = _shape_of_token(page, heads, features, dtype)
+        # XLA's CPU compiler would widen all of a narrow cache to write one row.
+        held = _BITS.get(dtype.itemsize, dtype) if tpu.platform() == "cpu" else dtype
+        return cls(torch.zeros(pages, page, *token, dtype=held, device="tpu"), dtype)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """The tensors that a step writes."""
+        yield self.pages
 
 
 class Scoring(NamedTuple):
@@ -37,91 +63,33 @@ class Scoring(NamedTuple):
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, cache: Cache, batch: Batch, scoring: Scoring
-) -> Tensor:
-    """Stores the keys and values, in place. All three and the result are [token, head, feature]."""
-    places = batch.pages, batch.positions % cache.keys.size(1)
-    for stored, new in zip(cache, (key, value), strict=True):
-        stored.index_put_(places, new.flatten(1).contiguous().view(stored.dtype))
-    return _read(query.contiguous(), cache, batch.positions, batch.table, batch.tiles, scoring)
-
-
-def _read(
     query: Tensor,
+    key: Tensor,
+    value: Tensor,
     cache: Cache,
-    positions: Tensor,
-    table: Tensor,
-    passes: tuple[Tiles, ...],
+    batch: Batch,
     scoring: Scoring,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    # Tiles are filled up with an extra row, which sees no key.
-    query = functional.pad(query, (0, 0, 0, 0, 0, 1))
-    positions = functional.pad(positions, (0, 1), value=-1)
-    output = torch.zeros_like(query)
-    for tiles in passes:
-        output = _read_tiles(query, cache, positions, table, tiles, scoring, output)
-    return output[:-1].clone()
+    """Stores the keys and values, in place. All three and the result are [token, head, feature].
+    Keys and values are stored divided by their `scales`: one number, or one for each head."""
+    if scales:
+        key, value = (x.float() / y.view(-1, 1) for x, y in zip((key, value), scales, strict=True))
+        query = _scaled(query, scales[0])
+    width = cache.pages.size(3) if cache.pages.dim() == 4 else key.size(2)
+    new = torch.stack([x.reshape(len(x), -1, width) for x in (key, value)], 2)
+    if cache.dtype.itemsize == 1:
+        largest = torch.finfo(cache.dtype).max
+        new = new.clamp(-largest, largest)
+    new = new.to(cache.dtype).view(cache.pages.dtype).view(len(new), *cache.pages.shape[2:])
+    cache.pages.index_put_((batch.pages, batch.positions % cache.pages.size(1)), new)
+    output: Tensor = torch.ops.torchtpu.paged_attention(
+        query, cache.pages, batch.table, batch.bounds, batch.lengths, cache.dtype, *scoring
+    )
+    return _scaled(output, scales[1]) if scales else output
 
 
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    """Leaves the sums in float32."""
-    products = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32)
-    return products.view(*left.shape[:3], -1)
-
-
-def _read_tiles(
-    query: Tensor,
-    cache: Cache,
-    positions: Tensor,
-    table: Tensor,
-    tiles: Tiles,
-    scoring: Scoring,
-    output: Tensor,
-) -> Tensor:
-    (_, width, height), (_, heads, features) = tiles.rows.shape, query.shape
-    key_heads, span = cache.keys.size(2) // features, table.size(2) * cache.keys.size(1)
-    sharing = heads // key_heads
-
-    def has_more(group: Tensor, *_: Tensor) -> Tensor:
-        return tiles.chunks[group].squeeze(0) > 0
-
-    def read_chunk(
-        group: Tensor, chunk: Tensor, peak: Tensor, total: Tensor, mixed: Tensor, output: Tensor
-    ) -> tuple[Tensor, ...]:
-        rows = tiles.rows[group][0]
-        pages = table[tiles.requests[group][0], chunk]
-        keys, values = (
-            x[pages].view(query.dtype).view(width, span, key_heads, features).transpose(1, 2)
-            for x in cache
-        )
-        asked = query[rows].view(width, height, key_heads, sharing, features).transpose(1, 2)
-
-        ages = positions[rows][..., None] - (
-            chunk * span + torch.arange(span, dtype=torch.int32, device=query.device)
-        )
-        is_seen = ages >= 0 if scoring.window is None else (ages >= 0) & (ages < scoring.window)
-        # Another request may have left NaN in a page, and a weight of 0 would not hide it.
-        values = torch.where(is_seen.any(1)[:, None, :, None], values, 0)
-        is_seen = is_seen.repeat_interleave(sharing, 1)[:, None]
-        scores = _multiply(asked.flatten(2, 3), keys.mT) * scoring.scale
-        if scoring.cap:
-            scores = scoring.cap * torch.tanh(scores / scoring.cap)
-        scores = torch.where(is_seen, scores, -torch.inf)
-
-        peak = torch.where(chunk == 0, _LOWEST, peak)
-        new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
-        weights, decay = (scores - new_peak).exp(), (peak - new_peak).exp()
-        total = torch.where(chunk == 0, 0, total * decay) + weights.sum(-1, keepdim=True)
-        mixed = torch.where(chunk == 0, 0, mixed * decay) + _multiply(
-            weights.to(values.dtype), values
-        )
-
-        result = (mixed / total).to(output.dtype).unflatten(2, (height, sharing)).transpose(1, 2)
-        output = output.index_put((rows,), result.flatten(2, 3))
-        is_last = chunk + 1 == tiles.chunks[group]
-        return group + is_last, torch.where(is_last, 0, chunk + 1), new_peak, total, mixed, output
-
-    counters = (tiles.chunks.new_zeros(1) for _ in range(2))
-    shape = width, key_heads, height * sharing
-    sums = (query.new_zeros(*shape, last, dtype=torch.float32) for last in (1, 1, features))
-    return while_loop(has_more, read_chunk, (*counters, *sums, output))[-1]
+def _scaled(heads: Tensor, scales: Tensor) -> Tensor:
+    """Scales stay data, outside the op, so that all layers share one kernel."""
+    groups = heads.unflatten(1, (scales.numel(), -1)).float()
+    return (groups * scales.view(-1, 1, 1)).flatten(1, 2).to(heads.dtype)

@@ -8,8 +8,6 @@ import numpy
 import torch
 from torch.utils._pytree import tree_map
 
-from torchtpu._serving.tiles import CHUNK, Span, Tiles, tile
-
 
 class Piece(NamedTuple):
     """The part of a request that one step computes."""
@@ -29,12 +27,11 @@ class Batch(NamedTuple):
     positions: Any
     pages: Any  # of each token
     adapters: Any  # of each token
-    table: Any  # [request, chunk, page]
+    table: Any  # [request, page]
     bounds: Any  # [request + 1]: the first row of each, and from then on the number of tokens
     lengths: Any  # [request]: its tokens, with those in the cache; 0 for padding
     wanted_rows: Any  # the tokens that need logits
     extras: dict[str, Any]
-    tiles: tuple[Tiles, ...]
 
 
 def buckets_up_to(most: int) -> list[int]:
@@ -65,27 +62,22 @@ class Limits:
         """The most tokens of a step that need logits."""
         return self.requests * (1 + self.drafts)
 
-    @property
-    def chunk(self) -> int:
-        return max(CHUNK // self.page, 1) * self.page
-
     def arrange(self, pieces: Sequence[Piece]) -> Batch:
         """On the host."""
         size = bucket_of(sum(len(piece.tokens) for piece in pieces), self.tokens)
-        requests, chunks = min(size, self.requests), -(-self.length // self.chunk)
+        requests = min(size, self.requests)
         tokens, positions, pages, adapters = numpy.zeros((4, size), numpy.int32)
-        table = numpy.zeros((requests, chunks * self.chunk // self.page), numpy.int32)
+        table = numpy.zeros((requests, -(-self.length // self.page)), numpy.int32)
         bounds = numpy.zeros(requests + 1, numpy.int32)
         lengths = numpy.zeros(requests, numpy.int32)
         extras = {name: numpy.zeros(size, numpy.int32) for name in self.extras}
-        spans, wanted, row = [], list[int](), 0
+        wanted, row = list[int](), 0
         for index, piece in enumerate(pieces):
             rows, end = slice(row, row + len(piece.tokens)), piece.start + len(piece.tokens)
             used = -(-end // self.page)
             table[index, :used] = piece.pages[:used]
             tokens[rows], positions[rows] = piece.tokens, range(piece.start, end)
             pages[rows], adapters[rows] = table[index, positions[rows] // self.page], piece.adapter
-            spans.append(Span(end, index, range(row, rows.stop)))
             row = bounds[index + 1 :] = rows.stop
             lengths[index] = end
             wanted += range(row - piece.wanted, row)
@@ -96,12 +88,11 @@ class Limits:
             positions,
             pages,
             adapters,
-            table.reshape(requests, chunks, -1),
+            table,
             bounds,
             lengths,
             numpy.array(wanted + [0] * (self.rows - len(wanted)), numpy.int32),
             extras,
-            tile(spans, size, requests, self.chunk),
         )
 
     def lay_out(self, pieces: Sequence[Piece], device: str = "tpu") -> Batch:
