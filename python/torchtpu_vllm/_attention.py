@@ -46,8 +46,9 @@ class Layer(AttentionImpl):
         output: Tensor,
         **_scales: None,
     ) -> Tensor:
+        scales = (layer._k_scale, layer._v_scale) if kv_cache.dtype.itemsize == 1 else None
         return output.copy_(
-            attention.attend(query, key, value, kv_cache, attn_metadata, self.scoring)
+            attention.attend(query, key, value, kv_cache, attn_metadata, self.scoring, scales)
         )
 
 

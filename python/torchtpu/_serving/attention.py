@@ -78,7 +78,7 @@ def attend(
         query = _scaled(query, scales[0])
     width = cache.pages.size(3) if cache.pages.dim() == 4 else key.size(2)
     new = torch.stack([x.reshape(len(x), -1, width) for x in (key, value)], 2)
-    if cache.dtype.itemsize == 1:
+    if cache.dtype.itemsize == 1:  # or a large number would become NaN
         largest = torch.finfo(cache.dtype).max
         new = new.clamp(-largest, largest)
     new = new.to(cache.dtype).view(cache.pages.dtype).view(len(new), *cache.pages.shape[2:])
