@@ -95,7 +95,7 @@ def test_a_cache_that_does_not_suit_the_queries_is_refused():
 
 
 def test_buckets_are_few_and_a_step_past_them_is_refused():
-    assert buckets_up_to(600) == [1, 4, 16, 64, 128, 256, 512, 600]
+    assert buckets_up_to(600) == [1, 4, 16, 32, 64, 128, 256, 512, 600]
     with pytest.raises(ValueError, match="129 tokens"):
         LIMITS.lay_out([Piece([0] * 129, 0, range(1, 20))])
 

@@ -77,7 +77,30 @@ static Value by_transposed_left(Builder *b, Node node) {
   return ir_narrow(b, kept_apart(b, with_spread_result(b, node)), 0, 0, node.sizes[0]);
 }
 
+/* A batch of [m, k] by [n, k] with a few rows and a small matrix, as where some heads of queries
+ * share their keys. Packing each matrix takes longer than multiplying it by one row at a time, for
+ * which the compiler writes its own loop. Zero for any other product. */
+static Value row_by_row(Builder *b, Node node) {
+  enum { MAX_ROWS = 4, MIN_MATRIX = 1 << 11, MAX_MATRIX = 1 << 14 };
+  Value left = node.operands[0], right = node.operands[1], parts[MAX_ROWS];
+  int axis = node.rank - 2;
+  if (axis < 1 || rank_of(b, left) != node.rank || rank_of(b, right) != node.rank ||
+      !dims_equal(node_list(&node, DOT_LEFT_BATCH), dims_range(0, axis)) ||
+      !dims_equal(node_list(&node, DOT_LEFT_CONTRACTED), DIMS(axis + 1)) ||
+      !dims_equal(node_list(&node, DOT_RIGHT_CONTRACTED), DIMS(axis + 1)))
+    return 0;
+  int64_t rows = node.sizes[axis], matrix = node.sizes[axis + 1] * size_of(b, right, axis + 1);
+  if (rows < 2 || rows > MAX_ROWS || matrix < MIN_MATRIX || matrix > MAX_MATRIX ||
+      numel_of(b, right) <= matrix)
+    return 0;
+  for (int i = 0; i < rows; i++)
+    parts[i] = emit_on(b, node, (Value[]){ir_narrow(b, left, axis, i, 1), right});
+  return ir_concat(b, parts, (int)rows, axis);
+}
+
 static Value place_float_dot(Builder *b, Node node) {
+  Value rows = row_by_row(b, node);
+  if (rows) return rows;
   bool is_matrix_product = node.rank == 2 && node.sizes[0] > 1 && node.sizes[1] > 1 &&
                            rank_of(b, node.operands[0]) == 2 && rank_of(b, node.operands[1]) == 2 &&
                            node_list(&node, DOT_LEFT_CONTRACTED).count == 1;
@@ -163,6 +186,25 @@ static Value by_narrow_matrix(Builder *b, Node node) {
   return ir_reshape(b, first, node_shape(&node));
 }
 
+/* The compiler's own loop for a float32 matrix and a vector runs on one core, which cannot read
+ * memory as fast as several. An op on the matrix is fused with the product, and that loop is shared
+ * out. So both operands are negated. Zero for any other product. */
+static Value on_several_cores(Builder *b, Node node) {
+  enum { MIN_ELEMENTS_TO_SHARE = 1 << 18, MIN_SHARED_DEPTH = 128, MAX_FUSED_DEPTH = 4095 };
+  int side = numel_of(b, node.operands[1]) < numel_of(b, node.operands[0]);
+  Value vector = node.operands[side], matrix = node.operands[!side], operands[2];
+  int64_t depth = numel_of(b, vector);
+  if (node_at(b, matrix).prim != PRIM_PARAMETER || dtype_of(b, matrix) != TT_F32 ||
+      rank_of(b, matrix) != 2 || numel_of(b, matrix) < MIN_ELEMENTS_TO_SHARE ||
+      !dims_equal(node_list(&node, DOT_LEFT_CONTRACTED + !side), DIMS(1)) ||
+      node_list(&node, DOT_LEFT_BATCH).count || size_of(b, matrix, 1) != depth ||
+      depth < MIN_SHARED_DEPTH || depth > MAX_FUSED_DEPTH)
+    return 0;
+  operands[side] = materialized(b, ir_neg(b, vector));
+  operands[!side] = ir_neg(b, matrix);
+  return emit_on(b, node, operands);
+}
+
 enum { BLOCK_TERMS = 512 };
 
 /* A dot with few results gets a plain loop, whose one running total stops growing at last. */
@@ -233,6 +275,7 @@ Value place_dot_on_cpu(Builder *b, Node node) {
   if (wide != TT_F32 || !rewrites_for_speed()) return compute_in(b, node, wide);
   node.dtype = wide;
   Value sums = by_narrow_matrix(b, node);
+  if (!sums) sums = on_several_cores(b, node);
   return narrowed_on_cpu(b, sums ? sums : summed_in_float32(b, node), dtype);
 }
 

@@ -17,7 +17,7 @@
 #include "ops/lib/ordering.h"
 
 enum {
-  CHUNK_KEYS = 128,      /* that one turn reads for each request, if a page is no longer */
+  CHUNK_KEYS = 64,       /* that one turn reads for each request, if a page is no longer */
   LONE_QUERIES = 4,      /* of different requests, side by side in a turn */
   RUN_OF_QUERIES = 64,   /* of one request in a turn */
   MAX_WITHOUT_RUNS = 16, /* tokens in a step */

@@ -35,10 +35,10 @@ class Batch(NamedTuple):
 
 
 def buckets_up_to(most: int) -> list[int]:
-    """They grow fourfold while a step is bound by reading the weights, and then twofold."""
+    """They grow fourfold while any device is bound by reading the weights, and then twofold."""
     sizes = [1]
     while sizes[-1] < most:
-        sizes.append(min(most, sizes[-1] * (4 if sizes[-1] < 64 else 2)))
+        sizes.append(min(most, sizes[-1] * (4 if sizes[-1] < 16 else 2)))
     return sizes
 
 
