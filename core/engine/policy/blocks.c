@@ -117,7 +117,10 @@ static void consult_ledger(const Situation *situation, const Batch *batch, Tier 
   if (batch->peers) price = tier->waste = 1;
   tier->is_first_sighting = earlier == 0;
   if (!is_enabled(TT_OPTIMIZE_PROMOTIONS)) {
-    if (tier->waste * LASTING_WASTE_DIVISOR > batch->outline.running_cost) tier->reason = NULL;
+    double lasting = tier->waste;
+    for (int i = 0; i < batch->end.record; i++)
+      lasting -= unfused_cost(costs, graph_untouched_elements(batch_fragment(batch, i)->graph));
+    if (lasting * LASTING_WASTE_DIVISOR > batch->outline.running_cost) tier->reason = NULL;
     return;
   }
   tier->starts_compile = earlier <= price && earlier + tier->waste > price;

@@ -118,6 +118,16 @@ double graph_work(const Graph *graph) {
   return work;
 }
 
+double graph_untouched_elements(const Graph *graph) {
+  double elements = 0;
+  for (int i = 0; i < graph->output_count; i++) {
+    const Node *node = &graph->nodes[graph->outputs[i]];
+    if (node->prim == PRIM_SCATTER && graph->nodes[node->operands[0]].prim == PRIM_PARAMETER)
+      elements += (double)(node_numel(node) - node_numel(&graph->nodes[node->operands[2]]));
+  }
+  return elements;
+}
+
 static double generated_work(const Node *nodes, const Node *node) {
   /* Guesses, on the high side: too low a figure would leave slow code in use. */
   enum { PER_SORTED = 64, PER_SCATTERED = 128, PER_WINDOW = 8, PER_SOLVED = 64 };

@@ -41,6 +41,9 @@ const void *graph_table(const Graph *graph, Number table);
 /* A rough cost, in units of one elementwise operation on one element. */
 double graph_work(const Graph *graph);
 
+/* Of the inputs that it gives back with a few rows changed, as a step does its KV cache. */
+double graph_untouched_elements(const Graph *graph);
+
 /* The same, for only what the compiler makes machine code for. Libraries do the rest. */
 double graph_generated_work(const Graph *graph);
 
