@@ -4,8 +4,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 
+from torch_tpu import tpu
 from torchtpu._serving import attention
 from torchtpu._serving.batches import Batch
 
@@ -58,6 +60,12 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        if tpu.platform() != "tpu":
+            return default_block_size
+        return attention.page_for_kernel(get_current_vllm_config().model_config.max_model_len)
 
     @staticmethod
     def get_impl_cls() -> type[Layer]:

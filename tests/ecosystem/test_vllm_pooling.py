@@ -29,7 +29,9 @@ def post(server, route, **body):
 
 
 def embed(server, text, **others):
-    return torch.tensor(post(server, "/v1/embeddings", input=text, **others)["data"][0]["embedding"])
+    return torch.tensor(
+        post(server, "/v1/embeddings", input=text, **others)["data"][0]["embedding"]
+    )
 
 
 def check_close(found, expected):
@@ -40,7 +42,9 @@ def test_an_encoder_gives_transformers_embeddings(tmp_path):
     path = download("sentence-transformers/all-MiniLM-L6-v2")
     means = [output_of(transformers.AutoModel, path, text).mean(0) for text in PROMPTS]
     with serving(tmp_path, path, WHOLE_TEXTS) as server, steady(server):
-        check_close(at_once(lambda text: embed(server, text), PROMPTS), list(normalize(torch.stack(means))))
+        check_close(
+            at_once(lambda text: embed(server, text), PROMPTS), list(normalize(torch.stack(means)))
+        )
         check_close(embed(server, PROMPTS[3], use_activation=False), means[3])
         too_long = server.http.post("/v1/embeddings", json={"model": "model", "input": STORY * 30})
         assert too_long.status_code == 400

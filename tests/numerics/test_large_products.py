@@ -276,6 +276,31 @@ def test_a_batch_of_one_matrix_times_a_vector(rows, dtype):
     torch.testing.assert_close(ours, products(*inputs), rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_few_rows_of_queries_times_the_keys_that_they_share(dtype):
+    def products(queries, keys):
+        return queries @ keys.permute(0, 2, 3, 1), queries[0] @ keys[0].transpose(0, 1).clone().mT
+
+    inputs = [whole_numbers(*shape).sign().to(dtype) for shape in ((2, 5, 3, 48), (2, 70, 5, 48))]
+    ours = products(*(x.to("tpu") for x in inputs))
+    torch.testing.assert_close(ours, products(*inputs), rtol=0, atol=0, check_device=False)
+
+
+def test_a_few_rows_times_a_vocabulary():
+    x, weight = whole_numbers(9, 40), whole_numbers(128 * 230, 40)
+    assert torch.equal((x.to("tpu") @ weight.to("tpu").T).cpu(), x @ weight.T)
+
+
+def test_a_large_float32_matrix_times_a_vector():
+    def products(x, weight):
+        return x @ weight.T, weight @ x[0], weight @ x.T
+
+    inputs = whole_numbers(1, 300), whole_numbers(900, 300)
+    inputs[1][1, 2] = torch.inf
+    ours, expected = products(*(x.to("tpu") for x in inputs)), products(*inputs)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0, check_device=False, equal_nan=True)
+
+
 def test_a_large_bfloat16_linear_layer():
     shapes = (301, 259), (263, 259), (263,)
     tensors = [whole_numbers(*shape).sign().bfloat16() for shape in shapes]
@@ -298,3 +323,21 @@ def test_a_vector_is_not_made_again_for_each_row_of_a_bfloat16_matrix(run_script
     (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
     loops = [part for part in text.split("\n\n") if " dot(" in part and "ENTRY" not in part]
     assert " tanh(" in text and not any(" tanh(" in loop for loop in loops)
+
+
+@pytest.mark.slow
+@pytest.mark.not_strict
+@pytest.mark.not_posed
+@pytest.mark.needs("rewrites")
+def test_a_float32_matrix_is_negated_only_inside_its_products_loop(run_script, tmp_path):
+    script = """
+        import torch
+
+        x, weight = (torch.ones(rows, 4095).to("tpu") for rows in (1, 512))
+        with torch.tpu.full_compiles():
+            (x @ weight.T + x.tanh() @ weight.T).cpu()
+    """
+    run_script(script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TORCH_TPU_CACHE_DIR="off")
+    (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
+    loops = [x for x in text.split("\n\n") if re.search(r"f32\[(512,4095|4095,512)\]\S* negate", x)]
+    assert loops and all(" dot(" in loop and "ENTRY" not in loop for loop in loops)

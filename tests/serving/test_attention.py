@@ -100,6 +100,16 @@ def test_buckets_are_few_and_a_step_past_them_is_refused():
         LIMITS.lay_out([Piece([0] * 129, 0, range(1, 20))])
 
 
+def test_pages_grow_with_the_longest_request():
+    assert list(map(attention.page_for_kernel, (1, 256, 257, 2048, 131072))) == [
+        16,
+        16,
+        32,
+        128,
+        256,
+    ]
+
+
 def program_of_a_step(cache, features=128):
     given = [torch.ones(1, KEY_HEADS, features, dtype=torch.bfloat16).to("tpu") for _ in range(3)]
     torch.tpu.synchronize()

@@ -55,12 +55,23 @@ static Value after_transposing_right(Builder *b, Node node) {
   return plain ? with_spread_result(b, node_at(b, plain)) : 0;
 }
 
+/* The compiler would read all of a tall matrix again for each of its columns, so one that outgrows
+ * the cache is transposed a piece at a time. */
+static Value transposed_in_pieces(Builder *b, Value x) {
+  enum { PIECE = 128, MAX_COLUMNS = 32, MIN_ELEMENTS_FOR_PIECES = 1 << 18 };
+  int64_t rows = size_of(b, x, 0), columns = size_of(b, x, 1);
+  if (rows % PIECE || columns > MAX_COLUMNS || numel_of(b, x) < MIN_ELEMENTS_FOR_PIECES)
+    return ir_swap_axes(b, x, 0, 1);
+  Value pieces = ir_swap_axes(b, ir_reshape(b, x, DIMS(rows / PIECE, PIECE, columns)), 1, 2);
+  return ir_reshape(b, ir_swap_axes(b, stored_in_order(b, pieces), 0, 1), DIMS(columns, rows));
+}
+
 /* [m, k] by [n, k], as in a Linear's forward pass. */
 static Value by_transposed_right(Builder *b, Node node) {
   Value left = node.operands[0], right = node.operands[1];
   int64_t rows = node.sizes[0], columns = node.sizes[1], depth = size_of(b, left, 1);
   if (numel_of(b, right) >= MIN_ELEMENTS && 4 * rows * (depth + columns) <= columns * depth)
-    return ir_swap_axes(b, kept_apart(b, emit_on(b, node, (Value[]){right, left})), 0, 1);
+    return transposed_in_pieces(b, kept_apart(b, emit_on(b, node, (Value[]){right, left})));
   if (rows >= MIN_ROWS_TO_TRANSPOSE && columns >= MIN_ROWS_TO_TRANSPOSE &&
       numel_of(b, right) >= MIN_ELEMENTS)
     return after_transposing_right(b, node);

@@ -21,6 +21,12 @@ _library.define(
 )
 
 
+def page_for_kernel(length: int) -> int:
+    """The tokens in a page, for requests of up to that length. JAX advises 16 pages to a request,
+    since the kernel keeps the whole table in a small memory. Longer pages would waste the cache."""
+    return min(max((1 << (length - 1).bit_length()) // 16, _LEAST_PAGE_FOR_KERNEL), 256)
+
+
 def _shape_of_token(page: int, heads: int, features: int, dtype: torch.dtype) -> list[int]:
     """Rows of whole lanes in whole tiles, which the tuned kernel can read. Failing that one axis,
     which a TPU also stores with no padding."""
