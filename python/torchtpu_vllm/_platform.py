@@ -6,6 +6,14 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms.interface import Platform, PlatformEnum
 
+CACHE_DTYPES: dict[str, Any] = {
+    "auto": None,  # the model's
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 _REFUSED_SETTINGS = ("logprob_token_ids", "thinking_token_budget", "trace_decode_token_ids")
 
 
@@ -35,7 +43,7 @@ def _refused_features(config: Any) -> list[str]:
         "weight transfer engines": config.weight_transfer_config,
         "sleep mode": model.enable_sleep_mode,
         "quantised weights": model.quantization,
-        "a KV cache of another dtype": cache.cache_dtype != "auto",
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in CACHE_DTYPES,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,

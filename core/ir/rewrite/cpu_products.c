@@ -55,12 +55,23 @@ static Value after_transposing_right(Builder *b, Node node) {
   return plain ? with_spread_result(b, node_at(b, plain)) : 0;
 }
 
+/* The compiler would read all of a tall matrix again for each of its columns, so one that outgrows
+ * the cache is transposed a piece at a time. */
+static Value transposed_in_pieces(Builder *b, Value x) {
+  enum { PIECE = 128, MAX_COLUMNS = 32, MIN_ELEMENTS_FOR_PIECES = 1 << 18 };
+  int64_t rows = size_of(b, x, 0), columns = size_of(b, x, 1);
+  if (rows % PIECE || columns > MAX_COLUMNS || numel_of(b, x) < MIN_ELEMENTS_FOR_PIECES)
+    return ir_swap_axes(b, x, 0, 1);
+  Value pieces = ir_swap_axes(b, ir_reshape(b, x, DIMS(rows / PIECE, PIECE, columns)), 1, 2);
+  return ir_reshape(b, ir_swap_axes(b, stored_in_order(b, pieces), 0, 1), DIMS(columns, rows));
+}
+
 /* [m, k] by [n, k], as in a Linear's forward pass. */
 static Value by_transposed_right(Builder *b, Node node) {
   Value left = node.operands[0], right = node.operands[1];
   int64_t rows = node.sizes[0], columns = node.sizes[1], depth = size_of(b, left, 1);
   if (numel_of(b, right) >= MIN_ELEMENTS && 4 * rows * (depth + columns) <= columns * depth)
-    return ir_swap_axes(b, kept_apart(b, emit_on(b, node, (Value[]){right, left})), 0, 1);
+    return transposed_in_pieces(b, kept_apart(b, emit_on(b, node, (Value[]){right, left})));
   if (rows >= MIN_ROWS_TO_TRANSPOSE && columns >= MIN_ROWS_TO_TRANSPOSE &&
       numel_of(b, right) >= MIN_ELEMENTS)
     return after_transposing_right(b, node);
@@ -77,7 +88,30 @@ static Value by_transposed_left(Builder *b, Node node) {
   return ir_narrow(b, kept_apart(b, with_spread_result(b, node)), 0, 0, node.sizes[0]);
 }
 
+/* A batch of [m, k] by [n, k] with a few rows and a small matrix, as where some heads of queries
+ * share their keys. Packing each matrix takes longer than multiplying it by one row at a time, for
+ * which the compiler writes its own loop. Zero for any other product. */
+static Value row_by_row(Builder *b, Node node) {
+  enum { MAX_ROWS = 4, MIN_MATRIX = 1 << 11, MAX_MATRIX = 1 << 14 };
+  Value left = node.operands[0], right = node.operands[1], parts[MAX_ROWS];
+  int axis = node.rank - 2;
+  if (axis < 1 || rank_of(b, left) != node.rank || rank_of(b, right) != node.rank ||
+      !dims_equal(node_list(&node, DOT_LEFT_BATCH), dims_range(0, axis)) ||
+      !dims_equal(node_list(&node, DOT_LEFT_CONTRACTED), DIMS(axis + 1)) ||
+      !dims_equal(node_list(&node, DOT_RIGHT_CONTRACTED), DIMS(axis + 1)))
+    return 0;
+  int64_t rows = node.sizes[axis], matrix = node.sizes[axis + 1] * size_of(b, right, axis + 1);
+  if (rows < 2 || rows > MAX_ROWS || matrix < MIN_MATRIX || matrix > MAX_MATRIX ||
+      numel_of(b, right) <= matrix)
+    return 0;
+  for (int i = 0; i < rows; i++)
+    parts[i] = emit_on(b, node, (Value[]){ir_narrow(b, left, axis, i, 1), right});
+  return ir_concat(b, parts, (int)rows, axis);
+}
+
 static Value place_float_dot(Builder *b, Node node) {
+  Value rows = row_by_row(b, node);
+  if (rows) return rows;
   bool is_matrix_product = node.rank == 2 && node.sizes[0] > 1 && node.sizes[1] > 1 &&
                            rank_of(b, node.operands[0]) == 2 && rank_of(b, node.operands[1]) == 2 &&
                            node_list(&node, DOT_LEFT_CONTRACTED).count == 1;
@@ -163,6 +197,25 @@ static Value by_narrow_matrix(Builder *b, Node node) {
   return ir_reshape(b, first, node_shape(&node));
 }
 
+/* The compiler's own loop for a float32 matrix and a vector runs on one core, which cannot read
+ * memory as fast as several. An op on the matrix is fused with the product, and that loop is shared
+ * out. So both operands are negated. Zero for any other product. */
+static Value on_several_cores(Builder *b, Node node) {
+  enum { MIN_ELEMENTS_TO_SHARE = 1 << 18, MIN_SHARED_DEPTH = 128, MAX_FUSED_DEPTH = 4095 };
+  int side = numel_of(b, node.operands[1]) < numel_of(b, node.operands[0]);
+  Value vector = node.operands[side], matrix = node.operands[!side], operands[2];
+  int64_t depth = numel_of(b, vector);
+  if (node_at(b, matrix).prim != PRIM_PARAMETER || dtype_of(b, matrix) != TT_F32 ||
+      rank_of(b, matrix) != 2 || numel_of(b, matrix) < MIN_ELEMENTS_TO_SHARE ||
+      !dims_equal(node_list(&node, DOT_LEFT_CONTRACTED + !side), DIMS(1)) ||
+      node_list(&node, DOT_LEFT_BATCH).count || size_of(b, matrix, 1) != depth ||
+      depth < MIN_SHARED_DEPTH || depth > MAX_FUSED_DEPTH)
+    return 0;
+  operands[side] = materialized(b, ir_neg(b, vector));
+  operands[!side] = ir_neg(b, matrix);
+  return emit_on(b, node, operands);
+}
+
 enum { BLOCK_TERMS = 512 };
 
 /* A dot with few results gets a plain loop, whose one running total stops growing at last. */
@@ -233,6 +286,7 @@ Value place_dot_on_cpu(Builder *b, Node node) {
   if (wide != TT_F32 || !rewrites_for_speed()) return compute_in(b, node, wide);
   node.dtype = wide;
   Value sums = by_narrow_matrix(b, node);
+  if (!sums) sums = on_several_cores(b, node);
   return narrowed_on_cpu(b, sums ? sums : summed_in_float32(b, node), dtype);
 }
 
