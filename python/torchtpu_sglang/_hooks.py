@@ -1,6 +1,7 @@
 """The functions of SGLang that we wrap or replace. The front end loads this too, and has no
 device."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch_tpu._startup import _versions
 from torchtpu._serving import steps
 
 _GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"
+_LAYERS = "sglang.srt.layers"
+_LORA = "sglang.srt.lora"
 _MANAGERS = "sglang.srt.managers"
 _RUNNER = "sglang.srt.model_executor.model_runner"
 
@@ -39,6 +42,10 @@ def _free_gibibytes(
 
 
 def _load_on_the_device(original: Callable[..., Any], **arguments: Any) -> Any:
+    if (method := arguments["model_config"].quantization) not in (None, "compressed-tensors"):
+        raise ValueError(
+            f'SGLang on the "tpu" device does not support weights quantised by {method}.'
+        )
     return original(**arguments | {"device": "tpu"})
 
 
@@ -65,12 +72,9 @@ def _forward(_original: object, runner: Any, forward_batch: Any, *_others: objec
 
 
 def _refuse_request(original: Callable[..., Any], manager: Any, request: Any, *others: Any) -> Any:
-    """A step gives only the logits of each request's last token."""
-    wants_prompts = request.return_logprob and request.logprob_start_len not in (None, -1)
-    if wants_prompts or request.return_hidden_states or request.input_embeds is not None:
+    if request.return_hidden_states or request.input_embeds is not None:
         raise ValueError(
-            'SGLang on the "tpu" device does not support hidden states, input embeddings or the '
-            "log-probabilities of a prompt."
+            'SGLang on the "tpu" device does not support hidden states or input embeddings.'
         )
     return original(manager, request, *others)
 
@@ -80,6 +84,16 @@ def _add_statistics(original: Callable[..., Any], *arguments: Any) -> Any:
     reply = original(*arguments)
     reply.internal_state["torchtpu"] = steps.statistics()
     return reply
+
+
+def _later(module: str, name: str) -> Callable[..., Any]:
+    """Those modules import parts of SGLang that cannot be imported while it loads its plugins."""
+
+    def hook(*arguments: Any, **named: Any) -> Any:
+        found = importlib.import_module(f"torchtpu_sglang.{module}")
+        return getattr(found, name)(*arguments, **named)
+
+    return hook
 
 
 def register() -> None:
@@ -92,6 +106,22 @@ def register() -> None:
         f"{_RUNNER}.load_model_with_memory_saver": _load_on_the_device,
         f"{_RUNNER}.ModelRunner.init_cuda_graphs": _compile,
         f"{_RUNNER}.ModelRunner._forward_raw": _forward,
+        f"{_RUNNER}.ModelRunner.sample": _later("_choosing", "sample"),
+        f"{_RUNNER}.ModelRunner.compute_logprobs_only": _later("_choosing", "score_only"),
+        "sglang.srt.beam_search.logits_capture.capture_pre_sample_logits": _later(
+            "_choosing", "read_for_beams"
+        ),
+        f"{_LAYERS}.moe.topk.TopK.forward_native": _later("_experts", "route"),
+        f"{_LAYERS}.quantization.unquant.UnquantizedFusedMoEMethod.apply": _later(
+            "_experts", "mix_plain"
+        ),
+        f"{_LORA}.lora_manager.get_backend_from_name": _later("_adapters", "backend_class"),
+        f"{_LORA}.lora_manager.LoRAManager._notify_lora_slots_updated": _later(
+            "_adapters", "upload"
+        ),
+        f"{_LORA}.mem_pool.LoRAMemoryPool.init_buffers": _later(
+            "_adapters", "keep_pool_on_the_host"
+        ),
         f"{_MANAGERS}.tokenizer_manager.TokenizerManager._validate_one_request": _refuse_request,
         f"{_MANAGERS}.scheduler.Scheduler.get_internal_state": _add_statistics,
     }.items():

@@ -42,6 +42,11 @@ class TpuPlatform(SRTPlatform):
         """Unknown, since asking would claim the chip. It only picks defaults, which we give."""
         return 0
 
+    def get_quantization_config(self, quantization: str) -> type | None:
+        from torchtpu_sglang._quantised import Config
+
+        return Config if quantization == "compressed-tensors" else None
+
     def get_mha_kv_pool_cls(self) -> type:
         from torchtpu_sglang._running import Pool
 

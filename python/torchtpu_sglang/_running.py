@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchtpu._serving import attention, steps
 from torchtpu._serving.batches import Batch, Limits, Piece
+from torchtpu_sglang import _adapters, _choosing, _prompts
 
 
 class Pool(MHATokenToKVPool):
@@ -55,9 +56,9 @@ class _Attention:
 def _refuse_features(runner: Any) -> None:
     given = runner.server_args
     features = {
-        "LoRA adapters": runner.lora_manager,
+        "overlapped loading of LoRA adapters": given.enable_lora_overlap_loading,
         "speculative decoding": given.speculative_algorithm,
-        "quantisation": runner.model_config.quantization or given.kv_cache_dtype != "auto",
+        "a KV cache of another dtype": given.kv_cache_dtype != "auto",
         "pipeline parallelism": runner.ps.pp_size > 1,
         "embedding models": not runner.is_generation,
         "multimodal models": runner.is_multimodal,
@@ -74,6 +75,9 @@ class Model:
         self._runner, self._slots = runner, runner.req_to_token_pool.req_to_token.numpy()
         # The model's last act is to call this, which would choose the rows on the device.
         runner.model.logits_processor.forward = self._stop_before_the_head
+        self._adapters = runner.lora_manager and runner.lora_manager.lora_backend
+        if self._adapters:
+            _adapters.create_pairs(runner.lora_manager)
         requests = runner.max_running_requests
         tokens = max(get_schedule().chunked_prefill_size, requests)
         limits = Limits(tokens, requests, self._slots.shape[1], page=1)
@@ -81,7 +85,7 @@ class Model:
             limits, self._run_layers, self._run_head, runner.model, runner.token_to_kv_pool.caches
         )
         with torch.no_grad():
-            self._stepper.compile_all(Tensor.cpu)
+            self._stepper.compile_all(_choosing.rehearse, _choosing.LIKELIEST)
 
     def _stop_before_the_head(
         self, _ids: Tensor, states: Tensor, head: Any, *_others: object
@@ -101,6 +105,8 @@ class Model:
             seq_lens_sum=count,
             **unused,
         )
+        if self._adapters:
+            self._adapters.slots_of_tokens = batch.adapters
         with forward_context(
             ForwardContext(attn_backend=_Attention(batch, self._runner.token_to_kv_pool))
         ):
@@ -117,7 +123,7 @@ class Model:
 
     @torch.no_grad()
     def step(self, batch: Any) -> Any:
-        """Takes a ForwardBatch. SGLang's own sampler gets the logits, on the host."""
+        """Takes a ForwardBatch. The logits stay on the device, with their padding."""
         counts = (
             batch.extend_seq_lens_cpu if batch.forward_mode.is_extend() else [1] * batch.batch_size
         )
@@ -125,11 +131,15 @@ class Model:
             batch.input_ids.split(counts),
             batch.seq_lens.tolist(),
             batch.req_pool_indices.tolist(),
+            self._adapters.slots_of_requests if self._adapters else [0] * batch.batch_size,
             strict=True,
         )
         pieces = [
-            Piece(ids.tolist(), length - len(ids), self._slots[row])
-            for ids, length, row in requests
+            Piece(ids.tolist(), length - len(ids), self._slots[row], adapter)
+            for ids, length, row, adapter in requests
         ]
-        logits = self._stepper.logits_of(pieces).cpu()[: len(pieces)]
-        return ModelRunnerOutput(logits_output=LogitsProcessorOutput(logits), can_run_graph=False)
+        states = self._stepper.states_of(pieces)
+        output = LogitsProcessorOutput(self._stepper.head_of(states.wanted, len(pieces)))
+        if batch.return_logprob and batch.forward_mode.is_extend():
+            _prompts.add_scores(output, self._stepper, states, batch)
+        return ModelRunnerOutput(logits_output=output, can_run_graph=False)

@@ -28,17 +28,21 @@ def _refused_speculation(config: Any) -> dict[str, Any]:
 def _refused_features(config: Any) -> list[str]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     features = {
-        "LoRA adapters": config.lora_config,
+        "fully sharded LoRA adapters": config.lora_config
+        and config.lora_config.fully_sharded_loras,
+        "LoRA adapters for a vision tower": config.lora_config
+        and config.lora_config.enable_tower_connector_lora,
         **_refused_speculation(config),
         "KV transfer": config.kv_transfer_config,
         "weight transfer engines": config.weight_transfer_config,
         "sleep mode": model.enable_sleep_mode,
-        "quantised weights": model.quantization,
+        f"weights quantised by {model.quantization}": model.quantization
+        not in (None, "compressed-tensors"),
         "a KV cache of another dtype": cache.cache_dtype != "auto",
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
-        "mixtures of experts": model.is_moe,
+        "latent attention (MLA)": model.use_mla,
         "attention in both directions within images": model.is_mm_prefix_lm,
         "positions in four axes": model.uses_xdrope_dim,
         "pruning of media": model.multimodal_config
@@ -65,6 +69,10 @@ class TpuPlatform(Platform):
         if attn_selector_config.attn_type == "encoder_only":
             return "torchtpu_vllm._encoder_attention.Backend"
         return "torchtpu_vllm._attention.Backend"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "torchtpu_vllm._adapters.Products"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

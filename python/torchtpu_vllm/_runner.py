@@ -15,6 +15,8 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from torchtpu._serving import steps
 from torchtpu._serving.attention import Cache
 from torchtpu._serving.batches import Batch, Limits, Piece
+from torchtpu_vllm import _layers
+from torchtpu_vllm._adapters import Adapters
 from torchtpu_vllm._media import Media
 from torchtpu_vllm._requests import Turn
 
@@ -24,8 +26,11 @@ class Runner:
 
     def __init__(self, config: Any, prefix: str = "") -> None:
         self.config = config
+        _layers.register(config)
         with set_current_vllm_config(config):
             self.model = get_model(vllm_config=config, prefix=prefix)
+            is_adapted = config.lora_config and not prefix  # a draft model has a prefix
+            self.adapters = Adapters(config, self.model) if is_adapted else None
         self._cached_layers = [
             layer
             for layer in self.model.modules()
@@ -65,6 +70,9 @@ class Runner:
 
     def states_of(self, turns: Sequence[Turn], earlier: Tensor | None = None) -> steps.States:
         pieces = map(self._piece_of, turns, self.media.place(turns))
+        if self.adapters:
+            slots = self.adapters.slots_of([turn.request.given.lora_request for turn in turns])
+            pieces = map(lambda piece, slot: piece._replace(adapter=slot), pieces, slots)
         return self.stepper.states_of(list(pieces), earlier)
 
     def _piece_of(self, turn: Turn, extras: dict[str, Any]) -> Piece:

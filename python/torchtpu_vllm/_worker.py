@@ -124,6 +124,23 @@ class Worker(WorkerBase):
             )
         self.reset_encoder_cache()
 
+    def _adapters(self) -> Any:
+        if not self.model_runner.adapters:
+            raise ValueError("LoRA adapters need --enable-lora.")
+        return self.model_runner.adapters
+
+    def add_lora(self, lora_request: Any) -> Any:
+        return self._adapters().add_adapter(lora_request)
+
+    def remove_lora(self, lora_id: int) -> Any:
+        return self._adapters().remove_adapter(lora_id)
+
+    def pin_lora(self, lora_id: int) -> Any:
+        return self._adapters().pin_adapter(lora_id)
+
+    def list_loras(self) -> Any:
+        return self._adapters().list_adapters()
+
     def reset_encoder_cache(self) -> None:
         self.model_runner.media.encoded.clear()
 

@@ -63,7 +63,7 @@ GROUPS = {
             "prometheus-client "
             "pybase64 pyzmq sentencepiece setproctitle soundfile tiktoken uvloop zstandard",
         ],
-        ["test_sglang.py"],
+        ["test_sglang.py", "test_served_layers.py"],
     ),
     "litert": (["litert-torch==0.10.0"], ["test_litert.py"]),
     "quantised": (["torchao==0.18.0 bitsandbytes==0.51.0"], ["test_quantised.py"]),

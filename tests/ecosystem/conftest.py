@@ -14,9 +14,15 @@ SMALL = {
     "initializer_range": 0.2,
     "tie_word_embeddings": False,
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
+    "mixtral": {"num_local_experts": 8},
+    "qwen3_moe": EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
+    "qwen2_moe": EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 96},
+    "glm4_moe": EXPERTS
+    | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5},
     "gemma2": {
         "hidden_act": "gelu_pytorch_tanh",
         "sliding_window": 16,
@@ -58,6 +64,9 @@ def make_small_model(path, tmp_path_factory):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(family, **settings)
         )
+        for name, bias in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                bias.normal_(std=0.2)
         folder = tmp_path_factory.mktemp(family)
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -26,7 +26,8 @@ APART = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec
 
 def serving(folder, model, *words, **options):
     relay = ["-m", "tests.ecosystem.relay", folder / "socket", 8000, sys.executable]
-    return servers.serving(folder, [*relay, *SERVE, f"--model-path={model}", *words], **options)
+    words = [*relay, *SERVE, f"--model-path={model}", *words]
+    return servers.serving(folder, words, TORCH_TPU_FALLBACK="error", **options)
 
 
 def statistics(server):

@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     top_p: float = 1
     min_p: float = 0
     uniform: float = 0  # in [0, 1)
+    filters_apart: float = False  # top_p is a share of all chances, not of those that others keep
 
 
 def _highest_threshold(chances: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
@@ -32,19 +33,20 @@ def _highest_threshold(chances: Tensor, weights: Tensor, wanted: Tensor) -> Tens
     return while_loop(lambda bit, _: bit > 0, try_bit, start)[1].view(torch.float32)
 
 
-def _filter(chances: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+def _filter(chances: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, apart: Tensor) -> Tensor:
     least = _highest_threshold(chances, torch.ones_like(chances), top_k) * (top_k > 0)
     least = torch.maximum(least, min_p * chances.amax(1, keepdim=True))
     chances = torch.where(chances >= least, chances, 0)
-    least = _highest_threshold(chances, chances.clone(), top_p * chances.sum(1, keepdim=True))
+    whole = torch.where(apart > 0, 1, chances.sum(1, keepdim=True))
+    least = _highest_threshold(chances, chances.clone(), top_p * whole)
     return torch.where(chances >= least * (top_p < 1), chances, 0)
 
 
 def _draw(logits: Tensor, settings: Tensor, filters: bool) -> Tensor:
-    temperature, top_k, top_p, min_p, uniform = settings.split(1, 1)
+    temperature, top_k, top_p, min_p, uniform, apart = settings.split(1, 1)
     chances = (logits / torch.where(temperature > 0, temperature, 1)).softmax(1)
     if filters:
-        chances = _filter(chances, top_k, top_p, min_p)
+        chances = _filter(chances, top_k, top_p, min_p, apart)
     sums = chances.cumsum(1)
     # Sums made in parallel can step by a rounding where the chance is 0.
     sums = torch.where(chances > 0, sums, 0)
