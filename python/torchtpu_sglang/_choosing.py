@@ -95,7 +95,16 @@ def _read(output: Any, batch: Any) -> None:
         output.next_token_logits = output.next_token_logits.cpu()[: batch.batch_size]
 
 
-def sample(original: Callable[..., Tensor], runner: Any, output: Any, batch: Any) -> Tensor:
+def on_the_host(original: Callable[..., Any], runner: Any, output: Any, batch: Any) -> Any:
+    _read(output, batch)
+    result = original(runner, output, batch)
+    # SGLang gives a list to a request that names no tokens, and its scheduler fails on that.
+    if rows := output.next_token_token_ids_logprobs_val:
+        output.next_token_token_ids_logprobs_val = list(map(torch.as_tensor, rows))
+    return result
+
+
+def sample(original: Callable[..., Tensor], runner: Any, output: Any, batch: Any) -> Any:
     given = batch.sampling_info
     asked = zip(batch.top_logprobs_nums or (), batch.token_ids_logprobs or (), strict=True)
     if (
@@ -105,8 +114,7 @@ def sample(original: Callable[..., Tensor], runner: Any, output: Any, batch: Any
         or runner.sampling_observer is not None
         or any(needs_all_logits(*each) for each in asked)
     ):
-        _read(output, batch)
-        return original(runner, output, batch)
+        return on_the_host(original, runner, output, batch)
     logits = _adjusted(output.next_token_logits, given)
     output.next_token_logits = None  # the scheduler keeps the rest
     chosen = sampling.choose(logits, _settings_of(batch, logits.size(1)))
@@ -122,11 +130,6 @@ def sample(original: Callable[..., Tensor], runner: Any, output: Any, batch: Any
                 [row[1 : 1 + n] for row, n in zip(x, counts, strict=True)] for x in (tokens, values)
             )
     return result
-
-
-def score_only(original: Callable[..., None], runner: Any, output: Any, batch: Any) -> None:
-    _read(output, batch)
-    original(runner, output, batch)
 
 
 def read_for_beams(original: Callable[..., None], scheduled: Any, batch: Any, output: Any) -> None:

@@ -71,12 +71,18 @@ def _forward(_original: object, runner: Any, forward_batch: Any, *_others: objec
     return runner.on_the_device.step(forward_batch)
 
 
-def _refuse_request(original: Callable[..., Any], manager: Any, request: Any, *others: Any) -> Any:
-    if request.return_hidden_states or request.input_embeds is not None:
+def _refuse_request(original: Callable[..., Any], manager: Any, request: Any, tokens: Any) -> Any:
+    """SGLang leaves these numbers unchecked, and they would fail the step of every request."""
+    words = manager.model_config.vocab_size
+    if outside := [token for token in tokens or () if not 0 <= token < words]:
+        raise ValueError(f"The token {outside[0]} is outside the vocabulary of {words}.")
+    if not 0 <= (getattr(request, "top_logprobs_num", 0) or 0) <= words:
+        raise ValueError(f"top_logprobs_num must be between 0 and {words}.")
+    if getattr(request, "return_hidden_states", False) or request.input_embeds is not None:
         raise ValueError(
             'SGLang on the "tpu" device does not support hidden states or input embeddings.'
         )
-    return original(manager, request, *others)
+    return original(manager, request, tokens)
 
 
 def _add_statistics(original: Callable[..., Any], *arguments: Any) -> Any:
@@ -107,7 +113,7 @@ def register() -> None:
         f"{_RUNNER}.ModelRunner.init_cuda_graphs": _compile,
         f"{_RUNNER}.ModelRunner._forward_raw": _forward,
         f"{_RUNNER}.ModelRunner.sample": _later("_choosing", "sample"),
-        f"{_RUNNER}.ModelRunner.compute_logprobs_only": _later("_choosing", "score_only"),
+        f"{_RUNNER}.ModelRunner.compute_logprobs_only": _later("_choosing", "on_the_host"),
         "sglang.srt.beam_search.logits_capture.capture_pre_sample_logits": _later(
             "_choosing", "read_for_beams"
         ),

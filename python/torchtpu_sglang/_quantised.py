@@ -54,6 +54,12 @@ class Config(CompressedTensorsConfig):
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16, torch.float32]
 
+    @property
+    def weight_block_size(self) -> Any:
+        """SGLang's own looks only at the target "Linear"."""
+        shapes = (group["weights"].block_structure for group in self.target_scheme_map.values())
+        return next(filter(None, shapes), None)
+
     def get_linear_scheme(
         self, layer: Any, layer_name: str | None = None, matched_target: str | None = None
     ) -> Any:
