@@ -88,14 +88,8 @@ def _layers_of(manager: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
 def create_pairs(manager: Any) -> None:
     for layer, down, up in _layers_of(manager):
         slots, outputs, rank = up.shape
-        is_fused = down.size(1) > rank
-        offsets = (
-            getattr(layer, "output_offset_cpu", None) if is_fused else torch.tensor([0, outputs])
-        )
-        pairs = [
-            adapters.Pair(slots, rank, down.size(2), width, down.dtype)
-            for width in offsets.diff().tolist()
-        ]
+        widths = layer.output_offset_cpu.diff().tolist() if down.size(1) > rank else [outputs]
+        pairs = [adapters.Pair(slots, rank, down.size(2), x, down.dtype) for x in widths]
         manager.lora_backend.pairs |= {down: pairs, up: pairs}
         layer.device_stacks = adapters.tensors_of(pairs)
     upload(None, manager, {0})  # compiles that

@@ -8,7 +8,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from torch import Tensor
 
-from torchtpu._serving import experts
+from torchtpu._serving import experts, staging
 
 
 def route(
@@ -55,6 +55,15 @@ def mix(layer: Any, dispatched: Any, projection_of: Callable[[str], experts.Proj
     )
     mixed = mixture.mix(dispatched.hidden_states, chosen.topk_weights, chosen.topk_ids)
     return StandardCombineInput(mixed)
+
+
+def create_plain(original: Callable[..., None], method: Any, layer: Any, **sizes: Any) -> None:
+    original(method, layer, **sizes)
+    staging.begin(layer)
+
+
+def finish_plain(_original: object, _method: object, layer: Any) -> None:
+    staging.finish(layer)
 
 
 def mix_plain(_original: object, _method: object, layer: Any, dispatch_output: Any) -> Any:

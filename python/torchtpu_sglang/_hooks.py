@@ -13,8 +13,8 @@ from torch_tpu import tpu
 from torch_tpu._startup import _versions
 from torchtpu._serving import steps
 
+_EXPERTS = "sglang.srt.layers.quantization.unquant.UnquantizedFusedMoEMethod"
 _GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"
-_LAYERS = "sglang.srt.layers"
 _LORA = "sglang.srt.lora"
 _MANAGERS = "sglang.srt.managers"
 _RUNNER = "sglang.srt.model_executor.model_runner"
@@ -93,7 +93,7 @@ def _add_statistics(original: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _later(module: str, name: str) -> Callable[..., Any]:
-    """Those modules import parts of SGLang that cannot be imported while it loads its plugins."""
+    """Imports the hook at its first call, so that the front end does not."""
 
     def hook(*arguments: Any, **named: Any) -> Any:
         found = importlib.import_module(f"torchtpu_sglang.{module}")
@@ -117,10 +117,10 @@ def register() -> None:
         "sglang.srt.beam_search.logits_capture.capture_pre_sample_logits": _later(
             "_choosing", "read_for_beams"
         ),
-        f"{_LAYERS}.moe.topk.TopK.forward_native": _later("_experts", "route"),
-        f"{_LAYERS}.quantization.unquant.UnquantizedFusedMoEMethod.apply": _later(
-            "_experts", "mix_plain"
-        ),
+        "sglang.srt.layers.moe.topk.TopK.forward_native": _later("_experts", "route"),
+        f"{_EXPERTS}.create_weights": _later("_experts", "create_plain"),
+        f"{_EXPERTS}.process_weights_after_loading": _later("_experts", "finish_plain"),
+        f"{_EXPERTS}.apply": _later("_experts", "mix_plain"),
         f"{_LORA}.lora_manager.get_backend_from_name": _later("_adapters", "backend_class"),
         f"{_LORA}.lora_manager.LoRAManager._notify_lora_slots_updated": _later(
             "_adapters", "upload"

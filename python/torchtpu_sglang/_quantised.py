@@ -11,7 +11,7 @@ from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import
     CompressedTensorsConfig,
 )
 
-from torchtpu._serving import quantised, quantised_layers
+from torchtpu._serving import quantised, quantised_layers, staging
 from torchtpu_sglang import _experts
 
 
@@ -31,6 +31,9 @@ class ExpertsMethod(FusedMoEMethodBase):
         sizes = num_experts, hidden_size, intermediate_size_per_partition
         is_gated, loader = layer.moe_runner_config.is_gated, others["weight_loader"]
         quantised_layers.create_experts(self._scheme, layer, sizes, is_gated, params_dtype, loader)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        staging.finish(layer)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         """Its runners call its kernels."""

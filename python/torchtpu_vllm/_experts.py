@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from torchtpu._serving import experts
+from torchtpu._serving import experts, staging
 
 _PLAIN_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
@@ -72,8 +72,10 @@ class Method:
         return mixture.mix(x, topk_weights, chosen)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """They stay as they were loaded."""
+        staging.finish(layer)
 
 
 class PlainMethod(Method, UnquantizedFusedMoEMethod):
-    pass
+    def create_weights(self, layer: Any, *sizes: Any, **others: Any) -> None:
+        super().create_weights(layer, *sizes, **others)
+        staging.begin(layer)

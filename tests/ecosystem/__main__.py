@@ -50,7 +50,7 @@ GROUPS = {
             "intel-openmp xgrammar",
             "transformers<5.15 apache-tvm-ffi",
         ],
-        ["test_vllm.py"],
+        ["test_vllm.py", "test_served_layers.py", "test_packed_products.py"],
     ),
     "sglang": (
         [

@@ -170,8 +170,7 @@ def test_penalties_biases_and_grammars(server, path):
     assert first[0] - second[0] == pytest.approx(logits[first[1]] - logits[second[1]], abs=1e-3)
     early = {"logit_bias": {tokenizer.eos_token_id: 100}, "min_tokens": 2}
     assert server.complete("A", 9, **early) == greedy_text(path, "A", 2)
-    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
-    truths = json.loads(server.complete("Two truths: ", 40, json_schema=json.dumps(schema)))
+    truths = json.loads(server.complete("Two truths: ", 40, regex=r"\[(true|false), false\]"))
     assert list(map(type, truths)) == [bool, bool]
 
 

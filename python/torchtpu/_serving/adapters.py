@@ -1,5 +1,6 @@
 """LoRA adapters in a fixed number of slots, so that neither a batch's mix of them nor loading
-another changes a program. All slots make one wide product, of which each token keeps its own part."""
+another changes a program. All slots make one wide product, of which each token keeps its own
+part."""
 
 from collections.abc import Iterable
 

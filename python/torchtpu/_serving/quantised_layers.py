@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtpu._serving import staging
 from torchtpu._serving.experts import Projection
 from torchtpu._serving.quantised import Scheme, Stored, refuse
 
@@ -134,6 +135,7 @@ def create_experts(
             parameter = torch.nn.Parameter(torch.zeros(count, *shape, dtype=kind), False)
             vars(parameter).update(weight_loader=weight_loader, quant_method=scheme.strategy)
             layer.register_parameter(f"{prefix}_{name}", parameter)
+    staging.begin(layer)
 
 
 def projection_of(scheme: Scheme, layer: Any, prefix: str) -> Projection:
