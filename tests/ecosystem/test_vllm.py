@@ -129,6 +129,41 @@ def test_prompt_logprobs_are_transformers(server, path):
     at_once(check, ["A", STORY, STORY * 7, STORY * 7])
 
 
+def test_lm_eval_scores_a_task_as_through_transformers(server, path, tmp_path, monkeypatch):
+    lm_eval = pytest.importorskip("lm_eval")
+    endings = [" water", " the sky, mostly", " Paris"]
+    openings = ["Fish swim in", "Birds fly in", "The capital of France is", STORY * 4 + "It is on"]
+    lines = (json.dumps({"text": x, "answer": n % 3}) for n, x in enumerate(openings))
+    (tmp_path / "task.jsonl").write_text("\n".join(lines))
+    task = {
+        "task": "endings",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": str(tmp_path / "task.jsonl"), "cache_dir": str(tmp_path)},
+        "test_split": "train",
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_target": "answer",
+        "doc_to_choice": endings,
+        "target_delimiter": "",
+    }
+
+    def post(url, json, **_):  # the server has a socket file, and no port
+        response = server.http.post(url, json=json)
+        response.ok = response.is_success
+        return response
+
+    def evaluate(kind, settings, **others):
+        found = lm_eval.simple_evaluate(kind, settings, tasks=[dict(task)], **others)
+        scores = [x[0] for sample in found["samples"]["endings"] for x in sample["filtered_resps"]]
+        return found["results"]["endings"]["acc,none"], *scores
+
+    expected = evaluate("hf", {"pretrained": path, "dtype": "float32"}, device="cpu")
+    monkeypatch.setattr("lm_eval.models.api_models.requests.post", post)
+    settings = {"base_url": "/v1/completions", "tokenizer_backend": "huggingface"}
+    found = evaluate("local-completions", {"model": "model", "tokenizer": path, **settings})
+    assert found == pytest.approx(expected, abs=1e-3) and len(found) == 1 + 12
+
+
 def test_steps_are_scheduled_ahead_by_default(server):
     settings = server.http.get("/server_info", params={"config_format": "json"}).json()
     assert settings["vllm_config"]["scheduler_config"]["async_scheduling"]
@@ -201,9 +236,8 @@ def test_other_families_give_transformers_text(family, make_small_model, tmp_pat
 
 
 def test_tensor_parallelism_gives_transformers_text(small_llama, tmp_path):
-    with serving(tmp_path, small_llama, "--tensor-parallel-size=2") as server:
-        with steady(server):
-            check_greedy_texts(server, small_llama)
+    with serving(tmp_path, small_llama, "--tensor-parallel-size=2") as server, steady(server):
+        check_greedy_texts(server, small_llama)
 
 
 def test_tensor_parallelism_spans_two_hosts(small_llama, two_hosts, tmp_path):
