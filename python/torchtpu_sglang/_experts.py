@@ -17,14 +17,15 @@ def route(
     given = router.topk_config
     if given.custom_routing_function:
         return original(router, states, router_logits, **others)
-    groups = (given.num_expert_group, given.topk_group) if given.use_grouped_topk else (1, 1)
+    groups, kept = (given.num_expert_group, given.topk_group) if given.use_grouped_topk else (1, 1)
     # Its grouped routing with a bias takes sigmoids, whatever the model names.
     has_sigmoids = given.use_grouped_topk and given.correction_bias is not None
     routing = experts.Routing(
         given.top_k,
         "sigmoid" if has_sigmoids else given.scoring_func,
         given.renormalize,
-        *groups,
+        groups,
+        kept,
         given.correction_bias,
         given.routed_scaling_factor if given.apply_routed_scaling_factor_on_output else 1,
     )

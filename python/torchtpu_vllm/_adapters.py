@@ -71,13 +71,13 @@ class Adapters(LRUCacheWorkerLoRAManager):
         if not supports_lora(model):
             raise ValueError(f"{type(model).__name__} does not support LoRA.")
         super().__init__(config, torch.device("tpu"), model.embedding_modules)
-        asked, fused = self.lora_config.target_modules, model.packed_modules_mapping
+        asked, fused = config.lora_config.target_modules, model.packed_modules_mapping
         linear = [
             name
             for name, layer in model.named_modules()
             if isinstance(layer, LinearBase) and is_in_target_modules(name, asked, fused)
         ]
-        self.lora_config = dataclasses.replace(self.lora_config, target_modules=linear)
+        self.lora_config = dataclasses.replace(config.lora_config, target_modules=linear)
         self.create_lora_manager(model, config)
 
     def _load_adapter(self, lora_request: Any) -> Any:
@@ -92,6 +92,6 @@ class Adapters(LRUCacheWorkerLoRAManager):
 
     def slots_of(self, requests: Sequence[Any]) -> list[int]:
         """Takes a LoRARequest or None for each request of a step, and loads what is missing."""
-        self.set_active_adapters(set(requests) - {None}, None)
+        self.set_active_adapters(requests, None)  # not as a set, which compares only their names
         held = self._adapter_manager.lora_index_to_id
         return [held.index(each.lora_int_id) + 1 if each else 0 for each in requests]

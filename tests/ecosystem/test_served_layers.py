@@ -158,6 +158,8 @@ def test_adapters_on_quantised_weights_give_pefts_answers(ranks, small_llama, tm
         check(all="all", some="some", third="third")
         change("unload", "some").raise_for_status()
         change("load", "some", "newer").raise_for_status()
+        if IS_VLLM:  # it knows an adapter's prefixes by its name
+            server.http.post("/reset_prefix_cache").raise_for_status()
         if ranks == 1:
             refusal = change("load", "head", "head")
             assert refusal.is_error and ("lm_head" if IS_VLLM else "target") in refusal.text

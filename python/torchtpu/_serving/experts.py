@@ -37,7 +37,7 @@ def activation_named(name: str, is_gated: bool) -> Activation:
 
 
 class Routing(NamedTuple):
-    count: int  # of experts for each token
+    choices: int  # of experts for each token
     scoring: str
     renormalises: bool
     groups: int = 1
@@ -56,7 +56,7 @@ class Routing(NamedTuple):
             kept = best.topk(self.kept_groups).indices
             is_kept = (kept[..., None] == torch.arange(self.groups, device=kept.device)).any(1)
             merits = torch.where(is_kept[..., None], grouped, -torch.inf).flatten(1)
-        chosen = merits.topk(self.count).indices
+        chosen = merits.topk(self.choices).indices
         weights = scores.gather(1, chosen)
         if self.renormalises:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -79,7 +79,7 @@ def project(weights: Tensor, rows: Tensor, groups: Groups) -> Tensor:
 
 
 class Experts(NamedTuple):
-    count: int  # on this rank
+    held: int  # on this rank
     up: Projection
     activation: Activation
     down: Projection
@@ -88,10 +88,10 @@ class Experts(NamedTuple):
     def mix(self, states: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """A choice of -1 is another rank's, and adds nothing here."""
         is_here = chosen >= 0
-        experts, order = torch.where(is_here, chosen, self.count).int().flatten().sort(stable=True)
-        numbers = torch.arange(self.count, dtype=torch.int32, device=states.device)
+        experts, order = torch.where(is_here, chosen, self.held).int().flatten().sort(stable=True)
+        numbers = torch.arange(self.held, dtype=torch.int32, device=states.device)
         ends = (experts <= numbers[:, None]).sum(1, dtype=torch.int32)
-        groups = Groups(ends, experts.clamp(max=self.count - 1))
+        groups = Groups(ends, experts.clamp(max=self.held - 1))
         rows = states[order // chosen.size(1)]
         if self.weighs_inputs:
             rows = rows * weights.flatten()[order, None].to(rows.dtype)

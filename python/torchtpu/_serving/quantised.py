@@ -52,7 +52,7 @@ class Stored(NamedTuple):
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, _WORD_BITS, bits, dtype=torch.int32, device=words.device)
-    return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(-2) - 2 ** (bits - 1)
+    return ((words[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2) - (1 << (bits - 1))
 
 
 @dataclasses.dataclass(frozen=True)
