@@ -37,17 +37,21 @@ def _refused_features(config: Any) -> list[str]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     takes_media = model.is_multimodal_model and not model.multimodal_config.language_model_only
     features = {
-        "LoRA adapters": config.lora_config,
+        "fully sharded LoRA adapters": config.lora_config
+        and config.lora_config.fully_sharded_loras,
+        "LoRA adapters for a vision tower": config.lora_config
+        and config.lora_config.enable_tower_connector_lora,
         **_refused_speculation(config),
         "KV transfer": config.kv_transfer_config,
         "weight transfer engines": config.weight_transfer_config,
         "sleep mode": model.enable_sleep_mode,
-        "quantised weights": model.quantization,
         f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in CACHE_DTYPES,
+        f"weights quantised by {model.quantization}": model.quantization
+        not in (None, "compressed-tensors"),
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
-        "mixtures of experts": model.is_moe,
+        "latent attention (MLA)": model.use_mla,
         "attention in both directions within images": model.is_mm_prefix_lm,
         "images that enter several layers (DeepStack)": takes_media
         and getattr(getattr(model.hf_config, "vision_config", None), "deepstack_visual_indexes", 0),
@@ -76,6 +80,10 @@ class TpuPlatform(Platform):
         if attn_selector_config.attn_type == "encoder_only":
             return "torchtpu_vllm._encoder_attention.Backend"
         return "torchtpu_vllm._attention.Backend"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "torchtpu_vllm._adapters.Products"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -32,9 +32,9 @@ GROUPS = {
     ),
     "serving": (
         [*engines.ENGINES["vllm"].recipe, "lm-eval[api] peft transformers<5.15"],
-        ["test_vllm.py"],
+        ["test_vllm.py", "test_served_layers.py", "test_packed_products.py"],
     ),
-    "sglang": (engines.ENGINES["sglang"].recipe, ["test_sglang.py"]),
+    "sglang": (engines.ENGINES["sglang"].recipe, ["test_sglang.py", "test_served_layers.py"]),
     "deployment": (["kubernetes-validate==1.37.0"], ["test_llm_d.py", "test_fresh_server.py"]),
     "litert": (["litert-torch==0.10.0"], ["test_litert.py"]),
     "quantised": (["torchao==0.18.0 bitsandbytes==0.51.0"], ["test_quantised.py"]),
