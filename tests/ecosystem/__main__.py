@@ -31,8 +31,12 @@ GROUPS = {
         ["test_torchtitan.py", "test_titan_experts.py", "test_torchrec.py"],
     ),
     "serving": (
-        [*engines.ENGINES["vllm"].recipe, "lm-eval[api] peft transformers<5.15"],
-        ["test_vllm.py", "test_served_layers.py", "test_packed_products.py"],
+        [*engines.ENGINES["vllm"].recipe, "lm-eval[api]==0.4.13 peft transformers<5.15"],
+        [
+            *(f"test_vllm{part}.py" for part in ("", "_cache", "_generation", "_pooling", "_images")),
+            "test_served_layers.py",
+            "test_packed_products.py",
+        ],
     ),
     "sglang": (engines.ENGINES["sglang"].recipe, ["test_sglang.py", "test_served_layers.py"]),
     "deployment": (["kubernetes-validate==1.37.0"], ["test_llm_d.py", "test_fresh_server.py"]),
