@@ -1,5 +1,6 @@
 #include "engine/policy/cuts.h"
 
+#include "base/arithmetic.h"
 #include "base/optimizations.h"
 #include "engine/policy/buffers.h"
 #include "ops/collective.h"
@@ -99,8 +100,6 @@ static int find_period(const Record *records, int count, int *out_length) {
   return period;
 }
 
-static int divide_up(int number, int divisor) { return (number + divisor - 1) / divisor; }
-
 /* Cuts take whole passes, so all but the first are one program. The last pass stays pending, so
  * that the variables which hold its values change no program. */
 static Cut in_a_loop(const Situation *situation, const CutQuestion *question) {
@@ -110,9 +109,9 @@ static Cut in_a_loop(const Situation *situation, const CutQuestion *question) {
   int count = question->pending->records.count, length = 0;
   int period = find_period(records, count, &length);
   if (!period) return NO_CUT;
-  int chunk =
-      period * divide_up(MIN_OPS_PER_LOOP_CUT, records_op_count(records + count - period, period));
-  int first = length == count ? chunk : chunk * divide_up(count - length, chunk);
+  int chunk = period * (int)divide_up(MIN_OPS_PER_LOOP_CUT,
+                                      records_op_count(records + count - period, period));
+  int first = length == count ? chunk : chunk * (int)divide_up(count - length, chunk);
   if (first + period > count) return NO_CUT;
   return (Cut){"the same ops keep repeating on the same tensors",
                TT_CUT_LOOP,

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/arithmetic.h"
 #include "ir/emit/emit.h"
 #include "ir/memory/logits.h"
 
@@ -25,10 +26,6 @@ typedef struct Pass {
   Chunk *chunks;
   Value start, is_new; /* the last chunk ends at the last row, so it may repeat some */
 } Pass;
-
-static int64_t divide_up(int64_t number, int64_t divisor) {
-  return (number + divisor - 1) / divisor;
-}
 
 /* Each chunk reads and writes the weight's whole gradient, so a deep one needs many rows. */
 static int64_t rows_of_a_chunk(const Logits *logits) {

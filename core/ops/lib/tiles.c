@@ -1,5 +1,6 @@
 #include "ops/lib/tiles.h"
 
+#include "base/arithmetic.h"
 #include "ops/lib/layers.h"
 
 /* From the TPU compiler's figures: see docs/performance.md. */
@@ -7,8 +8,6 @@ enum { LONGEST_PLAIN = 1024, EDGE = 512, TILE_SCORES = 1 << 23, LANES = 128 };
 
 /* However short the sequences, the plain form holds the scores of all heads several times over. */
 enum { MAX_PLAIN_SCORES = 1 << 24 };
-
-static int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
 /* Equal parts in whole lanes, none much above `most`. */
 static int64_t even_part(int64_t size, int64_t most) {
