@@ -1,6 +1,7 @@
 """The functions of SGLang that we wrap or replace. The front end loads this too, and has no
 device."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch_tpu import tpu
 from torch_tpu._startup import _versions
 from torchtpu._serving import steps
 
+_EXPERTS = "sglang.srt.layers.quantization.unquant.UnquantizedFusedMoEMethod"
 _GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"
+_LORA = "sglang.srt.lora"
 _MANAGERS = "sglang.srt.managers"
 _RUNNER = "sglang.srt.model_executor.model_runner"
 
@@ -39,6 +42,10 @@ def _free_gibibytes(
 
 
 def _load_on_the_device(original: Callable[..., Any], **arguments: Any) -> Any:
+    if (method := arguments["model_config"].quantization) not in (None, "compressed-tensors"):
+        raise ValueError(
+            f'SGLang on the "tpu" device does not support weights quantised by {method}.'
+        )
     return original(**arguments | {"device": "tpu"})
 
 
@@ -64,15 +71,18 @@ def _forward(_original: object, runner: Any, forward_batch: Any, *_others: objec
     return runner.on_the_device.step(forward_batch)
 
 
-def _refuse_request(original: Callable[..., Any], manager: Any, request: Any, *others: Any) -> Any:
-    """A step gives only the logits of each request's last token."""
-    wants_prompts = request.return_logprob and request.logprob_start_len not in (None, -1)
-    if wants_prompts or request.return_hidden_states or request.input_embeds is not None:
+def _refuse_request(original: Callable[..., Any], manager: Any, request: Any, tokens: Any) -> Any:
+    """SGLang leaves these numbers unchecked, and they would fail the step of every request."""
+    words = manager.model_config.vocab_size
+    if outside := [token for token in tokens or () if not 0 <= token < words]:
+        raise ValueError(f"The token {outside[0]} is outside the vocabulary of {words}.")
+    if not 0 <= (getattr(request, "top_logprobs_num", 0) or 0) <= words:
+        raise ValueError(f"top_logprobs_num must be between 0 and {words}.")
+    if getattr(request, "return_hidden_states", False) or request.input_embeds is not None:
         raise ValueError(
-            'SGLang on the "tpu" device does not support hidden states, input embeddings or the '
-            "log-probabilities of a prompt."
+            'SGLang on the "tpu" device does not support hidden states or input embeddings.'
         )
-    return original(manager, request, *others)
+    return original(manager, request, tokens)
 
 
 def _add_statistics(original: Callable[..., Any], *arguments: Any) -> Any:
@@ -80,6 +90,16 @@ def _add_statistics(original: Callable[..., Any], *arguments: Any) -> Any:
     reply = original(*arguments)
     reply.internal_state["torchtpu"] = steps.statistics()
     return reply
+
+
+def _later(module: str, name: str) -> Callable[..., Any]:
+    """Imports the hook at its first call, so that the front end does not."""
+
+    def hook(*arguments: Any, **named: Any) -> Any:
+        found = importlib.import_module(f"torchtpu_sglang.{module}")
+        return getattr(found, name)(*arguments, **named)
+
+    return hook
 
 
 def register() -> None:
@@ -92,6 +112,22 @@ def register() -> None:
         f"{_RUNNER}.load_model_with_memory_saver": _load_on_the_device,
         f"{_RUNNER}.ModelRunner.init_cuda_graphs": _compile,
         f"{_RUNNER}.ModelRunner._forward_raw": _forward,
+        f"{_RUNNER}.ModelRunner.sample": _later("_choosing", "sample"),
+        f"{_RUNNER}.ModelRunner.compute_logprobs_only": _later("_choosing", "on_the_host"),
+        "sglang.srt.beam_search.logits_capture.capture_pre_sample_logits": _later(
+            "_choosing", "read_for_beams"
+        ),
+        "sglang.srt.layers.moe.topk.TopK.forward_native": _later("_experts", "route"),
+        f"{_EXPERTS}.create_weights": _later("_experts", "create_plain"),
+        f"{_EXPERTS}.process_weights_after_loading": _later("_experts", "finish_plain"),
+        f"{_EXPERTS}.apply": _later("_experts", "mix_plain"),
+        f"{_LORA}.lora_manager.get_backend_from_name": _later("_adapters", "backend_class"),
+        f"{_LORA}.lora_manager.LoRAManager._notify_lora_slots_updated": _later(
+            "_adapters", "upload"
+        ),
+        f"{_LORA}.mem_pool.LoRAMemoryPool.init_buffers": _later(
+            "_adapters", "keep_pool_on_the_host"
+        ),
         f"{_MANAGERS}.tokenizer_manager.TokenizerManager._validate_one_request": _refuse_request,
         f"{_MANAGERS}.scheduler.Scheduler.get_internal_state": _add_statistics,
     }.items():

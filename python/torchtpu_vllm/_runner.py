@@ -15,7 +15,10 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from torchtpu._serving import steps
 from torchtpu._serving.attention import Cache
 from torchtpu._serving.batches import Batch, Limits, Piece
+from torchtpu_vllm import _layers
+from torchtpu_vllm._adapters import Adapters
 from torchtpu_vllm._media import Media
+from torchtpu_vllm._platform import CACHE_DTYPES
 from torchtpu_vllm._requests import Turn
 
 
@@ -24,8 +27,11 @@ class Runner:
 
     def __init__(self, config: Any, prefix: str = "") -> None:
         self.config = config
+        _layers.register(config)
         with set_current_vllm_config(config):
             self.model = get_model(vllm_config=config, prefix=prefix)
+            is_adapted = config.lora_config and not prefix  # a draft model has a prefix
+            self.adapters = Adapters(config, self.model) if is_adapted else None
         self._cached_layers = [
             layer
             for layer in self.model.modules()
@@ -34,6 +40,9 @@ class Runner:
         self.media = Media(config, self.model)
         self._has_token_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
 
+    def _cache_dtype_of(self, layer: Any) -> torch.dtype:
+        return CACHE_DTYPES[layer.kv_cache_dtype] or self.config.model_config.dtype
+
     def cache_specifications(self) -> dict[str, Any]:
         """A sliding window is only a mask, so all layers share one table of pages."""
         return {
@@ -41,7 +50,7 @@ class Runner:
                 block_size=self.config.cache_config.block_size,
                 num_kv_heads=layer.num_kv_heads,
                 head_size=layer.head_size,
-                dtype=self.config.model_config.dtype,
+                dtype=self._cache_dtype_of(layer),
             )
             for layer in self._cached_layers
         }
@@ -58,13 +67,16 @@ class Runner:
             self.media.extras + ("token_types",) * self._has_token_types,
         )
         for layer in self._cached_layers:
-            width = layer.num_kv_heads * layer.head_size
-            layer.kv_cache = Cache.create(pages, page, width, config.model_config.dtype)
+            sizes = pages, page, layer.num_kv_heads, layer.head_size
+            layer.kv_cache = Cache.create(*sizes, self._cache_dtype_of(layer))
         state = [*(layer.kv_cache for layer in self._cached_layers), self.media.state]
         self.stepper = steps.Stepper(limits, self._run_layers, self._run_head, self.model, state)
 
     def states_of(self, turns: Sequence[Turn], earlier: Tensor | None = None) -> steps.States:
         pieces = map(self._piece_of, turns, self.media.place(turns))
+        if self.adapters:
+            slots = self.adapters.slots_of([turn.request.given.lora_request for turn in turns])
+            pieces = map(lambda piece, slot: piece._replace(adapter=slot), pieces, slots)
         return self.stepper.states_of(list(pieces), earlier)
 
     def _piece_of(self, turn: Turn, extras: dict[str, Any]) -> Piece:
