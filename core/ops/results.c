@@ -162,6 +162,10 @@ static void refuse_overlap(Op *op, const Arg *target, const Arg *input, Overlap 
           "operation.");
 }
 
+void require_no_overlap(Op *op, const Arg *target, const Arg *input) {
+  refuse_overlap(op, target, input, OVERLAP_PLACE_FOR_PLACE);
+}
+
 void require_no_partial_overlap(Op *op, const Arg *target, const Arg *input) {
   refuse_overlap(op, target, input, OVERLAP_IN_PART);
 }
@@ -171,9 +175,9 @@ void forbid_overlap(Op *op) {
   refuse_self_overlap(op, target);
   for (int i = 0; i < op->arg_count; i++) {
     const Arg *input = &op->args[i];
-    refuse_overlap(op, target, input, OVERLAP_PLACE_FOR_PLACE);
+    require_no_overlap(op, target, input);
     for (int j = 0; input->items && j < input->count; j++)
-      refuse_overlap(op, target, &input->items[j], OVERLAP_PLACE_FOR_PLACE);
+      require_no_overlap(op, target, &input->items[j]);
   }
 }
 

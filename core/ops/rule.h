@@ -208,9 +208,10 @@ void store_unmarked(Op *op, Arg *tensor, Value value);
 void allow_self_overlap(Op *op);
 void deprecate_self_overlap(Op *op, const char *name);
 
-/* PyTorch's assert_no_overlap, against every other tensor argument, and assert_no_partial_overlap.
- */
+/* PyTorch's assert_no_overlap, against every other tensor argument or against one, and its
+ * assert_no_partial_overlap. */
 void forbid_overlap(Op *op);
+void require_no_overlap(Op *op, const Arg *target, const Arg *input);
 void require_no_partial_overlap(Op *op, const Arg *target, const Arg *input);
 
 /* Tensor.suggest_memory_format. */

@@ -7,7 +7,7 @@ DO_NOT_APPLY = {
         "test_grad_scaler_deprecated_warning_* test_grad_scaling_state_dict_* "
         "test_tensor_storage_type_*"
     ),
-    "it wants a bad index raised at the call, as only Debug mode does, and excuses CUDA from that": (
+    "it wants a bad index raised at the call, as only Debug mode does, and excuses CUDA": (
         "test_advancedindex_tpu_* test_trivial_fancy_out_of_bounds_* test_masked_scatter_tpu_* "
         "test_embedding_bag_out_of_bounds_idx_*"
     ),
@@ -32,6 +32,7 @@ KNOWN_FAILURES = {
     "max_pool3d with no batch gives a contiguous result, where the CPU keeps the channels last": (
         "test_max_pool3d_ndhwc_*"
     ),
+    "a call warns once of its byte masks, and the CPU once for each": "test_multiple_byte_mask_tpu",
     "the same error or warning has other words": (
         "test_arange_tpu test_boolean_assignment_value_mismatch_tpu test_shift_mem_overlap_tpu"
     ),

@@ -105,8 +105,8 @@ def test_training_and_prediction_follow_the_cpu(kind, monkeypatch):
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "steps"), [("faster", 200), ("mask", 400)])
-def test_compiling_dies_down_as_sizes_vary(kind, steps):
+@pytest.mark.parametrize("kind", ["faster", "mask"])
+def test_compiling_dies_down_as_sizes_vary(kind, steps=400):
     """Every step has new sizes. A rare case, such as a level of the pyramid with no box, is still
     a new program when it first comes, and programs that recur are promoted."""
     model = small_detector(kind).tpu()

@@ -320,3 +320,13 @@ def test_a_number_keeps_the_format_of_images_of_one_pixel():
         lambda x: x.add(x, alpha=2),
     ):
         assert call(images.to("tpu")).stride() == call(images).stride()
+
+
+@pytest.mark.parametrize("device", ["cpu", "tpu"])
+def test_a_fill_may_not_overwrite_what_says_where_to_fill(device):
+    index, mask = torch.tensor([2, 1, 0]).to(device), torch.tensor([True, False, True]).to(device)
+    with pytest.raises(RuntimeError, match="unsupported operation"):
+        index.index_fill_(0, index, 0)
+    with pytest.raises(RuntimeError, match="unsupported operation"):
+        mask[1:].masked_fill_(mask[:-1], False)
+    assert not mask.masked_fill_(mask, False).any()

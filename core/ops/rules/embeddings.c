@@ -191,8 +191,8 @@ static void lower_embedding_bag(Op *op) {
   Arg *scales = arg(op, "per_sample_weights");
   int64_t mode = int_arg(op, "mode", BAG_SUM);
   ignore_args(op, "scale_grad_by_freq sparse");
-  Value rows = load_rows(op, weight, indices, TT_RUNTIME_ERROR);
   require_bags(op, indices, offsets, scales);
+  Value rows = load_rows(op, weight, indices, TT_RUNTIME_ERROR);
   if (builder_failed(b)) return;
   int64_t count = offsets->shape.at[0] - bool_arg(op, "include_last_offset", false);
   DType dtype = dtype_opmath(weight->dtype), index = dtype_promote(indices->dtype, offsets->dtype);

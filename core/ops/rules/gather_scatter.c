@@ -292,6 +292,7 @@ static void lower_index_fill(Op *op) {
   is_hit = ir_reshape(b, ir_broadcast(b, is_hit, shape, DIMS(axis)), self->shape);
   if (op->is_in_place) {
     deprecate_self_overlap(op, "index_fill_");
+    require_no_overlap(op, self, index);
     is_hit = mask_of_memory(b, is_hit, self);
   }
   result_like(op, ir_select(b, is_hit, load_checked(op, value, self->dtype), load(op, self)), self);

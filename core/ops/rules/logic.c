@@ -113,6 +113,7 @@ static void lower_masked_fill(Op *op) {
             "output with shape %s doesn't match the broadcast shape %s",
             dims_text(self->shape).text, dims_text(shape).text);
     deprecate_self_overlap(op, "masked_fill_");
+    require_no_partial_overlap(op, self, mask);
     chosen = mask_of_memory(b, chosen, self);
   }
   if (filler->kind == TT_ARG_TENSOR) require_fit(op, load(op, filler), self->dtype);
