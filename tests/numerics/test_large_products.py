@@ -291,13 +291,16 @@ def test_a_few_rows_times_a_vocabulary():
     assert torch.equal((x.to("tpu") @ weight.to("tpu").T).cpu(), x @ weight.T)
 
 
-def test_a_large_float32_matrix_times_a_vector():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1800, 300), (64, 8201)])
+def test_a_large_weight_times_a_vector(shape, dtype):
     def products(x, weight):
         return x @ weight.T, weight @ x[0], weight @ x.T
 
-    inputs = whole_numbers(1, 300), whole_numbers(900, 300)
+    inputs = whole_numbers(1, shape[1]), whole_numbers(*shape)
     inputs[1][1, 2] = torch.inf
-    ours, expected = products(*(x.to("tpu") for x in inputs)), products(*inputs)
+    ours = products(*(x.to(dtype).to("tpu") for x in inputs))
+    expected = [x.to(dtype) for x in products(*inputs)]
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, check_device=False, equal_nan=True)
 
 
@@ -329,15 +332,17 @@ def test_a_vector_is_not_made_again_for_each_row_of_a_bfloat16_matrix(run_script
 @pytest.mark.not_strict
 @pytest.mark.not_posed
 @pytest.mark.needs("rewrites")
-def test_a_float32_matrix_is_negated_only_inside_its_products_loop(run_script, tmp_path):
+def test_a_weight_is_negated_or_widened_only_inside_its_products_loop(run_script, tmp_path):
     script = """
         import torch
 
-        x, weight = (torch.ones(rows, 4095).to("tpu") for rows in (1, 512))
+        x, weight = (torch.ones(rows, 8000).to("tpu") for rows in (1, 512))
+        narrow = torch.ones(512, 8000).bfloat16().to("tpu")
         with torch.tpu.full_compiles():
-            (x @ weight.T + x.tanh() @ weight.T).cpu()
+            (x @ weight.T + x.tanh() @ weight.T + x.bfloat16() @ narrow.T).cpu()
     """
     run_script(script, XLA_FLAGS=f"--xla_dump_to={tmp_path}", TORCH_TPU_CACHE_DIR="off")
     (text,) = (x.read_text() for x in tmp_path.glob("*cpu_after_optimizations.txt"))
-    loops = [x for x in text.split("\n\n") if re.search(r"f32\[(512,4095|4095,512)\]\S* negate", x)]
-    assert loops and all(" dot(" in loop and "ENTRY" not in loop for loop in loops)
+    stored = text[text.index("ENTRY") :]
+    assert len(re.findall(r"= f32\[512,\d+\]", stored)) == 1  # the weight itself
+    assert " dot(" in text and " dot(" not in stored

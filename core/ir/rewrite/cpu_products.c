@@ -197,23 +197,37 @@ static Value by_narrow_matrix(Builder *b, Node node) {
   return ir_reshape(b, first, node_shape(&node));
 }
 
-/* The compiler's own loop for a float32 matrix and a vector runs on one core, which cannot read
- * memory as fast as several. An op on the matrix is fused with the product, and that loop is shared
- * out. So both operands are negated. Zero for any other product. */
-static Value on_several_cores(Builder *b, Node node) {
-  enum { MIN_ELEMENTS_TO_SHARE = 1 << 18, MIN_SHARED_DEPTH = 128, MAX_FUSED_DEPTH = 4095 };
+/* A weight of [n, k] by a vector, as in decoding. The compiler's own loop for that runs on one
+ * core, and needs a narrow weight widened first. But an op on the weight is fused with the product,
+ * if k is short enough, and that loop is shared among the cores. So k is cut, and where there is
+ * nothing to widen both operands are negated. Zero for any other product. */
+static Value weight_by_vector(Builder *b, Node node) {
+  enum { MIN_WEIGHT = 1 << 19, MIN_DEPTH = 128, MAX_FUSED_DEPTH = 4095, MAX_PARTS = 8 };
   int side = numel_of(b, node.operands[1]) < numel_of(b, node.operands[0]);
-  Value vector = node.operands[side], matrix = node.operands[!side], operands[2];
-  int64_t depth = numel_of(b, vector);
-  if (node_at(b, matrix).prim != PRIM_PARAMETER || dtype_of(b, matrix) != TT_F32 ||
-      rank_of(b, matrix) != 2 || numel_of(b, matrix) < MIN_ELEMENTS_TO_SHARE ||
+  Value vector = node.operands[side], weight = node.operands[!side], total = 0;
+  int64_t depth = numel_of(b, vector), parts = (depth + MAX_FUSED_DEPTH - 1) / MAX_FUSED_DEPTH;
+  if (node_at(b, weight).prim != PRIM_PARAMETER || rank_of(b, weight) != 2 ||
+      numel_of(b, weight) < MIN_WEIGHT || node_list(&node, DOT_LEFT_BATCH).count ||
       !dims_equal(node_list(&node, DOT_LEFT_CONTRACTED + !side), DIMS(1)) ||
-      node_list(&node, DOT_LEFT_BATCH).count || size_of(b, matrix, 1) != depth ||
-      depth < MIN_SHARED_DEPTH || depth > MAX_FUSED_DEPTH)
+      size_of(b, weight, 1) != depth || depth < MIN_DEPTH || parts > MAX_PARTS)
     return 0;
-  operands[side] = materialized(b, ir_neg(b, vector));
-  operands[!side] = ir_neg(b, matrix);
-  return emit_on(b, node, operands);
+  bool is_wide = dtype_of(b, weight) == TT_F32;
+  int axis = (int)node_number(&node, DOT_LEFT_CONTRACTED + side);
+  for (int64_t part = 0; part < parts; part++) {
+    int64_t first = depth * part / parts, length = depth * (part + 1) / parts - first;
+    Value operands[2];
+    operands[side] = ir_narrow(b, vector, axis, first, length);
+    operands[!side] = ir_narrow(b, weight, 1, first, length);
+    for (int i = 0; i < 2; i++) {
+      operands[i] = ir_convert(b, operands[i], TT_F32);
+      if (is_wide) operands[i] = ir_neg(b, operands[i]);
+    }
+    operands[side] = materialized(b, operands[side]);
+    /* Or a sum after the product would be fused with it, in place of the op before. */
+    Value sums = materialized(b, emit_on(b, node, operands));
+    total = part ? ir_add(b, total, sums) : sums;
+  }
+  return total;
 }
 
 enum { BLOCK_TERMS = 512 };
@@ -285,8 +299,8 @@ Value place_dot_on_cpu(Builder *b, Node node) {
   if (halved) return halved;
   if (wide != TT_F32 || !rewrites_for_speed()) return compute_in(b, node, wide);
   node.dtype = wide;
-  Value sums = by_narrow_matrix(b, node);
-  if (!sums) sums = on_several_cores(b, node);
+  Value sums = weight_by_vector(b, node);
+  if (!sums) sums = by_narrow_matrix(b, node);
   return narrowed_on_cpu(b, sums ? sums : summed_in_float32(b, node), dtype);
 }
 
