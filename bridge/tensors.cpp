@@ -157,7 +157,8 @@ at::Tensor &set_storage(at::Tensor &self, c10::Storage storage, int64_t offset,
 
   // torch.load uploads plain bytes, and only here says what they are.
   const StorageType type(self);
-  if (self.numel() > 0 && (type.dtype != TT_U8 || type.rank() != 1)) {
+  if (self.numel() > 0 && (type.dtype != TT_U8 || type.rank() != 1) &&
+      core_part(self.storage()).is_whole) {
     check_patiently([&] {
       return tt_storage_retype(core_storage(self.storage()), type.dtype, type.rank(),
                                type.sizes.data());
@@ -182,10 +183,7 @@ bool has_compatible_shallow_copy_type(const at::Tensor &self, const at::Tensor &
     return keys.remove_backend(c10::BackendComponent::PrivateUse1Bit) |
            c10::DispatchKeySet(c10::BackendComponent::CPUBit);
   };
-  const auto are_both = [&](c10::DispatchKey key) {
-    return on_host(self).has(key) && on_host(from).has(key);
-  };
-  return are_both(c10::DispatchKey::CPU) || are_both(c10::DispatchKey::SparseCPU) ||
+  return (on_host(self).has(c10::DispatchKey::CPU) && on_host(from).has(c10::DispatchKey::CPU)) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
@@ -220,7 +218,13 @@ ScalarType torch_dtype(TtDType dtype) { return kTorchDtypes[dtype]; }
 
 TtTensor core_tensor(const at::TensorBase &tensor) {
   TtTensor core = geometry_of(tensor);
-  core.storage = core_storage(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  const StoragePart part = core_part(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  core.storage = part.whole;
+  if (part.start == 0) return core;
+  const auto item_bytes = static_cast<int64_t>(tensor.itemsize());
+  TORCH_CHECK(part.start % item_bytes == 0, "A slice of a TPU storage that starts at byte ",
+              part.start, " cannot hold ", tensor.scalar_type(), ". Clone the slice first");
+  core.offset += part.start / item_bytes;
   return core;
 }
 
@@ -242,7 +246,8 @@ void resize(const at::Tensor &tensor, c10::IntArrayRef sizes, c10::IntArrayRef s
 
 bool covers_storage(const at::Tensor &tensor) {
   return tensor.storage_offset() == 0 && tensor.nbytes() == tensor.storage().nbytes() &&
-         tensor.is_non_overlapping_and_dense();
+         tensor.is_non_overlapping_and_dense() &&
+         (!tensor.is_privateuseone() || core_part(tensor.storage()).is_whole);
 }
 
 StorageType::StorageType(const at::Tensor &tensor) : dtype(core_dtype(tensor.scalar_type())) {

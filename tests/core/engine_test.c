@@ -11,7 +11,8 @@ static void test_storages(void) {
   Tensor zeros = unwritten(TT_F32, 2), x = ramp(4), copy = unwritten(TT_F32, 4);
   CHECK(HOLDS(&zeros, float, 0, 0));
   CHECK(tt_storage_find(tt_storage_address(x.storage), 16) == x.storage);
-  CHECK(!tt_storage_find(tt_storage_address(x.storage), 12));
+  CHECK(tt_storage_find((char *)tt_storage_address(x.storage) + 4, 12) == x.storage);
+  CHECK(!tt_storage_find((char *)tt_storage_address(x.storage) + 4, 16));
   tt_storage_share(copy.storage, x.storage);
   CHECK_OK(add_in_place(&x, number(1)));
   CHECK(HOLDS(&x, float, 1, 2, 3, 4));
@@ -27,6 +28,20 @@ static void test_storages(void) {
   release(&zeros);
   release(&x);
   release(&copy);
+}
+
+static void test_storages_that_others_hold(void) {
+  Tensor x = ramp(2), copy = ramp(2);
+  int descriptor = -1;
+  CHECK_OK(tt_storage_send(x.storage, &descriptor));
+  tt_storage_receive(copy.storage, descriptor);
+  CHECK_FAILS(add_in_place(&x, number(1)), TT_RUNTIME_ERROR, "another process");
+  CHECK_FAILS(tt_storage_resize(copy.storage, 0), TT_RUNTIME_ERROR, "another process");
+  release(&copy);
+  CHECK(!tt_storage_is_held_elsewhere(x.storage));
+  CHECK_OK(add_in_place(&x, number(1)));
+  CHECK(HOLDS(&x, float, 1, 2));
+  release(&x);
 }
 
 static void test_writes_through_views(void) {
@@ -291,6 +306,7 @@ int main(void) {
   for (int i = 0; i < LENGTH_OF(modes); i++) {
     CHECK_OK(tt_set_mode(modes[i]));
     run(test_storages);
+    run(test_storages_that_others_hold);
     run(test_writes_through_views);
     run(test_out_is_resized_first);
     run(test_sizes_are_read_back);
