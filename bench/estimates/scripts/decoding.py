@@ -62,7 +62,7 @@ class Layer(nn.Module):
             return attention.attend(*parts, self.cache, place, attention.Scoring(depth**-0.5))
         query, *new = (x[:, :, None] for x in parts)
         key, value = (
-            cache.index_copy_(2, place, each.to(stored)).to(x.dtype)
+            cache.index_copy_(2, place, each.to(stored)).to(query.dtype)
             for cache, each in zip(self.cache, new, strict=True)
         )
         return functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
