@@ -6,7 +6,7 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms.interface import Platform, PlatformEnum
 
-CACHE_DTYPES: dict[str, Any] = {
+CACHE_DTYPES: dict[str, torch.dtype | None] = {
     "auto": None,  # the model's
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,

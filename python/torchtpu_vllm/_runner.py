@@ -41,7 +41,8 @@ class Runner:
         self._has_token_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
 
     def _cache_dtype_of(self, layer: Any) -> torch.dtype:
-        return CACHE_DTYPES[layer.kv_cache_dtype] or self.config.model_config.dtype
+        own: torch.dtype = self.config.model_config.dtype
+        return CACHE_DTYPES[layer.kv_cache_dtype] or own
 
     def cache_specifications(self) -> dict[str, Any]:
         """A sliding window is only a mask, so all layers share one table of pages."""

@@ -3,6 +3,7 @@ that was measured with vLLM, the step is the one that our plugin for vLLM runs."
 
 import json
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,15 +52,17 @@ class Layer(nn.Module):
             Linear(width, 2 * row["ffn"] // ranks),
             Linear(row["ffn"] // ranks, width),
         )
-        self.cache = (
+        self.cache: Any = (
             attention.Cache.create(1 + batch * pages, page, key_heads, depth, stored)
             if is_paged
             else [torch.empty(batch, key_heads, context, depth, dtype=stored) for _ in range(2)]
         )
 
     def attend(self, parts: tuple[Tensor, ...], place: Tensor | Batch) -> Tensor:
-        if is_paged:
-            return attention.attend(*parts, self.cache, place, attention.Scoring(depth**-0.5))
+        if isinstance(place, Batch):
+            query, key, value = parts
+            scoring = attention.Scoring(depth**-0.5)
+            return attention.attend(query, key, value, self.cache, place, scoring)
         query, *new = (x[:, :, None] for x in parts)
         key, value = (
             cache.index_copy_(2, place, each.to(stored)).to(query.dtype)
@@ -105,7 +108,7 @@ class Served(Decoder):
             lambda given: self.states_of(given.tokens, given),
             self.logits_of,
             self,
-            [layer.cache for layer in self.layers],
+            [layer.cache for layer in self.layers if isinstance(layer, Layer)],
         )
 
     def forward(self, tokens: Tensor, position: Tensor) -> Tensor:

@@ -97,5 +97,5 @@ def attend(
 
 def _scaled(heads: Tensor, scales: Tensor) -> Tensor:
     """Scales stay data, outside the op, so that all layers share one kernel."""
-    groups = heads.unflatten(1, (scales.numel(), -1)).float()
+    groups: Tensor = heads.float().unflatten(1, (scales.numel(), -1))
     return (groups * scales.view(-1, 1, 1)).flatten(1, 2).to(heads.dtype)
