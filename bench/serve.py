@@ -127,7 +127,9 @@ def main() -> None:
         MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]
     )
     command = [*LOOPBACK_ONLY, sys.executable, "-m", "bench.serve", f"--inside={model}"]
-    os.execvpe(command[0], command + sys.argv[1:], os.environ | QUIET | {"VLLM_LOGGING_LEVEL": "WARNING"})
+    os.execvpe(
+        command[0], command + sys.argv[1:], os.environ | QUIET | {"VLLM_LOGGING_LEVEL": "WARNING"}
+    )
 
 
 if __name__ == "__main__":

@@ -34,9 +34,9 @@ def _shape_of_token(page: int, heads: int, features: int, dtype: torch.dtype) ->
     pairs, rest = divmod(heads * features, width)
     words, spare = divmod(2 * pairs * dtype.itemsize, _WORD_BYTES)
     has_whole_rows = not (rest or spare or width % features or width % _LANES)
-    if has_whole_rows and page >= _LEAST_PAGE_FOR_KERNEL:
-        if _SUBLANES % words == 0 or words % _SUBLANES == 0:
-            return [2 * pairs, width]
+    has_whole_tiles = has_whole_rows and (_SUBLANES % words == 0 or words % _SUBLANES == 0)
+    if has_whole_tiles and page >= _LEAST_PAGE_FOR_KERNEL:
+        return [2 * pairs, width]
     return [2 * heads * features]
 
 
