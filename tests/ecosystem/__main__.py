@@ -33,7 +33,10 @@ GROUPS = {
     "serving": (
         [*engines.ENGINES["vllm"].recipe, "lm-eval[api]==0.4.13 peft transformers<5.15"],
         [
-            *(f"test_vllm{part}.py" for part in ("", "_cache", "_generation", "_pooling", "_images")),
+            *(
+                f"test_vllm{part}.py"
+                for part in ("", "_cache", "_generation", "_pooling", "_images")
+            ),
             "test_served_layers.py",
             "test_packed_products.py",
         ],
