@@ -61,6 +61,23 @@ def test_the_extra_names_the_version_that_is_tested():
     assert f"vllm=={version}" in project["optional-dependencies"]["vllm"]
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
+        ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "ngram_gpu"),
+        ({"enable_lora": True, "fully_sharded_loras": True}, "fully sharded"),
+    ],
+)
+def test_a_missing_feature_is_named_at_start_up(options, name, path):
+    from vllm import EngineArgs
+
+    with pytest.raises(ValueError, match=f"does not support.*{name}"):
+        EngineArgs(path, **options).create_engine_config()
+
+
 def test_concurrent_requests_give_transformers_text(server, path):
     check_greedy_texts(server, path)
 
