@@ -58,6 +58,13 @@ def mix(layer: Any, dispatched: Any, projection_of: Callable[[str], experts.Proj
     return StandardCombineInput(mixed)
 
 
+def add_shared(
+    _original: object, states: Tensor, gate: Tensor, shared: Tensor, routed: Tensor
+) -> None:
+    """Qwen's shared expert has a gate of its own, for which SGLang has only a Triton kernel."""
+    routed += (states.float() * gate).sum(1, keepdim=True).sigmoid() * shared
+
+
 def create_plain(original: Callable[..., None], method: Any, layer: Any, **sizes: Any) -> None:
     original(method, layer, **sizes)
     staging.begin(layer)

@@ -13,6 +13,7 @@ from torch_tpu import tpu
 from torch_tpu._startup import _versions
 from torchtpu._serving import steps
 
+_ELEMENTWISE = "sglang.kernels.ops.elementwise.elementwise"
 _EXPERTS = "sglang.srt.layers.quantization.unquant.UnquantizedFusedMoEMethod"
 _GROUP = "sglang.srt.distributed.parallel_state.GroupCoordinator"
 _LORA = "sglang.srt.lora"
@@ -42,10 +43,14 @@ def _free_gibibytes(
 
 
 def _load_on_the_device(original: Callable[..., Any], **arguments: Any) -> Any:
-    if (method := arguments["model_config"].quantization) not in (None, "compressed-tensors"):
-        raise ValueError(
-            f'SGLang on the "tpu" device does not support weights quantised by {method}.'
-        )
+    model = arguments["model_config"]
+    features = {
+        f"weights quantised by {model.quantization}": model.quantization
+        not in (None, "compressed-tensors"),
+        "latent attention (MLA)": model.attention_arch.name == "MLA",
+    }
+    if refused := [name for name, is_asked in features.items() if is_asked]:
+        raise ValueError(f'SGLang on the "tpu" device does not support {", ".join(refused)}.')
     return original(**arguments | {"device": "tpu"})
 
 
@@ -118,6 +123,7 @@ def register() -> None:
             "_choosing", "read_for_beams"
         ),
         "sglang.srt.layers.moe.topk.TopK.forward_native": _later("_experts", "route"),
+        f"{_ELEMENTWISE}.fused_gate_sigmoid_mul_add": _later("_experts", "add_shared"),
         f"{_EXPERTS}.create_weights": _later("_experts", "create_plain"),
         f"{_EXPERTS}.process_weights_after_loading": _later("_experts", "finish_plain"),
         f"{_EXPERTS}.apply": _later("_experts", "mix_plain"),

@@ -31,7 +31,7 @@ class Pool(MHATokenToKVPool):
 @dataclasses.dataclass
 class _Attention:
     batch: Batch
-    pool: Pool
+    token_to_kv_pool: Pool  # some models ask for it by this name
 
     def forward(
         self,
@@ -49,7 +49,8 @@ class _Attention:
             )
         window = layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
         scoring = attention.Scoring(layer.scaling, window, layer.logit_cap or None)
-        query, cache = query.view(len(query), -1, layer.head_dim), self.pool.caches[layer.layer_id]
+        query = query.view(len(query), -1, layer.head_dim)
+        cache = self.token_to_kv_pool.caches[layer.layer_id]
         return attention.attend(query, key, value, cache, self.batch, scoring).flatten(1)
 
 
