@@ -18,6 +18,7 @@ from torchtpu._serving.batches import Batch, Limits, Piece
 from torchtpu_vllm import _layers
 from torchtpu_vllm._adapters import Adapters
 from torchtpu_vllm._media import Media
+from torchtpu_vllm._platform import CACHE_DTYPES
 from torchtpu_vllm._requests import Turn
 
 
@@ -39,6 +40,9 @@ class Runner:
         self.media = Media(config, self.model)
         self._has_token_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
 
+    def _cache_dtype_of(self, layer: Any) -> torch.dtype:
+        return CACHE_DTYPES[layer.kv_cache_dtype] or self.config.model_config.dtype
+
     def cache_specifications(self) -> dict[str, Any]:
         """A sliding window is only a mask, so all layers share one table of pages."""
         return {
@@ -46,7 +50,7 @@ class Runner:
                 block_size=self.config.cache_config.block_size,
                 num_kv_heads=layer.num_kv_heads,
                 head_size=layer.head_size,
-                dtype=self.config.model_config.dtype,
+                dtype=self._cache_dtype_of(layer),
             )
             for layer in self._cached_layers
         }
@@ -63,8 +67,8 @@ class Runner:
             self.media.extras + ("token_types",) * self._has_token_types,
         )
         for layer in self._cached_layers:
-            width = layer.num_kv_heads * layer.head_size
-            layer.kv_cache = Cache.create(pages, page, width, config.model_config.dtype)
+            sizes = pages, page, layer.num_kv_heads, layer.head_size
+            layer.kv_cache = Cache.create(*sizes, self._cache_dtype_of(layer))
         state = [*(layer.kv_cache for layer in self._cached_layers), self.media.state]
         self.stepper = steps.Stepper(limits, self._run_layers, self._run_head, self.model, state)
 

@@ -31,13 +31,18 @@ GROUPS = {
         ["test_torchtitan.py", "test_titan_experts.py", "test_torchrec.py"],
     ),
     "serving": (
-        [*engines.ENGINES["vllm"].recipe, "lm-eval[api] peft transformers<5.15"],
-        ["test_vllm.py", "test_served_layers.py", "test_packed_products.py"],
+        [*engines.ENGINES["vllm"].recipe, "lm-eval[api]==0.4.13 peft transformers<5.15"],
+        [
+            *(f"test_vllm{part}.py" for part in ("", "_cache", "_generation", "_pooling", "_images")),
+            "test_served_layers.py",
+            "test_packed_products.py",
+        ],
     ),
     "sglang": (engines.ENGINES["sglang"].recipe, ["test_sglang.py", "test_served_layers.py"]),
     "deployment": (["kubernetes-validate==1.37.0"], ["test_llm_d.py", "test_fresh_server.py"]),
     "litert": (["litert-torch==0.10.0"], ["test_litert.py"]),
     "quantised": (["torchao==0.18.0 bitsandbytes==0.51.0"], ["test_quantised.py"]),
+    "graphs": (["torch_geometric==2.8.1"], ["test_graphs.py"]),
 }
 
 
