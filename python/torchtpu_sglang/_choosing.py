@@ -79,11 +79,12 @@ def _describe(logits: Tensor, chosen: Tensor, temperatures: Tensor) -> list[Tens
 
 def rehearse(logits: Tensor) -> None:
     ones = torch.ones(logits.shape)
-    _adjust(logits, ones, ones, ones)
+    adjusted = _adjust(logits, ones, ones, ones)
     for settings in (sampling.Settings(), sampling.Settings(1), sampling.Settings(1, top_k=2)):
-        chosen = sampling.choose(logits, [settings])
-        chosen.cpu()
-        _describe(logits, chosen, ones[:, :1])
+        for each in (logits, adjusted):  # gathered from several ranks, they are stored differently
+            chosen = sampling.choose(each, [settings])
+            chosen.cpu()
+            _describe(each, chosen, ones[:, :1])
 
 
 def needs_all_logits(likeliest: int, tokens: Sequence[int] | None) -> bool:

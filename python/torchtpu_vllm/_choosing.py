@@ -88,7 +88,8 @@ def choose(
 def rehearse(logits: Tensor, most_rows: int, logprobs: int) -> None:
     adjusted = adjust(logits, no_adjustments(logits))
     for settings in (sampling.Settings(), sampling.Settings(1), sampling.Settings(1, top_k=1)):
-        choose(logits, adjusted, [settings], most_rows, logprobs)
+        for each in (logits, adjusted):  # gathered from several ranks, they are stored differently
+            choose(logits, each, [settings], most_rows, logprobs)
 
 
 class Answer(AsyncModelRunnerOutput):

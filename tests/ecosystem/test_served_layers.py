@@ -42,6 +42,8 @@ def serving(folder, model, *words, ranks=1):
     with ENGINE.serving(folder, model, *words, **variables) as server:
         server.at_first = ENGINE.statistics(server)
         yield server
+        for temperature in (0, 1):
+            server.create("A", 2, temperature, logprobs=1, presence_penalty=1)
         at_last = ENGINE.statistics(server)
         for name in ("compiles", "python_runs"):
             assert at_last[name] == server.at_first[name] > 0
@@ -112,7 +114,6 @@ def test_quantised_activations_give_transformers_answers(small_llama, tmp_path):
         answers = at_once(lambda prompt: server.create(prompt, 1, logprobs=1), PROMPTS[:10])
     found = [answer.choices[0].logprobs.token_logprobs[0] for answer in answers]
     errors = [abs(a - b) for a, b in zip(found, expected, strict=True)]
-    print(errors)
     assert statistics.median(errors) < 1e-4 and max(errors) < 0.2
 
 
