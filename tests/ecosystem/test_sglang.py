@@ -94,8 +94,10 @@ def generate(server, prompt, count, settings=None, **others):
 
 def test_a_full_cache_takes_requests_back_and_answers_rightly(server, path):
     prompts = [f"{n} " + STORY[: 20 + n] for n in range(5)]
-    expected = [greedy_text(path, prompt, 100) for prompt in prompts]
-    answers = at_once(lambda prompt: generate(server, prompt, 100), prompts)
+    expected = [greedy_text(path, prompt, 100, min_new_tokens=100) for prompt in prompts]
+    answers = at_once(
+        lambda prompt: generate(server, prompt, 100, {"min_new_tokens": 100}), prompts
+    )
     assert [answer["text"] for answer in answers] == expected
     assert any(answer["meta_info"]["num_retractions"] for answer in answers)
 
