@@ -68,8 +68,7 @@ class Stepper:
         self.limits, self._model_layers = limits, layers
         weights = tensors_of(model)
         self._layers = Replay(self._run_layers, chain(weights, *caches))
-        # A copy is laid out as any other logits are, and so shares their programs.
-        self._head = Replay(lambda states: head(states).float().contiguous().clone(), weights)
+        self._head = Replay(lambda states: head(states).float().contiguous(), weights)
         self._no_tokens = torch.zeros(limits.rows, dtype=torch.int32).to("tpu")
 
     def states_of(self, pieces: Sequence[Piece], earlier: Tensor | None = None) -> States:
