@@ -1,4 +1,4 @@
-"""A served step under tensor parallelism, whose Python must run once although it has collectives."""
+"""A served step under tensor parallelism, whose Python must run once despite its collectives."""
 
 import pytest
 import torch
