@@ -1,7 +1,12 @@
 """The servers that the engines' tests share, and their models."""
 
+import importlib.util
+
 import pytest
 import torch
+
+if not importlib.util.find_spec("compressed_tensors"):  # it comes with each engine
+    collect_ignore = ["test_packed_products.py", "test_served_layers.py"]
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {

@@ -50,7 +50,7 @@ def locations(program):
 
 def test_the_timeline_agrees_with_the_counters(mode):
     x = torch.randn(37 + len(mode), 5)
-    torch.tpu.init()
+    torch.tpu.synchronize()  # or an earlier test's index checks would be read here
     torch.tpu._clear_cache()
     torch.tpu.reset_stats()
     with profile(activities=BOTH) as profiled:
