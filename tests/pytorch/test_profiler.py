@@ -50,7 +50,8 @@ def locations(program):
 
 def test_the_timeline_agrees_with_the_counters(mode):
     x = torch.randn(37 + len(mode), 5)
-    torch.tpu.synchronize()  # or an earlier test's index checks would be read here
+    for _ in range(2):  # or the status of the index checks might be read or uploaded below
+        x.to("tpu").cos().cpu()
     torch.tpu._clear_cache()
     torch.tpu.reset_stats()
     with profile(activities=BOTH) as profiled:
