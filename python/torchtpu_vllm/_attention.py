@@ -13,6 +13,9 @@ from torchtpu._serving.batches import Batch
 
 
 class Layer(AttentionImpl):
+    types: ClassVar[tuple[str, ...]] = ("decoder",)
+    caps_scores: ClassVar = True
+
     def __init__(
         self,
         num_heads: int,
@@ -28,11 +31,10 @@ class Layer(AttentionImpl):
         **others: Any,
     ) -> None:
         others |= {"ALiBi": alibi_slopes, "a shared cache": kv_sharing_target_layer_name}
-        others[f"the type {attn_type}"] = None if attn_type == "decoder" else attn_type
+        others[f"the type {attn_type}"] = None if attn_type in self.types else attn_type
+        others["capped scores"] = None if self.caps_scores else logits_soft_cap
         if refused := [name for name, value in others.items() if value is not None]:
-            raise NotImplementedError(
-                f'Paged attention on "tpu" does not support {", ".join(refused)}.'
-            )
+            raise NotImplementedError(f'Attention on "tpu" does not support {", ".join(refused)}.')
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
         self.scoring = attention.Scoring(scale, sliding_window, logits_soft_cap)

@@ -53,7 +53,7 @@ def small_detector(kind):
 def example(generator):
     height, width, count = (
         int(torch.randint(*limits, (), generator=generator))
-        for limits in ((40, 60), (40, 60), (2, 7))
+        for limits in ((40, 60), (40, 60), (1, 7))
     )
     image = torch.rand(3, height, width, generator=generator)
     starts = torch.rand(count, 2, generator=generator) * 20

@@ -52,15 +52,46 @@ def test_ties_give_valid_indices():
         assert torch.equal(x[indices], values) and indices.unique().numel() == indices.numel()
 
 
-def test_searchsorted_agrees_with_the_cpu_from_the_left_among_nans():
-    boundaries, values = torch.tensor([0.0, 1.0, 2.0, math.nan]), torch.tensor([-1.0, 1.0, 1.5])
-    found = torch.searchsorted(boundaries.to("tpu"), values.to("tpu"))
-    assert torch.equal(found.cpu(), torch.searchsorted(boundaries, values))
+def test_a_zero_stays_a_zero_of_either_sign_and_a_nan_a_nan():
+    zeros = on_device([-0.0, 0.0])
+    results = zeros[:1].sum(), zeros.max(), zeros.min(), *torch.maximum(zeros, zeros.flip(0))
+    assert not torch.stack(results).any()
+    marked = on_device([0x7FC1, 0x3F80], torch.int16).view(torch.bfloat16)  # a NaN, and one
+    assert marked.clone().view(torch.int16).tolist() == [0x7FC1, 0x3F80]
+    assert (marked + 1).isnan().tolist() == [True, False]
+    assert marked.sort().values.isnan().tolist() == [False, True]
+
+
+def test_the_last_of_duplicate_indices_wins():
+    written = on_device([0.0]).scatter(0, on_device([0, 0, 0]), on_device([1.0, 2.0, 3.0]))
+    assert written.item() == 3
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("length", [3, 150, 600])  # each is searched in another way
+def test_searchsorted_takes_a_nan_boundary_for_the_largest(side, length):
+    numbers = torch.arange(float(length))
+    values = torch.tensor([-1, 1, 1.5, length - 1, length, math.inf])
+    boundaries = torch.cat([numbers, torch.full([4], math.nan)])
+    found = torch.searchsorted(boundaries.to("tpu"), values.to("tpu"), side=side)
+    assert torch.equal(found.cpu(), torch.searchsorted(numbers, values, side=side))
 
 
 def test_embedding_bag_drops_indices_past_the_last_offset():
     arguments = on_device([0, 1, 2]), on_device([[1.0], [2.0], [4.0]]), on_device([0, 2])
     assert functional.embedding_bag(*arguments, mode="sum", include_last_offset=True).item() == 3
+
+
+def test_eigenvectors_and_singular_vectors_are_the_cpus_but_for_their_signs():
+    matrix = torch.tensor([[4.0, 1, 0], [1, 3, 1], [0, 1, 1]])
+    for vectors_of in (lambda x: torch.linalg.eigh(x)[1], lambda x: torch.linalg.svd(x)[0]):
+        overlaps = vectors_of(matrix.to("tpu")).cpu().T @ vectors_of(matrix)
+        assert_close(overlaps.abs(), torch.eye(3))
+
+
+def test_a_matrix_that_is_singular_with_no_rounding_raises():
+    with pytest.raises(torch.linalg.LinAlgError):
+        torch.linalg.inv(on_device([[1.0, 2.0], [2.0, 4.0]]))
 
 
 def test_embedding_gradients_are_summed_in_float32():

@@ -114,7 +114,8 @@ class Served(Decoder):
     def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
         firsts = range(1, batch * pages, pages)
         pieces = [Piece([0], context - 1, range(first, first + pages)) for first in firsts]
-        return sampling.choose(self.stepper.logits_of(pieces), [sampling.Settings()] * batch)
+        logits = self.stepper.head_of(self.stepper.states_of(pieces).wanted, batch)
+        return sampling.choose(logits, [sampling.Settings()] * batch)
 
 
 torch.set_default_dtype(torch.bfloat16)

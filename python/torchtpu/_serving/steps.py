@@ -98,11 +98,6 @@ class Stepper:
         end_program()
         return logits
 
-    def logits_of(self, pieces: Sequence[Piece]) -> Tensor:
-        """For the wanted tokens of each piece."""
-        states = self.states_of(pieces)
-        return self.head_of(states.wanted, sum(piece.wanted for piece in pieces))
-
     def score(
         self, states: States, first_row: int, following: Sequence[int], count: int
     ) -> list[NDArray[Any]]:
