@@ -121,4 +121,3 @@ def test_compiling_dies_down_as_sizes_vary(kind, steps=400):
         compiles.append(torch.tpu.stats()["compiles"] - before["compiles"])
         launches.append(torch.tpu.stats()["launches"] - before["launches"])
     assert sum(compiles[-steps // 4 :]) < sum(launches[-steps // 4 :]) / 100
-    print([sum(compiles[i : i + 50]) for i in range(0, steps, 50)], sum(launches[-steps // 4 :]))
