@@ -298,8 +298,9 @@ def test_a_price_that_is_unclear_is_refused(text):
         check._prices([text])
 
 
-# The first release wrote it, with a stand-in for the compiler.
+# The first release wrote them, with a stand-in for the compiler.
 RELEASED = Path(__file__).parents[1] / "data" / "check_report1.json"
+RELEASED_PILOT = RELEASED.with_name("pilot_report1.json")
 
 
 def show(*words):
@@ -307,10 +308,14 @@ def show(*words):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_a_report_of_the_first_release_still_opens(tmp_path):
-    ended = show("--html", tmp_path / "page.html", RELEASED)
+@pytest.mark.parametrize(
+    ("report", "words"),
+    [(RELEASED, "step time, by the compiler"), (RELEASED_PILOT, "88 KiB by the compiler")],
+)
+def test_a_report_of_the_first_release_still_opens(report, words, tmp_path):
+    ended = show("--html", tmp_path / "page.html", report)
     assert ended.returncode == 0, ended.stderr
-    assert "It fits v6e-1" in ended.stdout and "step time, by the compiler" in ended.stdout
+    assert "It fits v6e-1" in ended.stdout and words in ended.stdout
     assert "It fits v6e-1" in (tmp_path / "page.html").read_text()
 
 
