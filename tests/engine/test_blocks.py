@@ -200,6 +200,23 @@ def test_steps_that_keep_differing_stop_compiling():
     assert not any(compiles[-12:])
 
 
+def test_a_loop_over_examples_stops_compiling_though_any_may_have_one_row():
+    """Eight examples, each with one row or more, would be 256 programs."""
+    _core.call("tt_clear_programs")
+    torch.manual_seed(0)
+    compiles = []
+    for _ in range(40):
+        examples = [torch.rand(int(torch.randint(1, 4, ())), 4) for _ in range(8)]
+        torch.tpu.reset_stats()
+        found, expected = (
+            sum((x[:, None] - x).abs().amax(1).mean() for x in each).item()
+            for each in ([x.to("tpu") for x in examples], examples)
+        )
+        assert found == pytest.approx(expected, rel=1e-5)
+        compiles.append(torch.tpu.stats()["compiles"])
+    assert not any(compiles[-15:]), compiles
+
+
 def train_until_steady(model):
     """Gives the launches and the loss of each step."""
     optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.ones(2, 4).to("tpu")

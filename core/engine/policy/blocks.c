@@ -30,7 +30,8 @@ bool blocks_concern(const Situation *situation, const Batch *batch, const Form *
   if (batch->peers && !is_enabled(TT_OPTIMIZE_PROMOTIONS)) return false;
   return is_enabled(TT_OPTIMIZE_BLOCKS) &&
          (batch->role == ROLE_WHOLE || batch->role == ROLE_PART) && form->kind != FORM_PIECES &&
-         batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS &&
+         (batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS ||
+          independent_variations(&situation->history, batch)) &&
          !history_read(&situation->history, wholes, hash_whole(batch, form), 0);
 }
 
@@ -89,11 +90,11 @@ static const char *reason_for_blocks(const Situation *situation, const Batch *ba
   return whole > MAX_UNEARNED_WEIGHT ? "it is too large to compile at first sight" : NULL;
 }
 
-static TtStatus list_pieces(const Blocks *blocks, const Map *varieties, Form *form) {
+static TtStatus list_pieces(const Blocks *blocks, const Map *varieties, bool all_vary, Form *form) {
   form->pieces.count = 0;
   for (const Block *block = blocks->items; block < blocks->items + blocks->count; block++) {
     const Variety *variety = map_peek(varieties, &block->kind, sizeof block->kind);
-    bool varies = form->kind == FORM_PADDED || variety->count > MAX_SIZES_PER_BLOCK;
+    bool varies = all_vary || variety->count > MAX_SIZES_PER_BLOCK;
     Piece piece = {block->count, varies ? ROLE_VARYING_BLOCK : ROLE_BLOCK,
                    variety->uses / variety->count - 1};
     if (!VECTOR_PUSH(&form->pieces, piece)) return status_no_memory();
@@ -133,13 +134,17 @@ TtStatus blocks_decide(const Situation *situation, const Batch *batch, Form *for
   /* A size that has earned an exact program has recurred as a padded one. */
   if (form->is_earned && history_read(&situation->history, wholes, form->sizing->id, 0))
     return NULL;
-  TRY(partition(batch, &out_tier->blocks));
+  const Variation *variations = independent_variations(&situation->history, batch);
+  TRY(partition(batch, variations, &out_tier->blocks));
   Map varieties = {0};
   TtStatus status = count_sizes(&out_tier->blocks, &varieties) ? NULL : status_no_memory();
   if (!status)
-    out_tier->reason = reason_for_blocks(situation, batch, &out_tier->blocks, &varieties);
+    out_tier->reason = variations && out_tier->blocks.count > 1
+                           ? "its parts change their forms independently"
+                           : reason_for_blocks(situation, batch, &out_tier->blocks, &varieties);
   if (out_tier->reason) consult_ledger(situation, batch, out_tier);
-  if (out_tier->reason) status = list_pieces(&out_tier->blocks, &varieties, form);
+  bool all_vary = variations || form->kind == FORM_PADDED;
+  if (out_tier->reason) status = list_pieces(&out_tier->blocks, &varieties, all_vary, form);
   map_clear(&varieties, memory_free);
   return status;
 }

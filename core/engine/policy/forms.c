@@ -2,6 +2,7 @@
 
 #include "engine/policy/obstacles.h"
 #include "engine/policy/padding.h"
+#include "engine/policy/variation.h"
 
 /* Set-up work says nothing of the steps to come, and a lone collective is alike on all ranks. */
 static TtStatus exact_for_setup_or_one_collective(const Situation *situation, const Batch *batch,
@@ -34,7 +35,8 @@ TtStatus forms_decide(const Situation *situation, const Batch *batch, Form *out_
 }
 
 TtStatus history_note_form(Situation *situation, const Batch *batch, Form *form) {
-  TtStatus status = NULL;
+  bool is_new = form->kind == FORM_EXACT || form->new_bounds;
+  TtStatus status = is_new ? history_note_variation(&situation->history, batch) : NULL;
   for (int i = 0; i < form->policies_asked; i++)
     if (policies[i].note) status = status_first(status, policies[i].note(situation, batch, form));
   for (int i = 0; i < form->charge_count; i++)

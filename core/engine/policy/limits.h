@@ -60,6 +60,10 @@ enum {
   MAX_SIZES_PER_BLOCK = 8,
   STEPS_OF_A_VARYING_BLOCK = 2,   /* and so is one that this many steps brought new sizes of */
   PROGRAMS_PER_VARYING_BLOCK = 4, /* a guess: an exact one, and a few bounds */
+  /* A model's batch and length, each one or more, give it four structures. More are combinations,
+   * if this many parts of it change at different times. */
+  MAX_STRUCTURES_PER_WIRING = 4,
+  MIN_INDEPENDENT_CHANGES = 3,
 };
 
 /* Effort. */

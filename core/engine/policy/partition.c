@@ -6,21 +6,23 @@
 typedef struct Place {
   const Fragment *fragment;
   int record;
-  uint64_t token, rank;
+  uint64_t token, changes, rank;
 } Place;
 
 typedef VECTOR(Place) Places;
 
-static bool list_places(const Batch *batch, Places *places) {
+static bool list_places(const Batch *batch, const Variation *variations, Places *places) {
   for (int i = 0; i < batch->end.record; i++) {
     const Fragment *whole = batch_fragment(batch, i);
-    if (!whole->members.count && !VECTOR_PUSH(places, (Place){whole, i, whole->outline.structure}))
+    Variation own = variations ? variations[i] : (Variation){whole->outline.structure};
+    if (!whole->members.count &&
+        !VECTOR_PUSH(places, (Place){whole, i, own.first_structure, own.changes}))
       return false;
     for (int j = 0; j < whole->members.count; j++) {
       const Fragment *member = whole->members.items[j];
       /* One op over a list of weights shows the model's layers only in their sizes. */
       uint64_t token = whole->inner_ops ? member->outline.structure : member->size_hash;
-      if (!VECTOR_PUSH(places, (Place){member, i, token})) return false;
+      if (!VECTOR_PUSH(places, (Place){member, i, token, own.changes})) return false;
     }
   }
   return true;
@@ -32,14 +34,21 @@ static bool has_lowest_rank(const Places *places, int at) {
   return true;
 }
 
-TtStatus partition(const Batch *batch, Blocks *out_blocks) {
+static bool begins_block(const Places *places, int at, const Block *previous, uint64_t changes) {
+  if (changes && places->items[at].changes && places->items[at].changes != changes) return true;
+  return previous->weight >= MAX_BLOCK_WEIGHT ||
+         (previous->count > BLOCK_REACH && has_lowest_rank(places, at));
+}
+
+TtStatus partition(const Batch *batch, const Variation *variations, Blocks *out_blocks) {
   Places places = {0};
-  bool ok = list_places(batch, &places);
+  bool ok = list_places(batch, variations, &places);
   for (int i = 0; ok && i < places.count; i++)
     places.items[i].rank =
         hash_combine(hash_combine(0, i ? places.items[i - 1].token : 0), places.items[i].token);
   Span loss = ok ? loss_span(batch) : (Span){0};
   Block block = {0};
+  uint64_t changes = 0; /* of the block */
   for (int i = 0; ok && i < places.count; i++) {
     const Fragment *fragment = places.items[i].fragment;
     block = (Block){block.count + 1,
@@ -48,12 +57,12 @@ TtStatus partition(const Batch *batch, Blocks *out_blocks) {
                     hash_combine(block.sizes, fragment->exact_hash),
                     block.bytes + fragment->outline.bytes,
                     places.items[i].record};
+    if (places.items[i].changes) changes = places.items[i].changes;
     if (block.last_record >= loss.first && block.last_record < loss.last) continue;
-    if (i + 1 < places.count && block.weight < MAX_BLOCK_WEIGHT &&
-        (block.count <= BLOCK_REACH || !has_lowest_rank(&places, i + 1)))
-      continue;
+    if (i + 1 < places.count && !begins_block(&places, i + 1, &block, changes)) continue;
     ok = VECTOR_PUSH(out_blocks, block);
     block = (Block){0};
+    changes = 0;
   }
   VECTOR_FREE(&places);
   return ok ? NULL : status_no_memory();

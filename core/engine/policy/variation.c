@@ -1,0 +1,50 @@
+#include "engine/policy/variation.h"
+
+static const char topic[] = "variations";
+
+typedef struct Sightings {
+  uint64_t structures[MAX_STRUCTURES_PER_WIRING];
+  int count;        /* of the structures, and after those of all sightings */
+  int change_count; /* runs of places that change together */
+  Variation places[];
+} Sightings;
+
+static size_t bytes_for(const Batch *batch) {
+  return sizeof(Sightings) + (size_t)batch->end.record * sizeof(Variation);
+}
+
+const Variation *independent_variations(const History *history, const Batch *batch) {
+  const Sightings *seen = history_read(history, topic, batch->outline.wiring, bytes_for(batch));
+  bool are_many = seen && seen->count > MAX_STRUCTURES_PER_WIRING;
+  return are_many && seen->change_count >= MIN_INDEPENDENT_CHANGES ? seen->places : NULL;
+}
+
+static bool count_sighting(Sightings *seen, const Batch *batch) {
+  uint64_t structure = hash_bytes(batch->outline.structure.items,
+                                  (size_t)batch->outline.structure.count * sizeof(uint64_t));
+  for (int i = 0; i < seen->count && i < MAX_STRUCTURES_PER_WIRING; i++)
+    if (seen->structures[i] == structure) return false;
+  if (seen->count < MAX_STRUCTURES_PER_WIRING) seen->structures[seen->count] = structure;
+  seen->count += seen->count < INT32_MAX;
+  return true;
+}
+
+TtStatus history_note_variation(History *history, const Batch *batch) {
+  if (batch->end.record < MIN_INDEPENDENT_CHANGES) return NULL;
+  Sightings *seen = history_write(history, topic, batch->outline.wiring, bytes_for(batch));
+  if (!seen) return status_no_memory();
+  if (!count_sighting(seen, batch)) return NULL;
+  uint64_t last = 0;
+  seen->change_count = 0;
+  for (int i = 0; i < batch->end.record; i++) {
+    Variation *place = &seen->places[i];
+    uint64_t structure = batch_fragment(batch, i)->outline.structure;
+    if (seen->count == 1) place->first_structure = structure;
+    if (structure != place->first_structure)
+      place->changes = hash_combine(place->changes, (uint64_t)seen->count) | 1;
+    if (!place->changes || place->changes == last) continue;
+    last = place->changes;
+    seen->change_count++;
+  }
+  return NULL;
+}
