@@ -27,10 +27,11 @@ static int count_kinds(const Blocks *blocks, const Blocks *known) {
 }
 
 static void test_any_period_gives_the_same_blocks_at_any_length_and_start(void) {
+  const History *history = &scene.situation.history;
   for (int period = 1; period < 200; period += 1 + period / 4) {
     Blocks short_run = {0}, long_run = {0};
-    CHECK_OK(partition(repeating_step(0, period, 4 * period + 100, false), NULL, &short_run));
-    CHECK_OK(partition(repeating_step(5, period, 40 * period + 1000, false), NULL, &long_run));
+    CHECK_OK(partition(history, repeating_step(0, period, 4 * period + 100, false), &short_run));
+    CHECK_OK(partition(history, repeating_step(5, period, 40 * period + 1000, false), &long_run));
     CHECK(count_kinds(&long_run, &short_run) <= 4); /* at its two ends */
     int total = 0;
     for (int i = 0; i < long_run.count; i++) {

@@ -200,21 +200,27 @@ def test_steps_that_keep_differing_stop_compiling():
     assert not any(compiles[-12:])
 
 
-def test_a_loop_over_examples_stops_compiling_though_any_may_have_one_row():
-    """Eight examples, each with one row or more, would be 256 programs."""
+def loss_over_examples(examples, device, with_gradient):
+    scale = torch.ones(4).to(device).requires_grad_(with_gradient)
+    scaled = [each.to(device) * scale for each in examples]
+    loss = sum((each[:, None] - each).square().amax(1).mean() for each in scaled)
+    return [loss, *(torch.autograd.grad(loss, scale) if with_gradient else ())]
+
+
+@pytest.mark.parametrize(("with_gradient", "most_steps"), [(False, 0), (True, 4)])
+def test_a_loop_over_examples_settles_though_any_may_have_one_row(with_gradient, most_steps):
+    """Eight examples, each with one row or more, would be 256 programs. The backward pass also
+    differs in its ops, so a rare order of the examples still makes a new block."""
     _core.call("tt_clear_programs")
     torch.manual_seed(0)
     compiles = []
-    for _ in range(40):
+    for _ in range(80):
         examples = [torch.rand(int(torch.randint(1, 4, ())), 4) for _ in range(8)]
         torch.tpu.reset_stats()
-        found, expected = (
-            sum((x[:, None] - x).abs().amax(1).mean() for x in each).item()
-            for each in ([x.to("tpu") for x in examples], examples)
-        )
-        assert found == pytest.approx(expected, rel=1e-5)
+        outcomes = (loss_over_examples(examples, each, with_gradient) for each in ("tpu", "cpu"))
+        torch.testing.assert_close(*outcomes, check_device=False)
         compiles.append(torch.tpu.stats()["compiles"])
-    assert not any(compiles[-15:]), compiles
+    assert sum(map(bool, compiles[-40:])) <= most_steps, str(compiles)
 
 
 def train_until_steady(model):

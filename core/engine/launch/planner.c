@@ -8,6 +8,7 @@
 #include "engine/policy/forms.h"
 #include "engine/policy/obstacles.h"
 #include "engine/policy/stock.h"
+#include "engine/policy/variation.h"
 #include "engine/program/fitting.h"
 #include "engine/ranks/peers.h"
 #include "engine/record/members.h"
@@ -296,7 +297,8 @@ static TtStatus choose_tier(Planner *planner, Form *form, Tier *tier, Plan **out
   /* A rehearsal is there to show the programs that a job ends with. */
   bool is_rehearsal = batch->peers && batch->peers->world->carrier == TT_CARRIER_NONE;
   if (is_rehearsal || !blocks_concern(planner->situation, batch, form)) return NULL;
-  for (int i = 0; i < batch->end.record; i++)
+  bool is_block = batch->role >= ROLE_BLOCK;
+  for (int i = 0; !is_block && i < batch->end.record; i++)
     if (fragment_weight(batch_fragment(batch, i)) >= MIN_SPLIT_WEIGHT)
       TRY(members_find(batch_fragment(batch, i), &planner->fragments->last_id));
   TRY(blocks_decide(planner->situation, batch, form, tier));
@@ -316,7 +318,7 @@ static TtStatus choose_tier(Planner *planner, Form *form, Tier *tier, Plan **out
   else
     planner_start_whole(planner);
   planner->has_new_blocks = tier->is_first_sighting;
-  form_choose(form, FORM_BLOCKS, tier->reason);
+  form_choose(form, is_block ? FORM_PIECES : FORM_BLOCKS, tier->reason);
   return NULL;
 }
 
@@ -353,6 +355,7 @@ TtStatus planner_look_ahead(Planner *planner) {
       plans_find(&planner->plans, exact_key(batch), batch))
     return NULL;
   TRY(batch_take_outline(batch, planner->situation->costs));
+  if (independent_variations(&planner->situation->history, batch)) return NULL;
   Form form = {0};
   TtStatus status = forms_decide(planner->situation, batch, &form);
   VECTOR_FREE(&form.pieces);

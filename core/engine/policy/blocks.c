@@ -4,6 +4,7 @@
 
 #include "base/optimizations.h"
 #include "engine/policy/effort.h"
+#include "engine/policy/variation.h"
 
 static const char wholes[] = "whole programs", kinds[] = "kinds of block", account[] = "blocks";
 
@@ -28,10 +29,10 @@ static uint64_t hash_whole(const Batch *batch, const Form *form) {
 bool blocks_concern(const Situation *situation, const Batch *batch, const Form *form) {
   /* Collectives overlap with computation only in the whole, so that may not be put off for good. */
   if (batch->peers && !is_enabled(TT_OPTIMIZE_PROMOTIONS)) return false;
-  return is_enabled(TT_OPTIMIZE_BLOCKS) &&
-         (batch->role == ROLE_WHOLE || batch->role == ROLE_PART) && form->kind != FORM_PIECES &&
-         (batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS ||
-          independent_variations(&situation->history, batch)) &&
+  bool is_large = (batch->role == ROLE_WHOLE || batch->role == ROLE_PART) &&
+                  batch->outline.weight >= MIN_WEIGHT_FOR_COMMON_BLOCKS;
+  return is_enabled(TT_OPTIMIZE_BLOCKS) && form->kind != FORM_PIECES &&
+         (is_large || independent_variations(&situation->history, batch)) &&
          !history_read(&situation->history, wholes, hash_whole(batch, form), 0);
 }
 
@@ -134,16 +135,16 @@ TtStatus blocks_decide(const Situation *situation, const Batch *batch, Form *for
   /* A size that has earned an exact program has recurred as a padded one. */
   if (form->is_earned && history_read(&situation->history, wholes, form->sizing->id, 0))
     return NULL;
-  const Variation *variations = independent_variations(&situation->history, batch);
-  TRY(partition(batch, variations, &out_tier->blocks));
+  bool has_variations = independent_variations(&situation->history, batch) != NULL;
+  TRY(partition(&situation->history, batch, &out_tier->blocks));
   Map varieties = {0};
   TtStatus status = count_sizes(&out_tier->blocks, &varieties) ? NULL : status_no_memory();
   if (!status)
-    out_tier->reason = variations && out_tier->blocks.count > 1
+    out_tier->reason = has_variations && out_tier->blocks.count > 1
                            ? "its parts change their forms independently"
                            : reason_for_blocks(situation, batch, &out_tier->blocks, &varieties);
   if (out_tier->reason) consult_ledger(situation, batch, out_tier);
-  bool all_vary = variations || form->kind == FORM_PADDED;
+  bool all_vary = has_variations || form->kind == FORM_PADDED;
   if (out_tier->reason) status = list_pieces(&out_tier->blocks, &varieties, all_vary, form);
   map_clear(&varieties, memory_free);
   return status;

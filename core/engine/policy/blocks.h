@@ -4,6 +4,8 @@
  * Once it equals the cost of the whole's compile, that starts, beside the running steps. The whole
  * takes over a fixed number of steps later, whether or not its compile has ended.
  *
+ * A block is divided again only if its parts change independently: see variation.h.
+ *
  * Where peers were to run the batch together, each collective runs alone until then, and the work
  * between them is decided on again. */
 #ifndef TT_ENGINE_POLICY_BLOCKS_H

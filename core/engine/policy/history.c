@@ -99,6 +99,7 @@ void history_forget_programs(History *history) {
   map_clear(&history->notes, memory_free);
   history->note_bytes = 0;
   history->marks = (Marks){0};
+  history->has_independent_variations = false;
 }
 
 /* ---- The ledger ---- */

@@ -50,6 +50,8 @@ typedef struct History {
   /* For each dtype, a bit for each rank of which an upload had to be read back for padding. */
   uint64_t repadded_ranks[TT_DTYPE_COUNT];
 
+  bool has_independent_variations; /* in any batch so far: see variation.h */
+
   Marks marks;
   Map structures, notes;
   int64_t number_count, note_bytes; /* what those two hold */

@@ -1,7 +1,10 @@
 #include "engine/policy/partition.h"
 
+#include <string.h>
+
 #include "engine/policy/limits.h"
 #include "engine/policy/losses.h"
+#include "engine/policy/variation.h"
 
 typedef struct Place {
   const Fragment *fragment;
@@ -11,18 +14,26 @@ typedef struct Place {
 
 typedef VECTOR(Place) Places;
 
-static bool list_places(const Batch *batch, const Variation *variations, Places *places) {
+/* Structures tell more calls apart. But where they keep changing, each change would move the
+ * borders of the blocks around it. */
+static uint64_t token_of(const History *history, const Fragment *fragment) {
+  return history->has_independent_variations ? hash_bytes(fragment->name, strlen(fragment->name))
+                                             : fragment->outline.structure;
+}
+
+static bool list_places(const History *history, const Batch *batch, Places *places) {
+  const Variation *variations = independent_variations(history, batch);
   for (int i = 0; i < batch->end.record; i++) {
     const Fragment *whole = batch_fragment(batch, i);
-    Variation own = variations ? variations[i] : (Variation){whole->outline.structure};
-    if (!whole->members.count &&
-        !VECTOR_PUSH(places, (Place){whole, i, own.first_structure, own.changes}))
+    uint64_t changes = variations ? variations[i].changes : 0;
+    int member_count = batch->role < ROLE_BLOCK ? whole->members.count : 0;
+    if (!member_count && !VECTOR_PUSH(places, (Place){whole, i, token_of(history, whole), changes}))
       return false;
-    for (int j = 0; j < whole->members.count; j++) {
+    for (int j = 0; j < member_count; j++) {
       const Fragment *member = whole->members.items[j];
       /* One op over a list of weights shows the model's layers only in their sizes. */
       uint64_t token = whole->inner_ops ? member->outline.structure : member->size_hash;
-      if (!VECTOR_PUSH(places, (Place){member, i, token, own.changes})) return false;
+      if (!VECTOR_PUSH(places, (Place){member, i, token, changes})) return false;
     }
   }
   return true;
@@ -40,9 +51,9 @@ static bool begins_block(const Places *places, int at, const Block *previous, ui
          (previous->count > BLOCK_REACH && has_lowest_rank(places, at));
 }
 
-TtStatus partition(const Batch *batch, const Variation *variations, Blocks *out_blocks) {
+TtStatus partition(const History *history, const Batch *batch, Blocks *out_blocks) {
   Places places = {0};
-  bool ok = list_places(batch, variations, &places);
+  bool ok = list_places(history, batch, &places);
   for (int i = 0; ok && i < places.count; i++)
     places.items[i].rank =
         hash_combine(hash_combine(0, i ? places.items[i - 1].token : 0), places.items[i].token);

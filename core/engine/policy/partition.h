@@ -7,7 +7,7 @@
 #ifndef TT_ENGINE_POLICY_PARTITION_H
 #define TT_ENGINE_POLICY_PARTITION_H
 
-#include "engine/policy/variation.h"
+#include "engine/policy/history.h"
 
 typedef struct Block {
   int count, weight; /* the first counts a record's members, where it has them */
@@ -19,8 +19,8 @@ typedef struct Block {
 
 typedef VECTOR(Block) Blocks;
 
-/* For a batch with an outline. With `variations`, which may be NULL, no block holds two records
- * that change independently. The caller frees the blocks, even after a failure. */
-TtStatus partition(const Batch *batch, const Variation *variations, Blocks *out_blocks);
+/* For a batch with an outline. No block holds two records that are known to change independently.
+ * The caller frees the blocks, even after a failure. */
+TtStatus partition(const History *history, const Batch *batch, Blocks *out_blocks);
 
 #endif

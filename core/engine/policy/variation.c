@@ -13,10 +13,13 @@ static size_t bytes_for(const Batch *batch) {
   return sizeof(Sightings) + (size_t)batch->end.record * sizeof(Variation);
 }
 
+static bool are_independent(const Sightings *seen) {
+  return seen->count > MAX_STRUCTURES_PER_WIRING && seen->change_count >= MIN_INDEPENDENT_CHANGES;
+}
+
 const Variation *independent_variations(const History *history, const Batch *batch) {
   const Sightings *seen = history_read(history, topic, batch->outline.wiring, bytes_for(batch));
-  bool are_many = seen && seen->count > MAX_STRUCTURES_PER_WIRING;
-  return are_many && seen->change_count >= MIN_INDEPENDENT_CHANGES ? seen->places : NULL;
+  return seen && are_independent(seen) ? seen->places : NULL;
 }
 
 static bool count_sighting(Sightings *seen, const Batch *batch) {
@@ -46,5 +49,6 @@ TtStatus history_note_variation(History *history, const Batch *batch) {
     last = place->changes;
     seen->change_count++;
   }
+  history->has_independent_variations |= are_independent(seen);
   return NULL;
 }
