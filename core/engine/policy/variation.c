@@ -4,6 +4,7 @@ static const char topic[] = "variations";
 
 typedef struct Sightings {
   uint64_t structures[MAX_STRUCTURES_PER_WIRING];
+  uint64_t last_step;
   int count;        /* of the structures, and after those of all sightings */
   int change_count; /* runs of places that change together */
   Variation places[];
@@ -22,12 +23,15 @@ const Variation *independent_variations(const History *history, const Batch *bat
   return seen && are_independent(seen) ? seen->places : NULL;
 }
 
-static bool count_sighting(Sightings *seen, const Batch *batch) {
+/* At most one in a step, since a fixed model shows all its layers' structures at once. */
+static bool count_sighting(Sightings *seen, const Batch *batch, uint64_t step) {
+  if (seen->count && seen->last_step == step) return false;
   uint64_t structure = hash_bytes(batch->outline.structure.items,
                                   (size_t)batch->outline.structure.count * sizeof(uint64_t));
   for (int i = 0; i < seen->count && i < MAX_STRUCTURES_PER_WIRING; i++)
     if (seen->structures[i] == structure) return false;
   if (seen->count < MAX_STRUCTURES_PER_WIRING) seen->structures[seen->count] = structure;
+  seen->last_step = step;
   seen->count += seen->count < INT32_MAX;
   return true;
 }
@@ -36,7 +40,7 @@ TtStatus history_note_variation(History *history, const Batch *batch) {
   if (batch->end.record < MIN_INDEPENDENT_CHANGES) return NULL;
   Sightings *seen = history_write(history, topic, batch->outline.wiring, bytes_for(batch));
   if (!seen) return status_no_memory();
-  if (!count_sighting(seen, batch)) return NULL;
+  if (!count_sighting(seen, batch, history->step)) return NULL;
   uint64_t last = 0;
   seen->change_count = 0;
   for (int i = 0; i < batch->end.record; i++) {
