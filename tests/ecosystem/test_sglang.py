@@ -29,6 +29,7 @@ SERVE = [
     "--served-model-name=model",
     "--port=8000",
     "--enable-cache-report",
+    "--sleep-on-idle",  # or its scheduler takes a core from the CPU's reference run
 ]
 # SGLang takes processes that share memory to share a loopback too.
 APART = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
